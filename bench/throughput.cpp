@@ -1,0 +1,114 @@
+#include "bench/throughput.hpp"
+
+#include <benchmark/benchmark.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <exception>
+
+namespace lockstep {
+namespace {
+
+constexpr int kRepetitions = 9;
+constexpr double kRepetitionSeconds = 0.25;
+
+struct Entrant {
+  std::string name;
+  std::unique_ptr<Trainer> trainer;
+  std::int64_t batch = 0;
+  std::int64_t steps = 1;     ///< in each repetition
+  std::vector<double> rates;  ///< samples a second, for each repetition
+};
+
+/// The first steps allocate, and pick kernels. Doubling from there warms up while it finds a repetition's length.
+Entrant warmed_up(const Case& chosen) {
+  Job job = chosen.job;
+  job.timed = true;
+  Entrant entrant{.name = chosen.name, .trainer = chosen.candidate(job), .batch = job.batch};
+  entrant.trainer->train(Feed::kStepsPerEpoch);
+  double seconds = entrant.trainer->train(entrant.steps);
+  while (seconds < kRepetitionSeconds / 2) {
+    entrant.steps *= 2;
+    seconds = entrant.trainer->train(entrant.steps);
+  }
+  entrant.steps = static_cast<std::int64_t>(std::ceil(static_cast<double>(entrant.steps) * kRepetitionSeconds / seconds));
+  return entrant;
+}
+
+class Collector final : public benchmark::BenchmarkReporter {
+ public:
+  explicit Collector(std::vector<Entrant>& entrants) : entrants_(&entrants) {}
+
+  bool ReportContext(const Context& /*context*/) override { return true; }
+  void ReportRuns(const std::vector<Run>& runs) override {
+    for (const Run& run : runs) {
+      if (run.run_type != Run::RT_Iteration) continue;
+      Entrant& entrant = entrants_->at(run.family_index);
+      entrant.rates.push_back(static_cast<double>(entrant.batch * entrant.steps) / run.real_accumulated_time);
+    }
+  }
+
+ private:
+  std::vector<Entrant>* entrants_;
+};
+
+void race(std::vector<Entrant>& entrants, const Progress& progress) {
+  static std::string program = "lockstep";
+  static std::string interleave = "--benchmark_enable_random_interleaving=true";
+  std::array arguments{program.data(), interleave.data()};
+  int count = arguments.size();
+  benchmark::Initialize(&count, arguments.data());
+  const auto clear = c10::make_scope_exit(benchmark::ClearRegisteredBenchmarks);
+
+  std::size_t done = 0;
+  std::exception_ptr failure;  // the library is not built to be thrown through
+  for (Entrant& entrant : entrants) {
+    const auto repetition = [&](benchmark::State& state) {
+      progress(fmt::format("{}: timing, {} of {}", entrant.name, ++done, entrants.size() * kRepetitions));
+      while (state.KeepRunning()) {
+        try {
+          state.SetIterationTime(failure ? 1 : entrant.trainer->train(entrant.steps));
+        } catch (const std::exception&) {
+          failure = std::current_exception();
+        }
+      }
+    };
+    benchmark::RegisterBenchmark(entrant.name.c_str(), repetition)->Iterations(1)->Repetitions(kRepetitions)->UseManualTime();
+  }
+  Collector collector(entrants);
+  benchmark::RunSpecifiedBenchmarks(&collector, ".");
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace
+
+std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, const Progress& progress) {
+  const auto tune = c10::make_scope_exit(
+      [before = at::globalContext().benchmarkCuDNN()] { at::globalContext().setBenchmarkCuDNN(before); });
+  at::globalContext().setBenchmarkCuDNN(true);
+
+  std::vector<Entrant> entrants;
+  const auto enter = [&](const Case& chosen) {
+    progress(chosen.name + ": warming up");
+    entrants.push_back(warmed_up(chosen));
+  };
+  enter(cases.front()->plain());
+  for (const Case* chosen : cases) {
+    if (!chosen->job.modes.empty()) enter(*chosen);
+  }
+  race(entrants, progress);
+
+  std::vector<Speed> speeds;
+  for (const Case* chosen : cases) {
+    const std::vector<double>& rates = std::ranges::find(entrants, chosen->name, &Entrant::name)->rates;
+    std::vector<double> speedups(rates.size());
+    std::ranges::transform(rates, entrants.front().rates, speedups.begin(), std::divides<>());
+    speeds.push_back({.samples_per_second = Spread::of(rates), .speedup = Spread::of(speedups), .repetitions = kRepetitions});
+  }
+  return speeds;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,91 @@
+#include "harness/cli/command.hpp"
+
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <limits>
+
+namespace lockstep {
+namespace {
+
+/// Decimal only: CLI11's own conversion would read 010 as 8.
+template <class Target>
+void add_number(CLI::App& verb, const std::string& flag, Target& target, std::int64_t least, std::int64_t most,
+                const std::string& help) {
+  const auto read = [&target, flag, least, most](const std::string& text) {
+    std::int64_t value = 0;
+    const char* end = std::to_address(text.end());
+    const auto [stop, problem] = std::from_chars(text.data(), end, value);
+    if (problem != std::errc() || stop != end || value < least || value > most) {
+      throw UsageError(fmt::format("{} {} is not allowed; use a whole number from {} to {}", flag, text, least, most));
+    }
+    target = value;
+  };
+  verb.add_option_function<std::string>(flag, read, help)->type_name("N");
+}
+
+void add_path(CLI::App& verb, const std::string& flag, std::string& target, const std::string& type,
+              const std::string& help) {
+  verb.add_option(flag, target, help)->type_name(type)->check([type](const std::string& text) {
+    return text.empty() ? "it is empty; give a " + type : "";
+  });
+}
+
+void add_run_flags(CLI::App& verb, Options& options) {
+  add_number(verb, "--seed", options.seed, 0, std::numeric_limits<std::int64_t>::max(),
+             "Seeds weights, data order and noise (0)");
+  add_number(verb, "--steps", options.steps, 1, kMostSteps, fmt::format("Steps to judge ({})", kDefaultSteps));
+  add_number(verb, "--batch", options.batch, 1, kLargestBatch, "Samples in a step, over all replicas");
+  add_number(verb, "--replicas", options.replicas, 1, kMostReplicas, "Replicas (one a GPU where there are several, or 4)");
+  add_number(verb, "--members", options.members, 1, kMostMembers, "Makes each scenario an ensemble of so many models");
+  verb.add_option("--size", options.size, "Narrow models, or the published ones (small)")
+      ->check(CLI::IsMember({"small", "full"}));
+  verb.add_option("--device", options.device, "Where to train (cpu)")->check(CLI::IsMember({"cpu", "cuda"}));
+  add_path(verb, "--data", options.data, "DIR", "CIFAR-10 binary or IDX files, in place of synthetic images");
+}
+
+}  // namespace
+
+std::optional<Command> parse_command(int argc, char** argv) {
+  Command command;
+  CLI::App app("Does my faster training still compute the same thing, and how much faster is it?", "lockstep");
+  app.require_subcommand(0, 1);
+  app.footer("Exit status: 0 passed, 1 diverged, 2 error, 3 inconclusive, 77 all skipped.");
+
+  app.add_subcommand("list", "Show the cases and faults");
+  CLI::App* check = app.add_subcommand("check", "Hold each case to its reference");
+  CLI::App* selftest = app.add_subcommand("selftest", "Prove that each fault is caught and each harmless change passes");
+  CLI::App* bench = app.add_subcommand("bench", "Time the cases that pass");
+  for (CLI::App* verb : {check, bench}) {
+    verb->add_option("CASE", command.patterns, "scenario/mode, a scenario or a glob (all that fit)");
+    add_path(*verb, "--fault", command.options.fault, "NAME", "Plant this fault in the cases that it fits");
+    verb->add_flag("--strict", command.options.strict, "Count a mode's declared differences as divergences");
+  }
+  selftest->add_option("FAULT", command.patterns, "A fault, a harmless change or a glob (all)");
+  for (CLI::App* verb : {check, selftest, bench}) add_run_flags(*verb, command.options);
+  for (CLI::App* verb : app.get_subcommands({})) {
+    add_path(*verb, "--json", command.json, "FILE", "Write the result as JSON; - prints only that");
+  }
+
+  const auto verbs = [&] {
+    std::string names;
+    for (const CLI::App* verb : app.get_subcommands({})) names += (names.empty() ? "" : ", ") + verb->get_name();
+    return names;
+  };
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    app.exit(help);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    const auto given = app.get_subcommands();
+    throw UsageError(given.empty() ? fmt::format("{}; begin with one of {}", error.what(), verbs())
+                                   : fmt::format("{}; see lockstep {} --help", error.what(), given[0]->get_name()));
+  }
+  if (app.get_subcommands().empty()) throw UsageError("no verb; begin with one of " + verbs());
+  command.verb = app.get_subcommands().front()->get_name();
+  return command;
+}
+
+}  // namespace lockstep

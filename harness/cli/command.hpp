@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/run/options.hpp"
+
+namespace lockstep {
+
+/// A command line, read.
+struct Command {
+  std::string verb;
+  std::vector<std::string> patterns;
+  Options options;
+  std::string json;  ///< a file, or "-" for standard output
+};
+
+/// Nothing, if it has printed the help that was asked for. Throws UsageError.
+std::optional<Command> parse_command(int argc, char** argv);
+
+}  // namespace lockstep

@@ -1,0 +1,51 @@
+#include "harness/cli/console.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+
+namespace lockstep {
+namespace {
+
+/// Looks without opening, so that an earlier result stays until there is a new one.
+void require_writable(const std::string& flag, const std::string& file) {
+  if (file.empty() || file == "-") return;
+  const std::filesystem::path path = std::filesystem::absolute(file);
+  if (std::filesystem::is_directory(path)) throw UsageError(fmt::format("{} {} is a folder; name a file", flag, file));
+  if (access((std::filesystem::exists(path) ? path : path.parent_path()).c_str(), W_OK) != 0) {
+    throw UsageError(fmt::format("{} {} cannot be written: {}", flag, file, std::strerror(errno)));
+  }
+}
+
+}  // namespace
+
+Console::Console(const Command& command) : quiet_(command.json == "-"), terminal_(isatty(STDERR_FILENO) != 0) {
+  require_writable("--json", command.json);
+}
+
+Console::~Console() { progress(""); }
+
+void Console::progress(const std::string& doing) const {
+  if (terminal_) std::cerr << "\r\033[K" << doing.substr(0, 79) << std::flush;
+}
+
+void Console::print(const std::string& text) const {
+  if (!quiet_) write("-", text);
+}
+
+void Console::write(const std::string& file, const std::string& text) const {
+  if (file.empty()) return;
+  progress("");
+  std::ofstream opened;
+  if (file != "-") opened.open(file);
+  if (!((file == "-" ? std::cout : opened) << text << std::flush)) {
+    throw UsageError(fmt::format("could not write to {}: {}", file == "-" ? "standard output" : file, std::strerror(errno)));
+  }
+}
+
+}  // namespace lockstep

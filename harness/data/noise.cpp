@@ -1,0 +1,50 @@
+#include <ATen/ATen.h>
+
+#include <lockstep/noise.hpp>
+#include <numbers>
+
+#include "harness/data/hash.hpp"
+
+namespace lockstep {
+namespace {
+
+// Float32 holds 24 bits exactly, so every format from it upwards draws the same numbers, and none rounds up to 1.
+constexpr std::int64_t kLevels = 0x1000000;
+
+}  // namespace
+
+Noise::Noise(at::Tensor stream, at::Tensor samples, at::ScalarType dtype)
+    : stream_(std::move(stream)), samples_(std::move(samples)), dtype_(dtype) {}
+
+at::Tensor Noise::next_key() { return scramble(scramble(stream_) + static_cast<std::int64_t>(draws_.size())); }
+
+at::Tensor Noise::bits(at::IntArrayRef shape) {
+  const at::Tensor keys = scramble(samples_ + next_key());
+  draws_.push_back(keys);
+  std::vector<std::int64_t> whole{samples_.size(0)};
+  whole.insert(whole.end(), shape.begin(), shape.end());
+  return scramble(keys.unsqueeze(1) + at::arange(c10::multiply_integers(shape), samples_.options())).view(whole);
+}
+
+at::Tensor Noise::uniform(at::IntArrayRef shape) { return bits(shape).bitwise_and(kLevels - 1).to(dtype_) / kLevels; }
+
+at::Tensor Noise::normal(at::IntArrayRef shape) {
+  // The centres of the levels lie strictly inside (−1, 1).
+  const at::Tensor centred = (bits(shape).bitwise_and(kLevels - 1) * 2 + (1 - kLevels)).to(dtype_) / kLevels;
+  return centred.erfinv() * std::numbers::sqrt2;
+}
+
+at::Tensor Noise::integers(std::int64_t bound, at::IntArrayRef shape) { return bits(shape).remainder(bound); }
+
+double Noise::shared_uniform() {
+  const at::Tensor key = next_key();
+  draws_.push_back(at::zeros_like(samples_) + key);
+  return key.bitwise_and(kLevels - 1).item<double>() / kLevels;
+}
+
+at::Tensor Context::dropout(const at::Tensor& x, double probability) {
+  if (!training_ || probability == 0) return x;
+  return x * (uniform(x.sizes().slice(1)) >= probability) / (1 - probability);
+}
+
+}  // namespace lockstep

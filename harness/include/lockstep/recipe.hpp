@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <variant>
+
+namespace lockstep {
+
+struct Sgd {
+  double lr = 0.01;
+  double momentum = 0;
+  double weight_decay = 0;
+};
+
+struct Adam {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;  ///< added to the gradient
+};
+
+/// What happens between a gradient and the next step. An ensemble counts as one model.
+struct Recipe {
+  std::variant<Sgd, Adam> optimizer;
+  /// The factor on the rate at each step, from step 0.
+  std::function<double(std::int64_t step)> schedule = [](std::int64_t) { return 1.0; };
+  /// The largest length of the whole gradient.
+  std::optional<double> clip_norm;
+  /// Keeps a moving average of the parameters, which starts as a copy after the first update and is what evaluation uses.
+  std::optional<double> ema_decay;
+};
+
+}  // namespace lockstep

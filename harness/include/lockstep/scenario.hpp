@@ -1,0 +1,86 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <cstdint>
+#include <functional>
+#include <lockstep/noise.hpp>
+#include <lockstep/recipe.hpp>
+#include <memory>
+#include <string>
+
+namespace lockstep {
+
+enum class Size : std::uint8_t { Small, Full };
+
+/// The result of a forward pass. The step's loss is the sum over the samples, divided by their number.
+struct Loss {
+  at::Tensor per_sample;  ///< one value a sample
+  Tensors outputs;        ///< further results to compare; the first dimension runs over the samples
+};
+
+/// What a scenario has, which decides the modes and faults that fit it.
+struct Traits {
+  bool images = false;          ///< its batches come from Draw::images, so --data applies
+  bool noise = false;           ///< its forward pass draws from the Context
+  bool batch_norm = false;      ///< so a sample's output depends on the shard that it is in
+  bool inner_backward = false;  ///< its forward pass calls autograd, on weights that it finds through parameters()
+};
+
+struct Defaults {
+  std::int64_t batch = 24;
+  std::int64_t members = 1;  ///< more than one makes an ensemble: independent models that see the same batches
+};
+
+/// A training, described. `Model` is a torch::nn::Module.
+template <class Model>
+struct Scenario {
+  /// Called with the global generator seeded. The harness sets the format and the device.
+  std::function<std::shared_ptr<Model>()> model;
+  std::function<Batch(Draw&)> batch;
+  std::function<Loss(Model&, const Batch&, Context&)> loss;
+  Recipe recipe;
+  /// Optional: an initialisation from the whole first batch.
+  std::function<void(Model&, const Batch&)> initialize;
+  /// Optional: runs without autograd after each update, and when an evaluation has swapped in the average.
+  std::function<void(Model&)> after_update;
+  Traits has;
+  Defaults defaults;
+};
+
+namespace detail {
+
+using AnyScenario = Scenario<torch::nn::Module>;
+
+template <class Model, class Result, class... Arguments>
+std::function<Result(torch::nn::Module&, Arguments...)> erase(std::function<Result(Model&, Arguments...)> typed) {
+  if (!typed) return nullptr;
+  return [typed](torch::nn::Module& model, Arguments... arguments) {
+    return typed(dynamic_cast<Model&>(model), arguments...);
+  };
+}
+
+template <class Model>
+AnyScenario erase(const Scenario<Model>& typed) {
+  return {.model = typed.model,
+          .batch = typed.batch,
+          .loss = erase(typed.loss),
+          .recipe = typed.recipe,
+          .initialize = erase(typed.initialize),
+          .after_update = erase(typed.after_update),
+          .has = typed.has,
+          .defaults = typed.defaults};
+}
+
+void add_scenario(const std::string& name, std::function<AnyScenario(Size)> describe);
+
+}  // namespace detail
+
+/// Gives a scenario a name on the command line. Call it from the initialiser of a constant at namespace scope.
+template <class Model>
+bool register_scenario(const std::string& name, Scenario<Model> (*describe)(Size)) {
+  detail::add_scenario(name, [describe](Size size) { return detail::erase(describe(size)); });
+  return true;
+}
+
+}  // namespace lockstep

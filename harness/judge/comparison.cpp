@@ -1,0 +1,186 @@
+#include "harness/judge/comparison.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <set>
+#include <span>
+
+#include "harness/judge/tolerance.hpp"
+
+namespace lockstep {
+namespace {
+
+bool is_updated(Kind kind) { return kind == Kind::Parameter || kind == Kind::Slot || kind == Kind::Ema; }
+
+/// Settles all that needs no allowance. `Differs` is provisional until `allow` has been called.
+Comparison first_look(const std::string& key, const Array* reference, const Array* candidate, const Array* before) {
+  Comparison row{.key = key, .kind = kind_of(key)};
+  if (reference == nullptr || candidate == nullptr) {
+    row.standing = reference != nullptr ? Standing::OnlyInReference : Standing::OnlyInCandidate;
+    const Array& present = reference != nullptr ? *reference : *candidate;
+    const Gap alone = measure(present, present);
+    row.gap = {.difference_squares = alone.reference_squares, .elements = alone.elements};
+    (reference != nullptr ? row.gap.reference_squares : row.gap.candidate_squares) = alone.reference_squares;
+    if (row.kind == Kind::Gradient && alone.elements < present.size()) row.standing = Standing::NonFinite;
+    return row;
+  }
+  if (reference->shape != candidate->shape) {
+    row.standing = Standing::Reshaped;
+    return row;
+  }
+  row.gap = measure(*reference, *candidate, before != nullptr && before->shape == reference->shape ? before : nullptr);
+  row.relative = row.gap.relative();
+  const bool exact = reference->type == Array::Type::Int64 && candidate->type == Array::Type::Int64;
+  if (row.gap.non_finite_on_one_side > 0) {
+    row.standing = Standing::NonFinite;
+  } else if (row.gap.nan_on_both_sides > 0 || !std::isfinite(row.gap.reference_squares)) {
+    row.standing = Standing::Invalid;
+  } else if (exact ? !same_bits(*reference, *candidate) : row.gap.difference_squares > 0) {
+    row.standing = Standing::Differs;
+  }
+  return row;
+}
+
+void allow(Comparison& row, const Record& reference, double allowance) {
+  const Array* array = reference.find(row.key);
+  if (array == nullptr || array->type == Array::Type::Int64) return;
+  row.allowance = allowance;
+  if (row.standing == Standing::Differs && row.relative <= allowance) row.standing = Standing::Agrees;
+}
+
+Comparisons pair_up(const Record& reference, const Record& candidate, const Record& before) {
+  Comparisons rows;
+  rows.reserve(reference.size());
+  for (const auto& [key, array] : reference) {
+    if (kind_of(key) != Kind::Replica) rows.push_back(first_look(key, &array, candidate.find(key), before.find(key)));
+  }
+  for (const auto& [key, array] : candidate) {
+    if (reference.find(key) == nullptr && kind_of(key) != Kind::Replica) {
+      rows.push_back(first_look(key, nullptr, &array, nullptr));
+    }
+  }
+  std::ranges::stable_sort(rows, {}, &Comparison::kind);
+  std::ranges::reverse(std::ranges::equal_range(rows, Kind::Gradient, {}, &Comparison::kind));
+  return rows;
+}
+
+/// The rows from kind `first` to kind `last`.
+std::span<Comparison> rows_of(Comparisons& rows, Kind first, Kind last) {
+  return {std::ranges::lower_bound(rows, first, {}, &Comparison::kind),
+          std::ranges::upper_bound(rows, last, {}, &Comparison::kind)};
+}
+
+/// The root mean square of the whole gradient.
+double typical_element(std::span<const Comparison> rows) {
+  Gap whole;
+  for (const Comparison& row : rows) {
+    if (row.kind == Kind::Gradient) whole += row.gap;
+  }
+  return whole.elements > 0 ? whole.reference() / std::sqrt(static_cast<double>(whole.elements)) : 0;
+}
+
+/// Puts the row on its scale, and returns its noise on that scale.
+double rescale(Comparison& row, const Step& step, double typical) {
+  const Array* reference = step.reference.find(row.key);
+  const Array* probe = step.probe.find(row.key);
+  if (reference == nullptr) return 0;
+  if (probe == nullptr || probe->shape != reference->shape) return std::numeric_limits<double>::infinity();
+  const Gap moved = measure(*reference, *probe);
+  double scale = moved.reference();
+  // A bias before batch norm has a true gradient of zero, so its own length is no scale.
+  if (row.kind == Kind::Gradient) scale = std::max(scale, typical * std::sqrt(static_cast<double>(moved.elements)));
+  if (scale == 0) return moved.relative();
+  row.relative = row.gap.distance() / scale;
+  return moved.distance() / scale;
+}
+
+/// Judges tensors that share their sources of rounding.
+void judge_computed(std::span<Comparison> rows, const Step& step, Precision precision, double forward_gap) {
+  if (rows.empty()) return;
+  const double typical = typical_element(rows);
+  std::vector<double> noise;
+  for (Comparison& row : rows) noise.push_back(rescale(row, step, typical));
+
+  // One probe can leave a small tensor nearly unmoved by chance, so none counts as quieter than the median.
+  std::vector<double> sorted = noise;
+  std::ranges::sort(sorted);
+  const double median = sorted[sorted.size() / 2];
+
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    Comparison& row = rows[i];
+    const auto allowed = tolerance::computed(
+        row.kind, {.precision = precision, .noise = std::max(noise[i], median), .forward_gap = forward_gap});
+    if (allowed) {
+      allow(row, step.reference, *allowed);
+    } else if ((row.standing == Standing::Identical || row.standing == Standing::Differs) &&
+               step.reference[row.key].type != Array::Type::Int64) {
+      row.standing = Standing::Unjudged;
+    }
+  }
+}
+
+/// Zeros and no gradient mean the same. Returns the names of the parameters that have one on each side.
+std::set<std::string> equate_zeros_with_none(std::span<Comparison> gradients) {
+  std::set<std::string> unused;
+  for (Comparison& row : gradients) {
+    const bool one_sided = row.standing == Standing::OnlyInReference || row.standing == Standing::OnlyInCandidate;
+    if (one_sided && row.gap.difference_squares == 0) {
+      row.standing = Standing::Agrees;
+      unused.insert(Key::parse(row.key).name);
+    } else if (row.standing == Standing::Differs && row.gap.candidate_squares == 0) {
+      row.standing = Standing::OnlyInReference;
+    } else if (row.standing == Standing::Differs && row.gap.reference_squares == 0) {
+      row.standing = Standing::OnlyInCandidate;
+    }
+  }
+  return unused;
+}
+
+}  // namespace
+
+Comparisons compare_step(const Step& step, Formats formats) {
+  Comparisons rows = pair_up(step.reference, step.candidate, step.before);
+
+  double forward_gap = 0;
+  for (const Comparison& row : rows_of(rows, Kind::Output, Kind::Output)) {
+    forward_gap = std::max(forward_gap, row.relative);
+  }
+  for (const auto& [first, last] : {std::pair{Kind::Output, Kind::Loss},
+                                    {Kind::Gradient, Kind::GradientNorm},
+                                    {Kind::Buffer, Kind::Buffer},
+                                    {Kind::Evaluation, Kind::Evaluation}}) {
+    judge_computed(rows_of(rows, first, last), step, formats.arithmetic, forward_gap);
+  }
+
+  const std::set<std::string> unused = equate_zeros_with_none(rows_of(rows, Kind::Gradient, Kind::Gradient));
+  for (Comparison& row : rows) {
+    if (tolerance::is_measured(row.kind)) continue;
+    if (row.kind == Kind::Rate) allow(row, step.reference, tolerance::rate(formats.storage));
+    if (is_updated(row.kind) && row.standing == Standing::Differs) {
+      allow(row, step.reference, tolerance::update(formats.storage, row.gap) / row.gap.distance() * row.relative);
+    }
+    // Zeros come with optimizer slots, which are harmless for as long as the parameter agrees.
+    if (row.kind == Kind::Slot && row.parts() && unused.contains(Key::parse(row.key).name)) {
+      row.standing = Standing::Agrees;
+    }
+  }
+  return rows;
+}
+
+Comparisons compare_states(const Record& reference, const Record& candidate, double allowance) {
+  Comparisons rows = pair_up(reference, candidate, {});
+  for (Comparison& row : rows) allow(row, reference, allowance);
+  return rows;
+}
+
+Comparisons compare_replicas(const Record& record, bool with_statistics) {
+  Comparisons rows;
+  for (const auto& [key, array] : record) {
+    if (kind_of(key) != Kind::Replica || (!with_statistics && is_statistic(key))) continue;
+    rows.push_back(first_look(key, record.find(Key::parse(key).name), &array, nullptr));
+  }
+  return rows;
+}
+
+}  // namespace lockstep

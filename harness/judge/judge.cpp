@@ -1,0 +1,152 @@
+#include "harness/judge/judge.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "harness/judge/diagnosis.hpp"
+#include "harness/judge/tolerance.hpp"
+
+namespace lockstep {
+namespace {
+
+/// The common case, decided without any arithmetic.
+bool all_same_bits(const Record& first, const Record& second) {
+  return first.size() == second.size() && std::ranges::all_of(first, [&](const auto& item) {
+           const Array* other = second.find(item.first);
+           return other != nullptr && same_bits(item.second, *other);
+         });
+}
+
+bool outputs_identical(const Comparisons& rows) {
+  return std::ranges::all_of(
+      rows, [](const Comparison& row) { return row.kind != Kind::Output || row.standing == Standing::Identical; });
+}
+
+}  // namespace
+
+Judge::Judge(std::string check, Formats formats, Terms terms)
+    : formats_(formats), terms_(terms), tally_{.check = std::move(check)} {}
+
+void Judge::start(const Record& reference, const Record& candidate) {
+  const Comparisons rows = compare_states(reference, candidate, tolerance::initial(formats_.storage));
+  count(0, rows);
+  find(0, diagnose_as(Cause::InitialStateDiffers, "before it began", "The two sides built other values", rows));
+}
+
+void Judge::enter(std::int64_t index, const Record& left, const Record& entering) {
+  if (!all_same_bits(left, entering)) {
+    find(index, diagnose_as(Cause::StaleState, "on entering it", "The state changed between the steps",
+                            compare_states(left, entering, 0)));
+  }
+  find(index, diagnose_as(Cause::ReplicasDiffer, "on entering it", "Replicas are not equal",
+                          compare_replicas(entering, /*with_statistics=*/true)));
+}
+
+void Judge::step(std::int64_t index, const Step& step) {
+  Comparisons rows = compare_step(step, formats_);
+  const Comparisons replicas = compare_replicas(step.candidate, !terms_.statistics_per_replica);
+  rows.insert(rows.end(), replicas.begin(), replicas.end());
+  count(index, rows);
+  ++tally_.steps;
+
+  std::optional<Finding> finding = diagnose_step(rows);
+  const bool missing = finding && finding->cause == Cause::MissingGradient;
+  const std::optional<Finding> earlier = std::exchange(suspicion_, std::nullopt);
+  if (missing && earlier && earlier->tensor == finding->tensor) {
+    find(earlier->step, earlier);
+  } else if (missing && precision() != Precision::Float64 && !outputs_identical(rows)) {
+    // Rounding can route a sample past a layer, but hardly past the same one twice running.
+    suspicion_ = finding;
+    suspicion_->step = index;
+    unjudged_.insert(finding->tensor);
+    ++unjudged_gradients_;
+  } else {
+    find(index, std::move(finding));
+  }
+}
+
+void Judge::evaluation(std::int64_t index, const Step& step) {
+  const Comparisons rows = compare_step(step, formats_);
+  count(index, rows);
+  find(index, diagnose_step(rows));
+}
+
+void Judge::narrow(Precision precision) { formats_.arithmetic = std::max(formats_.arithmetic, precision); }
+
+void Judge::count(std::int64_t index, const Comparisons& rows) {
+  for (const Comparison& row : rows) {
+    const bool gradient = row.kind == Kind::Gradient;
+    gradients_ += gradient ? 1 : 0;
+    identical_ = identical_ && row.gap.difference_squares == 0 && row.standing != Standing::Agrees;
+    reference_learns_ = reference_learns_ || (gradient && row.gap.reference_squares > 0);
+    reference_moves_ = reference_moves_ ||
+                       (row.kind == Kind::Parameter && row.gap.origin_squares > 0 && row.gap.reference_squares > 0);
+    if (row.standing == Standing::Invalid && invalid_.empty()) invalid_ = fmt::format("{} at step {}", row.key, index);
+    if (row.standing == Standing::Unjudged) {
+      unjudged_.insert(row.key);
+      unjudged_gradients_ += gradient ? 1 : 0;
+      continue;
+    }
+    ++tally_.tensors;
+    if (row.parts() || row.allowance == 0) continue;
+    tally_.allowance_used = std::max(tally_.allowance_used, row.relative / row.allowance);
+    if (gradient) {
+      tally_.resolution = std::max(tally_.resolution.value_or(0), row.allowance);
+      tally_.worst_gap = std::max(tally_.worst_gap, row.relative);
+    }
+  }
+}
+
+void Judge::find(std::int64_t index, std::optional<Finding> finding) {
+  if (tally_.finding || !finding) return;
+  finding->step = index;
+  tally_.finding = std::move(finding);
+}
+
+std::string Judge::why_no_pass() const {
+  if (!invalid_.empty()) {
+    return fmt::format("{} is NaN or out of range on both sides, which proves nothing. Make the reference train first.",
+                       invalid_);
+  }
+  if (!reference_learns_ || !reference_moves_) {
+    return "The reference never had a gradient or never updated, so there was nothing to compare. Check the loss, the "
+           "rate and that parameters are trainable.";
+  }
+  if (suspicion_) {
+    return fmt::format("{} is missing at the last step, which rounding can cause once. Run more --steps.",
+                       suspicion_->tensor);
+  }
+  if (static_cast<double>(unjudged_gradients_) > tolerance::kMostUnjudged * static_cast<double>(gradients_)) {
+    return fmt::format(
+        "{} of {} gradients move too much under rounding to be judged, as they do at tied maxima or with few samples "
+        "in a batch norm. Try a larger --batch, fewer --replicas or another --seed.",
+        unjudged_gradients_, gradients_);
+  }
+  return "";
+}
+
+Judgement Judge::judgement() const {
+  Judgement result = tally_;
+  result.precision = precision();
+  result.unjudged.assign(unjudged_.begin(), unjudged_.end());
+  if (!result.finding) result.reason = why_no_pass();
+  if (result.finding) {
+    result.verdict = Verdict::Diverged;
+  } else if (result.reason.empty()) {
+    result.verdict = identical_ ? Verdict::Identical : Verdict::Equivalent;
+  }
+  if (!passes(result.verdict)) result.resolution.reset();
+  return result;
+}
+
+std::optional<Finding> judge_repetition(std::int64_t index, const Record& first, const Record& second) {
+  if (all_same_bits(first, second)) return std::nullopt;
+  std::optional<Finding> finding = diagnose_as(Cause::NotRepeatable, "from its own repetition",
+                                               "Two runs of one seed differ", compare_states(first, second, 0));
+  if (finding) finding->step = index;
+  return finding;
+}
+
+}  // namespace lockstep

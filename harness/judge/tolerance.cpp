@@ -1,0 +1,53 @@
+#include "harness/judge/tolerance.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace lockstep::tolerance {
+namespace {
+
+constexpr double kMargin = 1000;
+constexpr double kNarrowMargin = 100;
+constexpr double kJumpMargin = 300;
+constexpr double kStorageMargin = 4;
+
+/// Past this allowance the float64 noise is no longer rounding: the probe has broken a tie.
+constexpr double kTie = 1e-3;
+
+std::optional<double> in_float64(Kind kind, const Rounding& rounding) {
+  const double allowed = kMargin * std::max(rounding.noise, eps(Precision::Float64));
+  if (allowed <= kTie) return allowed;
+  // Equal forward passes broke their ties alike.
+  if ((kind == Kind::Gradient || kind == Kind::GradientNorm) && rounding.forward_gap == 0) return kTie;
+  return std::nullopt;
+}
+
+double in_narrow_format(Kind kind, const Rounding& rounding) {
+  const double unit = eps(rounding.precision);
+  const double smooth = std::max(kNarrowMargin * rounding.noise, std::sqrt(unit));
+  // A forward gap of d flips a share of about d of the ReLU and pooling decisions, each by a whole term. That moves a
+  // gradient by √d, and a single probe may well see no flip at all.
+  if (kind == Kind::Gradient || kind == Kind::GradientNorm) {
+    return std::max(smooth, kJumpMargin * std::sqrt(rounding.forward_gap));
+  }
+  // Other buffers than running averages can follow from a decision too, such as when an iteration stops.
+  if (kind == Kind::Buffer) return std::max(smooth, kJumpMargin * std::sqrt(eps(Precision::Float32)));
+  return smooth;
+}
+
+}  // namespace
+
+std::optional<double> computed(Kind kind, const Rounding& rounding) {
+  if (!std::isfinite(rounding.noise)) return std::nullopt;
+  return rounding.precision == Precision::Float64 ? in_float64(kind, rounding) : in_narrow_format(kind, rounding);
+}
+
+double update(Precision storage, const Gap& increment) {
+  return eps(storage) * ((kStorageMargin * std::sqrt(increment.origin_squares)) + (kMargin * increment.reference()));
+}
+
+double rate(Precision storage) { return kStorageMargin * eps(storage); }
+
+double initial(Precision storage) { return kMargin * eps(storage); }
+
+}  // namespace lockstep::tolerance

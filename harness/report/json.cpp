@@ -1,0 +1,105 @@
+#include "harness/report/json.hpp"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace lockstep {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kVersion = 1;
+
+Json number(double value) {
+  if (std::isfinite(value)) return value;
+  if (std::isnan(value)) return "nan";
+  return value > 0 ? "inf" : "-inf";
+}
+
+/// What a case and a check have in common.
+template <class Outcome>
+void add_outcome(Json& json, const Outcome& outcome) {
+  json["verdict"] = name_of(outcome.verdict);
+  if (outcome.resolution) json["resolution"] = number(*outcome.resolution);
+  if (!outcome.reason.empty()) json["reason"] = outcome.reason;
+  if (!outcome.finding) return;
+  const Finding& finding = *outcome.finding;
+  json["first"] = {{"step", finding.step}, {"tensor", finding.tensor}};
+  json["cause"] = {{"id", id_of(finding.cause)}, {"evidence", finding.evidence}, {"advice", finding.advice}};
+  if (finding.factor) json["cause"]["factor"] = number(*finding.factor);
+}
+
+Json of_check(const Judgement& check) {
+  Json json{{"name", check.check}, {"precision", name_of(check.precision)}};
+  add_outcome(json, check);
+  json["steps"] = check.steps;
+  json["tensors"] = check.tensors;
+  json["worst_gap"] = number(check.worst_gap);
+  json["allowance_used"] = number(check.allowance_used);
+  json["not_judged"] = check.unjudged;
+  return json;
+}
+
+Json of_settings(const Settings& settings) {
+  return {{"seed", settings.seed},       {"steps", settings.steps},       {"batch", settings.batch},
+          {"members", settings.members}, {"replicas", settings.replicas}, {"own_devices", settings.own_devices},
+          {"size", settings.size},       {"device", settings.device},     {"data", settings.data}};
+}
+
+Json of_speed(const Speed& speed) {
+  const auto quartiles = [](const Spread& spread) { return Json::array({number(spread.low), number(spread.high)}); };
+  return {{"samples_per_second", number(speed.samples_per_second.median)},
+          {"samples_per_second_quartiles", quartiles(speed.samples_per_second)},
+          {"speedup", number(speed.speedup.median)},
+          {"speedup_quartiles", quartiles(speed.speedup)},
+          {"repetitions", speed.repetitions}};
+}
+
+Json of_case(const CaseResult& result) {
+  Json json{{"name", result.name}};
+  if (!result.fault.empty()) json["fault"] = result.fault;
+  add_outcome(json, result);
+  if (const auto& expected = result.expectation) json["expected"] = {{"what", expected->what}, {"met", expected->met}};
+  if (result.speed) json["speed"] = of_speed(*result.speed);
+  if (const auto& departure = result.departure) {
+    json["contract"] = {{"what", departure->what},
+                        {"gradient_difference", number(departure->gradient)},
+                        {"loss_difference", number(departure->loss)}};
+  }
+  json["settings"] = of_settings(result.settings);
+  json["checks"] = Json::array();
+  for (const Judgement& check : result.checks) json["checks"].push_back(of_check(check));
+  json["notes"] = result.notes;
+  json["replay"] = result.replay;
+  json["seconds"] = {{"total", result.seconds}, {"copying_and_comparing", result.overhead_seconds}};
+  return json;
+}
+
+std::string text_of(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
+
+}  // namespace
+
+std::string as_json(const Result& result) {
+  Json json{{"version", kVersion}, {"environment", Json::object()}, {"cases", Json::array()}};
+  for (const auto& [name, value] : result.environment) json["environment"][name] = value;
+  for (const CaseResult& one : result.cases) json["cases"].push_back(of_case(one));
+  return text_of(json);
+}
+
+std::string as_json(const Listing& listing) {
+  Json json{{"version", kVersion}};
+  for (const char* list : {"cases", "unfit", "faults", "harmless"}) json[list] = Json::array();
+  for (const Listing::Pair& pair : listing.pairs) {
+    Json entry{{"name", pair.name}};
+    if (!pair.reason.empty()) entry["reason"] = pair.reason;
+    json[pair.reason.empty() ? "cases" : "unfit"].push_back(entry);
+  }
+  for (const Listing::Change& change : listing.changes) {
+    Json entry{{"name", change.name}, {"case", change.shown_on}, {"summary", change.summary}};
+    for (const Cause cause : change.causes) entry["causes"].push_back(id_of(cause));
+    json[change.causes.empty() ? "harmless" : "faults"].push_back(entry);
+  }
+  return text_of(json);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <lockstep/named.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/judge/verdict.hpp"
+
+namespace lockstep {
+
+/// The median of a measurement's repetitions, and its quartiles.
+struct Spread {
+  double median = 0;
+  double low = 0;
+  double high = 0;
+
+  static Spread of(std::vector<double> values);
+};
+
+struct Speed {
+  Spread samples_per_second;
+  Spread speedup;
+  std::int64_t repetitions = 0;
+};
+
+/// A difference from plain training that the mode declares, and its size at step 0.
+struct Departure {
+  std::string what;
+  double gradient = 0;  ///< relative, over the whole gradient
+  double loss = 0;
+};
+
+struct Settings {
+  std::int64_t seed = 0;
+  std::int64_t steps = 0;
+  std::int64_t batch = 0;
+  std::int64_t members = 1;
+  std::int64_t replicas = 1;
+  bool own_devices = true;  ///< no two replicas shared one
+  std::string size;
+  std::string device;
+  std::string data;
+};
+
+/// For `selftest`: what should have happened, and whether it did.
+struct Expectation {
+  std::string what;
+  bool met = false;
+};
+
+struct CaseResult {
+  std::string name;
+  std::string fault;
+  Verdict verdict = Verdict::Error;
+  std::optional<double> resolution;
+  std::optional<Finding> finding;
+  std::string reason;  ///< for `inconclusive`, `skipped` and `error`
+  std::string replay;
+  Settings settings;
+  std::vector<Judgement> checks;
+  std::optional<Departure> departure;
+  std::vector<std::string> notes;
+  double seconds = 0;
+  double overhead_seconds = 0;  ///< spent on copying and comparing
+  std::optional<Expectation> expectation;
+  std::optional<Speed> speed;
+};
+
+/// All that a run found. Every printer reads this alone.
+struct Result {
+  Named<std::string> environment;
+  std::vector<CaseResult> cases;
+};
+
+inline constexpr int kExitError = 2;
+
+int exit_status(const Result& result);
+
+/// What `list` shows.
+struct Listing {
+  struct Pair {
+    std::string name;
+    std::string reason;  ///< why it does not fit; empty if it does
+  };
+  struct Change {
+    std::string name;
+    std::string shown_on;
+    std::string summary;
+    std::vector<Cause> causes;  ///< none if it is harmless
+  };
+  std::vector<Pair> pairs;
+  std::vector<Change> changes;
+};
+
+}  // namespace lockstep

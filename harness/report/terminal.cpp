@@ -1,0 +1,140 @@
+#include "harness/report/terminal.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <sstream>
+
+namespace lockstep {
+namespace {
+
+constexpr std::size_t kWidth = 100;
+
+/// Indented and wrapped. Line breaks in the text are kept.
+std::string paragraph(const std::string& text) {
+  std::string wrapped;
+  std::istringstream lines(text);
+  for (std::string given; std::getline(lines, given);) {
+    std::string line = " ";
+    std::istringstream words(given);
+    for (std::string word; words >> word;) {
+      if (line.size() > 1 && line.size() + 1 + word.size() > kWidth) wrapped += std::exchange(line, " ") + "\n";
+      line += " " + word;
+    }
+    wrapped += line + "\n";
+  }
+  return wrapped;
+}
+
+std::string headline(const CaseResult& result) {
+  if (const auto& finding = result.finding) {
+    return fmt::format("DIVERGED at step {}, {}: {}", finding->step, finding->phase, id_of(finding->cause));
+  }
+  if (result.resolution) return fmt::format("{}, at a resolution of {:.1e}", name_of(result.verdict), *result.resolution);
+  if (result.verdict == Verdict::Skipped) return "skipped: " + result.reason;
+  return result.verdict == Verdict::Error ? "ERROR" : "INCONCLUSIVE";
+}
+
+std::string of_check(const Judgement& check) {
+  std::string line = fmt::format("  {:<14} {:<9} ", check.check, name_of(check.precision));
+  if (!passes(check.verdict)) return line + fmt::format("{}: {}\n", name_of(check.verdict), check.reason);
+  line += fmt::format("{} steps, {} tensors", check.steps, check.tensors);
+  if (check.resolution) {
+    line += fmt::format("; gradients within {:.0e}, resolution {:.1e}", check.worst_gap, *check.resolution);
+  }
+  line += "\n";
+  if (check.unjudged.empty()) return line;
+  const std::size_t shown = std::min<std::size_t>(check.unjudged.size(), 3);
+  return line + paragraph(fmt::format(
+                    "Too noisy to judge at some step: {}{}.",
+                    fmt::join(check.unjudged.begin(), check.unjudged.begin() + static_cast<std::ptrdiff_t>(shown), ", "),
+                    shown < check.unjudged.size()
+                        ? fmt::format(" and {} more, which --json lists", check.unjudged.size() - shown)
+                        : ""));
+}
+
+std::string of_speed(const Speed& speed) {
+  const Spread& rate = speed.samples_per_second;
+  return fmt::format("  {:.0f} samples/s ({:.0f} to {:.0f}), {:.2f}x the reference ({:.2f} to {:.2f}): medians and "
+                     "quartiles of {} repetitions\n",
+                     rate.median, rate.low, rate.high, speed.speedup.median, speed.speedup.low, speed.speedup.high,
+                     speed.repetitions);
+}
+
+std::string details(const CaseResult& result) {
+  std::string text;
+  if (const auto& finding = result.finding) {
+    text += "\n" + paragraph(fmt::format("{}\nFirst tensor: {}", fmt::join(finding->evidence, "\n"), finding->tensor));
+    text += "\n" + paragraph(finding->advice);
+  } else if (passes(result.verdict) && result.speed) {
+    text += of_speed(*result.speed);
+  } else if (passes(result.verdict)) {
+    for (const Judgement& check : result.checks) text += of_check(check);
+  } else {
+    text += paragraph(result.reason);
+  }
+  if (const auto& departure = result.departure) {
+    text += paragraph(fmt::format(
+        "Declared difference: {}. It moves the gradient by {:.3g}% and the loss by {:.3g}% from plain training, at "
+        "step 0. --strict counts it as a divergence.",
+        departure->what, 100 * departure->gradient, 100 * departure->loss));
+  }
+  for (const std::string& note : result.notes) text += paragraph(note);
+  if (!passes(result.verdict)) text += fmt::format("\n  Replay: {}\n", result.replay);
+  return text + "\n";
+}
+
+}  // namespace
+
+std::string as_text(const CaseResult& result) {
+  const std::string title = result.fault.empty() ? result.name : fmt::format("{} with {}", result.name, result.fault);
+  const auto& expectation = result.expectation;
+  if (expectation && expectation->met) {
+    const std::string what = result.finding
+                                 ? fmt::format("caught at step {}: {}", result.finding->step, id_of(result.finding->cause))
+                                 : "harmless: " + headline(result);
+    return fmt::format("{:<30} {:<28} {}\n", result.fault, result.name, what);
+  }
+  std::string text = fmt::format("{:<26} {}\n", title, headline(result));
+  if (result.verdict == Verdict::Skipped) return text;
+  if (expectation) text += fmt::format("  UNEXPECTED: it should have been {}.\n", expectation->what);
+  return text + details(result);
+}
+
+std::string summary_of(const Result& result) {
+  std::map<std::string, int> counts;
+  for (const CaseResult& one : result.cases) {
+    const bool expected = one.expectation && one.verdict != Verdict::Skipped;
+    if (expected) {
+      ++counts[one.expectation->met ? "as expected" : "unexpected"];
+    } else {
+      ++counts[std::string(name_of(one.verdict))];
+    }
+  }
+  std::vector<std::string> parts;
+  for (const auto& [what, count] : counts) parts.push_back(fmt::format("{} {}", count, what));
+  return fmt::format("{}\n", fmt::join(parts, ", "));
+}
+
+std::string as_text(const Listing& listing) {
+  std::string cases = "Cases\n";
+  std::string unfit = "\nPairs that do not fit\n";
+  for (const Listing::Pair& pair : listing.pairs) {
+    if (pair.reason.empty()) {
+      cases += fmt::format("  {}\n", pair.name);
+    } else {
+      unfit += fmt::format("  {:<30} {}\n", pair.name, pair.reason);
+    }
+  }
+  std::string faults = "\nFaults, each with a case that shows it\n";
+  std::string harmless = "\nHarmless changes\n";
+  for (const Listing::Change& change : listing.changes) {
+    (change.causes.empty() ? harmless : faults) +=
+        fmt::format("  {:<30} {:<28} {}\n", change.name, change.shown_on, change.summary);
+  }
+  return cases + unfit + faults + harmless;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,157 @@
+#include "harness/run/case.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/cuda.h>
+
+#include <algorithm>
+#include <map>
+#include <regex>
+#include <set>
+
+#include "harness/data/image_files.hpp"
+
+namespace lockstep {
+namespace {
+
+constexpr std::int64_t kDefaultReplicas = 4;
+
+template <class Entry>
+const Entry& look_up(const Named<Entry>& entries, const std::string& name, const std::string& complaint) {
+  if (const Entry* entry = entries.find(name)) return *entry;
+  std::set<std::string> known;
+  for (const auto& item : entries) known.insert(item.first);
+  throw UsageError(fmt::format("{}; use one of {}", complaint, fmt::join(known, ", ")));
+}
+
+at::Device device_named(const std::string& name) {
+  if (name == "cpu") return at::kCPU;
+  if (!torch::cuda::is_available()) {
+    throw UsageError(fmt::format("--device cuda: {}; use --device cpu",
+                                 at::hasCUDA() ? "there is no usable GPU" : "this LibTorch was built without CUDA"));
+  }
+  return {at::kCUDA, 0};
+}
+
+/// Read once, however many cases use it.
+std::shared_ptr<const Images> images_in(const std::string& folder) {
+  static std::map<std::string, std::shared_ptr<const Images>> read;
+  if (folder.empty()) return nullptr;
+  std::shared_ptr<const Images>& images = read[folder];
+  try {
+    if (!images) images = std::make_shared<const Images>(read_images(folder));
+  } catch (const std::runtime_error& error) {
+    throw UsageError(fmt::format("--data {}: {}", folder, error.what()));
+  }
+  return images;
+}
+
+std::int64_t default_replicas(const Job& job) {
+  const auto gpus = static_cast<std::int64_t>(job.device.is_cuda() ? torch::cuda::device_count() : 0);
+  return std::clamp<std::int64_t>(job.batch / job.smallest_shard(), 1, gpus > 1 ? gpus : kDefaultReplicas);
+}
+
+std::string quoted_for_shell(const std::string& word) {
+  if (std::regex_match(word, std::regex(R"([\w./+:=@-]+)"))) return word;
+  return "'" + std::regex_replace(word, std::regex("'"), R"('\'')") + "'";
+}
+
+}  // namespace
+
+const Fault& fault_named(const std::string& name) {
+  return look_up(registry().faults, name, fmt::format("there is no fault '{}' for --fault or selftest", name));
+}
+
+Case Case::make(const std::string& name, const Options& options) {
+  const std::size_t slash = name.find('/');
+  const std::string scenario = name.substr(0, slash);
+  const auto& describe =
+      look_up(registry().scenarios, scenario, fmt::format("the case '{}' has no known scenario", name));
+
+  Case made{.name = name, .options = options, .fault = options.fault.empty() ? nullptr : &fault_named(options.fault)};
+  const Fault defaults = made.fault != nullptr ? *made.fault : Fault{};
+  Job& job = made.job;
+  job.scenario = describe(options.size == "full" ? Size::Full : Size::Small);
+  job.seed = options.seed;
+  job.batch = options.batch.value_or(defaults.batch.value_or(job.scenario.defaults.batch));
+  job.members = options.members.value_or(job.scenario.defaults.members);
+  job.ensemble = options.members || job.members > 1;
+  job.device = device_named(options.device);
+  job.images = images_in(options.data);
+
+  const std::string mode_name = name.substr(slash + 1);
+  if (mode_name == "reference") return made;
+  const Mode& mode = look_up(registry().modes, mode_name, fmt::format("the case '{}' has no known mode", name));
+  job.modes = {mode.name};
+  if (mode.replicated) job.replicas = options.replicas.value_or(defaults.replicas.value_or(default_replicas(job)));
+  mode.declare(job);
+  made.objection = mode.needs(job);
+  return made;
+}
+
+void Case::validate() const {
+  const std::int64_t most = job.batch / job.smallest_shard();
+  if (most == 0) {
+    throw UsageError(fmt::format("--batch {} is too small for the batch norm in {}; use {} to {}", job.batch, scenario(),
+                                 job.smallest_shard(), kLargestBatch));
+  }
+  if (job.replicas > job.batch) {
+    throw UsageError(fmt::format("--replicas {} is more than the batch of {} in {}; use 1 to {}", job.replicas,
+                                 job.batch, scenario(), most));
+  }
+  if (job.replicas > most) {
+    throw UsageError(
+        fmt::format("--replicas {} leaves a shard of the batch of {} with one sample, too few for the batch norm in {}; "
+                    "use 1 to {}",
+                    job.replicas, job.batch, scenario(), most));
+  }
+}
+
+Case Case::plain() const {
+  Options same = options;
+  same.fault.clear();
+  same.batch = job.batch;
+  return make(scenario() + "/reference", same);
+}
+
+std::unique_ptr<Trainer> Case::candidate(const Job& variant) const {
+  if (variant.modes.empty()) return registry().reference(variant);
+  auto loop = std::make_unique<Loop>(variant);
+  for (const std::string& mode : variant.modes) registry().modes[mode].install(*loop);
+  if (fault != nullptr) fault->inject(*loop);
+  loop->start();
+  return loop;
+}
+
+Settings Case::settings() const {
+  return {.seed = job.seed,
+          .steps = options.steps,
+          .batch = job.batch,
+          .members = job.members,
+          .replicas = job.replicas,
+          .own_devices = job.replicas_have_own_devices(),
+          .size = options.size,
+          .device = options.device,
+          .data = job.images && job.scenario.has.images ? options.data : "synthetic"};
+}
+
+std::string Case::replay(std::int64_t steps) const {
+  std::string command = "./lockstep check " + quoted_for_shell(name);
+  const Options usual;
+  const auto add = [&](const char* flag, const std::string& value, const std::string& unless) {
+    if (value != unless) command += fmt::format(" {} {}", flag, quoted_for_shell(value));
+  };
+  const auto text = [](std::optional<std::int64_t> value) { return value ? std::to_string(*value) : ""; };
+  add("--fault", options.fault, usual.fault);
+  add("--seed", text(options.seed), "");
+  add("--steps", text(steps), "");
+  add("--batch", text(options.batch), "");
+  add("--replicas", text(options.replicas), "");
+  add("--members", text(options.members), "");
+  add("--size", options.size, usual.size);
+  add("--device", options.device, usual.device);
+  add("--data", options.data, usual.data);
+  return options.strict ? command + " --strict" : command;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "harness/report/result.hpp"
+#include "harness/run/options.hpp"
+#include "harness/train/registry.hpp"
+
+namespace lockstep {
+
+/// A scenario in a mode, ready to run.
+struct Case {
+  std::string name;
+  Options options;
+  Job job;
+  const Fault* fault = nullptr;
+  Objection objection;  ///< why the mode does not fit the scenario
+
+  /// Throws UsageError for an unknown name. `validate` is left to the caller, who may drop the case instead.
+  static Case make(const std::string& name, const Options& options);
+
+  /// Throws UsageError if the options contradict each other for this case.
+  void validate() const;
+
+  [[nodiscard]] std::string scenario() const { return name.substr(0, name.find('/')); }
+
+  /// The same scenario and settings, trained plainly.
+  [[nodiscard]] Case plain() const;
+
+  /// The mode's trainer, for `job` or a variant of it.
+  [[nodiscard]] std::unique_ptr<Trainer> candidate(const Job& variant) const;
+
+  [[nodiscard]] Settings settings() const;
+  /// The command that runs the first `steps` of this case again.
+  [[nodiscard]] std::string replay(std::int64_t steps) const;
+};
+
+/// Throws UsageError if there is no such fault or harmless change.
+const Fault& fault_named(const std::string& name);
+
+}  // namespace lockstep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+namespace lockstep {
+
+/// Input that cannot be run. The message names the flag, the value and what is allowed.
+struct UsageError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// Enough for an epoch with its short batch, and most of the next.
+inline constexpr std::int64_t kDefaultSteps = 5;
+
+inline constexpr std::int64_t kMostSteps = 1'000'000;
+inline constexpr std::int64_t kLargestBatch = 4096;
+inline constexpr std::int64_t kMostReplicas = 64;
+inline constexpr std::int64_t kMostMembers = 16'384;
+
+/// What the user asked for. What is left open, each case decides.
+struct Options {
+  std::int64_t seed = 0;
+  std::int64_t steps = kDefaultSteps;
+  std::optional<std::int64_t> batch;
+  std::optional<std::int64_t> replicas;
+  std::optional<std::int64_t> members;
+  std::string size = "small";
+  std::string device = "cpu";
+  std::string data;
+  std::string fault;
+  bool strict = false;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,110 @@
+#include "harness/run/selection.hpp"
+
+#include <fmt/format.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+
+namespace lockstep {
+namespace {
+
+bool is_glob(const std::string& pattern) { return pattern.find_first_of("*?[") != std::string::npos; }
+
+std::vector<std::string> all_pairs() {
+  std::vector<std::string> names;
+  for (const auto& scenario : registry().scenarios) {
+    for (const auto& mode : registry().modes) names.push_back(scenario.first + "/" + mode.first);
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+Objection fault_objection(const Case& chosen) {
+  return chosen.fault != nullptr ? chosen.fault->needs(chosen.job) : std::nullopt;
+}
+
+Case named_in_full(const std::string& name, const Options& options) {
+  Case chosen = Case::make(name, options);
+  if (const Objection objection = fault_objection(chosen); objection && !chosen.objection) {
+    throw UsageError(fmt::format("--fault {} does not fit {}: {}; try it on {}", options.fault, name, *objection,
+                                 chosen.fault->shown_on));
+  }
+  return chosen;
+}
+
+std::vector<Case> expand(const std::string& pattern, const Options& options) {
+  const bool bare = pattern.find('/') == std::string::npos;
+  if (!is_glob(pattern) && !bare) return {named_in_full(pattern, options)};
+  if (!is_glob(pattern)) Case::make(pattern + "/reference", options);  // names the scenarios, if this is none
+
+  std::vector<std::string> names = all_pairs();
+  for (const auto& scenario : registry().scenarios) {
+    if (pattern.ends_with("/reference")) names.push_back(scenario.first + "/reference");
+  }
+  std::vector<Case> found;
+  for (const std::string& name : names) {
+    if (!matches(pattern, name) && !(bare && matches(pattern + "/*", name))) continue;
+    Case chosen = Case::make(name, options);
+    if (!chosen.objection && !fault_objection(chosen)) found.push_back(std::move(chosen));
+  }
+  if (found.empty()) {
+    throw UsageError(fmt::format("'{}' selects no case{}; `lockstep list` shows the cases", pattern,
+                                 options.fault.empty() ? "" : " that fits --fault " + options.fault));
+  }
+  return found;
+}
+
+}  // namespace
+
+bool matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+std::vector<Case> select_cases(const std::vector<std::string>& patterns, const Options& options,
+                               References references) {
+  Named<Case> selected;
+  for (const std::string& pattern : patterns.empty() ? std::vector<std::string>{"*"} : patterns) {
+    for (const Case& chosen : expand(pattern, options)) {
+      if (chosen.job.modes.empty() && references == References::Refused) {
+        throw UsageError(fmt::format("{} is what the other modes are held to; name one of them", chosen.name));
+      }
+      if (!chosen.objection) chosen.validate();
+      selected.set(chosen.name, chosen);
+    }
+  }
+  return selected.values();
+}
+
+std::vector<Case> select_faults(const std::vector<std::string>& patterns, const Options& options) {
+  Named<Case> selected;
+  for (const std::string& pattern : patterns.empty() ? std::vector<std::string>{"*"} : patterns) {
+    if (!is_glob(pattern)) fault_named(pattern);
+    bool any = false;
+    for (const auto& [name, fault] : registry().faults) {
+      if (!matches(pattern, name)) continue;
+      Options with_fault = options;
+      with_fault.fault = name;
+      with_fault.steps = std::max(options.steps, fault.first_step + 1);
+      Case chosen = Case::make(fault.shown_on, with_fault);
+      if (!chosen.objection) chosen.objection = fault_objection(chosen);
+      if (!chosen.objection) chosen.validate();
+      selected.set(name, chosen);
+      any = true;
+    }
+    if (!any) throw UsageError(fmt::format("'{}' selects no fault; `lockstep list` shows the faults", pattern));
+  }
+  return selected.values();
+}
+
+Listing list_everything(const Options& options) {
+  Listing listing;
+  for (const std::string& name : all_pairs()) {
+    listing.pairs.push_back({.name = name, .reason = Case::make(name, options).objection.value_or("")});
+  }
+  for (const auto& [name, fault] : registry().faults) {
+    listing.changes.push_back({.name = name, .shown_on = fault.shown_on, .summary = fault.summary, .causes = fault.causes});
+  }
+  return listing;
+}
+
+}  // namespace lockstep

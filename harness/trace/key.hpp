@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace lockstep {
+
+/// What a trace key holds, in the order in which a step is judged.
+enum class Kind : std::uint8_t {
+  Input,         ///< input/NAME
+  Noise,         ///< noise/NAME: what identifies one random draw, for each sample
+  Output,        ///< output/NAME
+  Loss,          ///< loss
+  Gradient,      ///< grad/NAME, after clipping
+  GradientNorm,  ///< grad_norm, before clipping, which would otherwise hide a wrong length
+  Rate,          ///< lr
+  Parameter,     ///< param/NAME
+  Buffer,        ///< buffer/NAME
+  Slot,          ///< optim/NAME/SLOT
+  Ema,           ///< ema/NAME
+  Evaluation,    ///< eval/NAME: a result of the evaluation pass
+  Export,        ///< export/NAME: a tensor of the modules that a user would save
+  Replica,       ///< replica/RANK/KEY: another replica's copy of KEY
+};
+
+/// A trace key in its parts.
+struct Key {
+  Kind kind;
+  std::string name;  ///< of a replica's key, the key that it is a copy of
+  std::string part;  ///< the slot, or the rank
+
+  /// Throws std::invalid_argument if the text is no trace key.
+  static Key parse(std::string_view text);
+  [[nodiscard]] std::string text() const;
+};
+
+Kind kind_of(std::string_view key);
+
+/// Whether tensors of this kind outlive the step.
+bool is_state(Kind kind);
+
+/// Whether the key names a normalisation layer's running statistics or their counter.
+bool is_statistic(std::string_view key);
+
+}  // namespace lockstep

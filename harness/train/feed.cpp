@@ -1,0 +1,72 @@
+#include "harness/train/feed.hpp"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "harness/data/hash.hpp"
+
+namespace lockstep {
+
+std::int64_t Feed::short_batch() const {
+  // Four fifths of the default batch are 19 samples, which split unevenly over 2, 3 or 4 replicas.
+  return job_->timed ? job_->batch : std::max(job_->batch * 4 / 5, job_->replicas * job_->smallest_shard());
+}
+
+at::Tensor Feed::samples(std::int64_t step, std::int64_t seed) {
+  const std::int64_t key = stream_key(seed, Purpose::Order, job_->timed ? 0 : step / kStepsPerEpoch);
+  if (key != shuffle_key_) {
+    const std::int64_t count = job_->images ? job_->images->labels.size(0) : kSyntheticSamples;
+    const std::int64_t passes = ((kStepsPerEpoch * job_->batch) + count - 1) / count;
+    shuffle_ = at::randperm(count, at::detail::createCPUGenerator(key), at::kLong).repeat({passes});
+    shuffle_key_ = key;
+  }
+  const std::int64_t position = step % kStepsPerEpoch;
+  return shuffle_.narrow(0, position * job_->batch, position + 1 == kStepsPerEpoch ? short_batch() : job_->batch);
+}
+
+Batch Feed::batch(std::int64_t step, const at::Tensor& samples) {
+  if (const auto found = made_.find(step % kStepsPerEpoch); found != made_.end()) return found->second;
+
+  const at::Tensor stream = at::scalar_tensor(stream_key(job_->seed, Purpose::Batch, step), at::kLong);
+  Draw draw(Noise(stream, samples, job_->dtype()), job_->images.get());
+  Batch batch{{"sample", samples}};
+  batch.merge(job_->scenario.batch(draw));
+  for (const auto& [name, tensor] : batch) {
+    if (!tensor.defined() || tensor.dim() == 0 || tensor.size(0) != samples.size(0)) {
+      throw std::runtime_error(
+          fmt::format("the batch's '{}' must have one row for each of the {} samples", name, samples.size(0)));
+    }
+  }
+  batch = batch.map([&](const at::Tensor& tensor) { return tensor.to(job_->device); });
+  if (job_->timed) made_[step % kStepsPerEpoch] = batch;
+  return batch;
+}
+
+std::int64_t rows_of(const Batch& batch) { return batch["sample"].size(0); }
+
+std::vector<Batch> split(const Batch& batch, std::int64_t shards) {
+  std::vector<Batch> parts(shards);
+  for (const auto& [name, tensor] : batch) {
+    const std::vector<at::Tensor> pieces = tensor.tensor_split(shards);
+    for (std::int64_t shard = 0; shard < shards; ++shard) parts[shard].set(name, pieces[shard]);
+  }
+  return parts;
+}
+
+Tensors join(const std::vector<Tensors>& shards) {
+  Tensors whole;
+  for (const auto& [name, first] : shards.front()) {
+    std::vector<at::Tensor> pieces;
+    for (const Tensors& shard : shards) {
+      if (const at::Tensor* piece = shard.find(name)) pieces.push_back(piece->to(first.device()));
+    }
+    whole.set(name, at::cat(pieces));
+  }
+  return whole;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <typeindex>
+
+#include "harness/train/feed.hpp"
+#include "harness/train/optimizer.hpp"
+#include "harness/train/pass.hpp"
+#include "harness/train/trainer.hpp"
+
+namespace lockstep {
+
+/// Some of a step's samples, and the copy of the model that is to take them.
+struct Piece {
+  const Model* model;
+  Batch batch;
+  Occasion occasion;
+  double weight;  ///< what the sum of the losses is divided by: the samples of the whole step
+};
+
+/// A replaceable function of the loop.
+template <class Signature>
+class Stage;
+
+template <class Result, class... Arguments>
+class Stage<Result(Arguments...)> : public std::function<Result(Arguments...)> {
+ public:
+  using Function = std::function<Result(Arguments...)>;
+  using Function::Function;
+
+  /// Becomes `outer(inner, arguments...)`, where `inner` is what it was.
+  void wrap(std::function<Result(const Function&, Arguments...)> outer) {
+    *this = [inner = Function(*this), outer = std::move(outer)](Arguments... arguments) {
+      return outer(inner, arguments...);
+    };
+  }
+
+  /// Runs `action` after what it was.
+  void then(std::function<void()> action) {
+    wrap([action = std::move(action)](const Function& inner) {
+      inner();
+      action();
+    });
+  }
+};
+
+/// The one training step that all modes share. A mode replaces or wraps a few stages, and a fault does the same after
+/// it, so modes combine and none knows of a fault. The reference has a loop of its own.
+class Loop final : public Trainer {
+ public:
+  explicit Loop(Job settings);
+
+  /// Runs the set-up stages, once the modes are installed.
+  void start();
+
+  Tensors enter() override;
+  Tensors step() override;
+  Tensors evaluate() override;
+  double train(std::int64_t steps) override;
+
+  /// A mode's own state and seams, made at first use.
+  template <class Part>
+  Part& part() {
+    std::shared_ptr<void>& held = parts_[typeid(Part)];
+    if (!held) held = std::make_shared<Part>();
+    return *static_cast<Part*>(held.get());
+  }
+
+  const Job job;
+  Feed feed;
+  Model model;
+  Tensors parameters;  ///< what the optimizer holds: the model's, unless a mode has put others in their place
+  std::unique_ptr<Optimizer> optimizer;
+  Tensors average;
+  std::int64_t index = 0;  ///< of the step being taken, or else the next
+
+  // Set-up, in this order.
+  Stage<void()> build;
+  Stage<void(const Batch& first)> initialize;
+  Stage<void()> wrap_model;
+  Stage<void()> make_optimizer;
+
+  // A step, in this order.
+  Stage<void()> between_steps;
+  Stage<at::Tensor()> sample;  ///< the indices of the samples that this process takes
+  Stage<void()> zero_gradients;
+  Stage<Pass(const Piece&)> differentiate;  ///< `forward` and `backward`, leaving gradients in `parameters`
+  Stage<Pass(const Piece&)> forward;
+  Stage<void(const at::Tensor& loss)> backward;
+  Stage<at::Tensor()> gradient_norm;
+  Stage<void()> schedule;
+  Stage<void()> update;
+  Stage<void()> update_average;
+
+  /// Turns a record that is named after `parameters` into one that is named after the model.
+  Stage<Tensors(const Tensors&)> unpack;
+
+ private:
+  struct Taken {
+    Batch batch;
+    Pass pass;
+    at::Tensor norm;
+  };
+
+  Taken take_step();
+  [[nodiscard]] Tensors state() const;
+
+  std::map<std::type_index, std::shared_ptr<void>> parts_;
+};
+
+}  // namespace lockstep

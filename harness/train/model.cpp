@@ -1,0 +1,107 @@
+#include "harness/train/model.hpp"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+#include <torch/utils.h>
+
+#include <stdexcept>
+#include <unordered_set>
+
+#include "harness/data/hash.hpp"
+
+namespace lockstep {
+namespace {
+
+Tensors distinct(const torch::OrderedDict<std::string, at::Tensor>& tensors) {
+  Tensors found;
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (const auto& item : tensors) {
+    if (item.value().defined() && seen.insert(item.value().unsafeGetTensorImpl()).second) {
+      found.set(item.key(), item.value());
+    }
+  }
+  return found;
+}
+
+/// Module::to would convert integer buffers too.
+void convert(const Tensors& tensors, at::Device device, at::ScalarType dtype) {
+  for (const auto& [name, tensor] : tensors) {
+    tensor.set_data(tensor.detach().to(device, tensor.is_floating_point() ? dtype : tensor.scalar_type()));
+  }
+}
+
+void refuse_too_many(const Job& job, const Tensors& parameters) {
+  std::int64_t each = 0;
+  for (const auto& [name, tensor] : parameters) each += tensor.numel();
+  if (each * job.members > kMostParameters) {
+    throw std::runtime_error(fmt::format("--members {} of {} parameters each is past the limit of {} in all; use 1 to {}",
+                                         job.members, each, kMostParameters, kMostParameters / each));
+  }
+}
+
+}  // namespace
+
+Model Model::build(const Job& job, at::Device device, std::int64_t seed) {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const auto restore = c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
+
+  Model model;
+  for (std::int64_t member = 0; member < job.members; ++member) {
+    generator.set_current_seed(stream_key(seed, Purpose::Weights, member));
+    model.members.push_back(job.scenario.model());
+    const std::string prefix = job.ensemble ? fmt::format("{}.", member) : "";
+    model.parameters.merge(parameters_of(*model.members.back()), prefix);
+    model.buffers.merge(buffers_of(*model.members.back()), prefix);
+    if (member == 0) refuse_too_many(job, model.parameters);
+  }
+  convert(model.saved(), device, job.dtype());
+  return model;
+}
+
+void Model::initialize(const Job& job, const Batch& first) const {
+  if (!job.scenario.initialize) return;
+  const torch::NoGradGuard no_grad;
+  for (const auto& member : members) job.scenario.initialize(*member, first);
+}
+
+void Model::after_update(const Job& job) const {
+  if (!job.scenario.after_update) return;
+  const torch::NoGradGuard no_grad;
+  for (const auto& member : members) job.scenario.after_update(*member);
+}
+
+void Model::set_training(bool training) const {
+  for (const auto& member : members) member->train(training);
+}
+
+Tensors Model::saved() const {
+  Tensors all = parameters;
+  all.merge(buffers);
+  return all;
+}
+
+Tensors parameters_of(const torch::nn::Module& module) { return distinct(module.named_parameters()); }
+
+Tensors buffers_of(const torch::nn::Module& module) { return distinct(module.named_buffers()); }
+
+Tensors gradients_of(const Tensors& parameters) {
+  Tensors gradients;
+  for (const auto& [name, parameter] : parameters) {
+    if (parameter.grad().defined()) gradients.set(name, parameter.grad());
+  }
+  return gradients;
+}
+
+Tensors copy_of(const Tensors& tensors) {
+  return tensors.map([](const at::Tensor& tensor) { return tensor.detach().clone(); });
+}
+
+void assign(const Tensors& targets, const Tensors& values) {
+  const torch::NoGradGuard no_grad;
+  for (const auto& [name, value] : values) {
+    if (const at::Tensor* target = targets.find(name)) target->copy_(value);
+  }
+}
+
+}  // namespace lockstep

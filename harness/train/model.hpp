@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "harness/train/job.hpp"
+
+namespace lockstep {
+
+/// No model, with all its members, may have more parameters than this.
+inline constexpr std::int64_t kMostParameters = 1'000'000'000;
+
+/// The scenario's modules, one for each member, and their tensors by name. Tied weights appear once.
+struct Model {
+  std::vector<std::shared_ptr<torch::nn::Module>> members;
+  Tensors parameters;
+  Tensors buffers;
+
+  /// Seeded, in the job's format.
+  static Model build(const Job& job, at::Device device, std::int64_t seed);
+
+  void initialize(const Job& job, const Batch& first) const;
+  void after_update(const Job& job) const;
+  void set_training(bool training) const;
+
+  /// Parameters and buffers, as a user would save them.
+  [[nodiscard]] Tensors saved() const;
+};
+
+Tensors parameters_of(const torch::nn::Module& module);
+Tensors buffers_of(const torch::nn::Module& module);
+
+/// The gradients that exist.
+Tensors gradients_of(const Tensors& parameters);
+
+/// Detached copies.
+Tensors copy_of(const Tensors& tensors);
+
+/// Writes each value into the target of its name, where there is one.
+void assign(const Tensors& targets, const Tensors& values);
+
+}  // namespace lockstep

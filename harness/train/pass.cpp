@@ -1,0 +1,88 @@
+#include "harness/train/pass.hpp"
+
+#include <ATen/ATen.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/utils.h>
+
+#include <stdexcept>
+
+#include "harness/data/hash.hpp"
+#include "harness/train/feed.hpp"
+
+namespace lockstep {
+
+Occasion Occasion::of_step(const Job& job, std::int64_t step) {
+  return {.stream = at::scalar_tensor(stream_key(job.seed, Purpose::Forward, step), at::kLong)};
+}
+
+Occasion Occasion::of_evaluation(const Job& job, std::int64_t step) {
+  return {.stream = at::scalar_tensor(stream_key(job.seed, Purpose::Evaluation, step), at::kLong), .training = false};
+}
+
+Pass forward_member(const Job& job, torch::nn::Module& member, const Batch& batch, const Occasion& occasion) {
+  Context context(Noise(occasion.stream, batch["sample"], job.dtype()), occasion.training);
+  const Loss loss = job.scenario.loss(member, batch, context);
+  const std::int64_t rows = rows_of(batch);
+  if (loss.per_sample.dim() != 1 || loss.per_sample.size(0) != rows) {
+    throw std::runtime_error(fmt::format("the loss has the shape [{}]; it must have one value a sample, [{}]",
+                                         fmt::join(loss.per_sample.sizes(), ", "), rows));
+  }
+
+  Pass pass{.loss = loss.per_sample.sum()};
+  if (job.timed) return pass;
+  for (const at::Tensor& draw : context.draws()) pass.rows.set(fmt::format("noise/{}", pass.rows.size()), draw);
+  for (const auto& [name, output] : loss.outputs) {
+    if (output.dim() == 0 || output.size(0) != rows) {
+      throw std::runtime_error(fmt::format("the output '{}' must have one row for each of the {} samples", name, rows));
+    }
+    pass.rows.set("output/" + name, output.detach());
+  }
+  pass.rows.set("output/sample_loss", loss.per_sample.detach());
+  return pass;
+}
+
+Pass forward(const Job& job, const Model& model, const Batch& batch, const Occasion& occasion, double weight) {
+  std::vector<at::Tensor> losses;
+  std::vector<Tensors> rows;
+  Occasion own = occasion;
+  for (const auto& member : model.members) {
+    Pass pass = forward_member(job, *member, batch, own);
+    if (!job.ensemble) return {.loss = pass.loss / weight, .rows = std::move(pass.rows)};
+    losses.push_back(pass.loss);
+    rows.push_back(pass.rows.map([](const at::Tensor& tensor) { return tensor.unsqueeze(0); }));
+    own.stream = own.stream + 1;
+  }
+  return {.loss = at::stack(losses).sum() / weight,
+          .rows = join(rows).map([](const at::Tensor& tensor) { return tensor.transpose(0, 1); })};
+}
+
+Pass join(const std::vector<Pass>& parts) {
+  at::Tensor loss;
+  std::vector<Tensors> rows;
+  for (const Pass& part : parts) {
+    loss = loss.defined() ? loss + part.loss.detach().to(loss.device()) : part.loss.detach();
+    rows.push_back(part.rows);
+  }
+  return {.loss = loss, .rows = join(rows)};
+}
+
+Tensors evaluate_with(const Job& job, const Model& model, const Tensors& average, const Batch& batch,
+                      std::int64_t step) {
+  const torch::NoGradGuard no_grad;
+  Tensors live;
+  if (!average.empty()) {
+    live = copy_of(model.saved());
+    assign(model.parameters, average);
+    model.after_update(job);
+  }
+  model.set_training(false);
+  const Pass pass = forward(job, model, batch, Occasion::of_evaluation(job, step), 1);
+  model.set_training(true);
+  Tensors results;
+  results.merge(copy_of(pass.rows.under("output/")), "eval/");
+  assign(model.saved(), live);
+  return results;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/judge/cause.hpp"
+#include "harness/train/loop.hpp"
+
+namespace lockstep {
+
+/// Why something does not fit a job; nothing if it does.
+using Objection = std::optional<std::string>;
+using Needs = std::function<Objection(const Job&)>;
+
+/// A way to speed training up.
+struct Mode {
+  std::string name;
+  Needs needs = [](const Job&) { return Objection(); };
+  bool replicated = false;  ///< it splits each batch over --replicas
+  /// What the reference may know of it.
+  std::function<void(Job&)> declare = [](Job&) {};
+  std::function<void(Loop&)> install;
+};
+
+/// A change to a mode from outside: a defect that a check must catch or, with no causes, a harmless change that it
+/// must let pass.
+struct Fault {
+  std::string name;
+  std::string summary;
+  std::string shown_on;  ///< a case
+  std::vector<Cause> causes;
+  std::int64_t first_step = 0;
+  Needs needs;
+  std::function<void(Loop&)> inject = [](Loop&) {};
+  std::optional<std::int64_t> batch;     ///< a default of its own
+  std::optional<std::int64_t> replicas;  ///< likewise
+
+  [[nodiscard]] bool harmless() const { return causes.empty(); }
+};
+
+/// All that is linked into the program.
+struct Registry {
+  Named<std::function<detail::AnyScenario(Size)>> scenarios;
+  Named<Mode> modes;
+  Named<Fault> faults;
+  std::function<std::unique_ptr<Follower>(const Job&)> reference;
+};
+
+Registry& registry();
+
+/// Call these from the initialiser of a constant at namespace scope.
+bool register_mode(const Mode& mode);
+bool register_faults(const std::vector<Fault>& faults);
+
+}  // namespace lockstep

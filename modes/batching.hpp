@@ -1,0 +1,37 @@
+#pragma once
+
+// All that lockstep uses of functorch's internals is behind this header.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <unordered_map>
+
+namespace lockstep {
+
+/// While it lives, this thread's operators run under LibTorch's vmap transform.
+class Batching {
+ public:
+  explicit Batching(std::int64_t size);
+  Batching(const Batching&) = delete;
+  Batching& operator=(const Batching&) = delete;
+  ~Batching();
+
+  /// Hides the first dimension, over which operators are then mapped.
+  [[nodiscard]] at::Tensor batched(const at::Tensor& stack) const;
+  /// Shows it again. A result that is the same for all gets it too.
+  [[nodiscard]] at::Tensor stacked(const at::Tensor& result) const;
+
+  /// Every operator that is handed `original` gets the batched `stack`. This stands in for functional_call, which
+  /// LibTorch lacks, and needs no change to the model.
+  void substitute(const at::Tensor& original, const at::Tensor& stack);
+
+  using Substitutes = std::unordered_map<const c10::TensorImpl*, at::Tensor>;
+
+ private:
+  std::int64_t size_;
+  std::int64_t level_;
+  Substitutes substitutes_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,62 @@
+#include "modes/data_parallel.hpp"
+
+#include <c10/core/DeviceGuard.h>
+
+#include "harness/train/registry.hpp"
+#include "modes/replica_threads.hpp"
+
+namespace lockstep {
+namespace {
+
+void add_gradients(const Tensors& parameters, const Model& replica) {
+  for (const auto& [name, copy] : replica.parameters) {
+    if (!copy.grad().defined()) continue;
+    const at::Tensor part = std::exchange(copy.mutable_grad(), {}).to(parameters[name].device());
+    at::Tensor& sum = parameters[name].mutable_grad();
+    sum = sum.defined() ? sum.add_(part) : part;
+  }
+}
+
+void install(Loop& loop) {
+  const Job& job = loop.job;
+  DataParallel& mode = loop.part<DataParallel>();
+  mode.replicate = [&job](std::int64_t replica) { return Model::build(job, job.device_of(replica), job.seed); };
+  mode.reduce = [&] {
+    for (const Model& replica : mode.replicas) add_gradients(loop.parameters, replica);
+  };
+  mode.keep_buffers = [&] { assign(loop.model.buffers, mode.replicas.front().buffers); };
+
+  loop.wrap_model.then([&] {
+    for (std::int64_t replica = 0; replica < job.replicas; ++replica) mode.replicas.push_back(mode.replicate(replica));
+    for (const auto& [name, own] : mode.replicas.front().parameters) own.set_data(loop.model.parameters[name].detach());
+  });
+
+  loop.differentiate.wrap([&, threads = std::make_shared<ReplicaThreads>(job.replicas)](const auto& differentiate,
+                                                                                        const Piece& whole) {
+    const std::vector<Batch> shards = split(whole.batch, job.replicas);
+    std::vector<Pass> passes(shards.size());
+    threads->run([&](std::int64_t replica) {
+      const at::Device device = job.device_of(replica);
+      const c10::DeviceGuard on_its_device(device);
+      Piece piece = whole;
+      piece.model = &mode.replicas[replica];
+      piece.batch = shards[replica].map([&](const at::Tensor& tensor) { return tensor.to(device); });
+      if (replica > 0) assign(piece.model->parameters, loop.model.parameters);  // the first shares them
+      assign(piece.model->buffers, loop.model.buffers);
+      passes[replica] = differentiate(piece);
+    });
+    mode.reduce();
+    mode.keep_buffers();
+    return join(passes);
+  });
+}
+
+const bool kRegistered = register_mode({
+    .name = "data-parallel",
+    .replicated = true,
+    .declare = [](Job& job) { job.contract.batch_norm_shards = job.scenario.has.batch_norm ? job.replicas : 1; },
+    .install = install,
+});
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,82 @@
+#include "modes/vmap.hpp"
+
+#include <ATen/ATen.h>
+#include <fmt/format.h>
+
+#include "harness/trace/key.hpp"
+#include "harness/train/registry.hpp"
+#include "modes/batching.hpp"
+
+namespace lockstep {
+namespace {
+
+/// `first` names one member's tensors, and `all` holds every member's.
+Tensors stack_members(Loop& loop, const Tensors& first, const Tensors& all) {
+  const Vmap& vmap = loop.part<Vmap>();
+  Tensors stacks;
+  for (const auto& [name, tensor] : first) {
+    std::vector<at::Tensor> own;
+    std::vector<at::Tensor> values;
+    for (std::int64_t member = 0; member < loop.job.members; ++member) {
+      own.push_back(all[fmt::format("{}.{}", member, name)]);
+      values.push_back(own.back().detach());
+    }
+    const at::Tensor stack = vmap.stack(values);
+    for (std::int64_t member = 0; member < loop.job.members; ++member) vmap.write_back(own[member], stack[member]);
+    stacks.set(name, stack.detach().requires_grad_(tensor.requires_grad()));
+  }
+  return stacks;
+}
+
+Tensors unstack(const Tensors& record, const Vmap& vmap, std::int64_t members) {
+  Tensors each;
+  for (const auto& [text, tensor] : record) {
+    const Key key = Key::parse(text);
+    if ((key.kind != Kind::Gradient && !is_state(key.kind)) || vmap.parameters.find(key.name) == nullptr) {
+      each.set(text, tensor);
+      continue;
+    }
+    const at::Tensor values = tensor.detach();
+    for (std::int64_t member = 0; member < members; ++member) {
+      const Key own{.kind = key.kind, .name = fmt::format("{}.{}", member, key.name), .part = key.part};
+      each.set(own.text(), values.dim() == 0 ? values : values[member]);  // a step count is shared
+    }
+  }
+  return each;
+}
+
+void install(Loop& loop) {
+  Vmap& vmap = loop.part<Vmap>();
+  auto first = std::make_shared<Model>();
+  loop.wrap_model.then([&loop, &vmap, first] {
+    first->parameters = parameters_of(*loop.model.members.front());
+    first->buffers = buffers_of(*loop.model.members.front());
+    vmap.parameters = stack_members(loop, first->parameters, loop.model.parameters);
+    vmap.buffers = stack_members(loop, first->buffers, loop.model.buffers);
+    loop.parameters = vmap.parameters;
+  });
+
+  const at::Tensor numbers = at::arange(loop.job.members, at::TensorOptions(loop.job.device).dtype(at::kLong));
+  loop.forward = [&loop, &vmap, first, numbers](const Piece& piece) {
+    const at::Tensor streams = numbers + piece.occasion.stream;
+    Batching batching(loop.job.members);
+    for (const auto& [name, tensor] : first->parameters) batching.substitute(tensor, vmap.parameters[name]);
+    for (const auto& [name, tensor] : first->buffers) batching.substitute(tensor, vmap.buffers[name]);
+    const Pass pass =
+        forward_member(loop.job, *piece.model->members.front(), piece.batch, {.stream = batching.batched(streams)});
+    return Pass{.loss = vmap.combine(batching.stacked(pass.loss)) / piece.weight,
+                .rows = pass.rows.map([&](const at::Tensor& rows) { return batching.stacked(rows).transpose(0, 1); })};
+  };
+  loop.unpack = [&loop, &vmap](const Tensors& record) { return unstack(record, vmap, loop.job.members); };
+}
+
+Objection needs(const Job& job) {
+  if (job.scenario.has.inner_backward) return "its forward pass calls autograd, which vmap does not allow";
+  if (!job.ensemble) return "it is one model; add --members N to make it an ensemble";
+  return std::nullopt;
+}
+
+const bool kRegistered = register_mode({.name = "vmap", .needs = needs, .install = install});
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,146 @@
+// Plain training on one device, written to be read rather than to be fast. It shares no loop with the modes.
+
+#include <torch/nn/utils/clip_grad.h>
+#include <torch/utils.h>
+
+#include "harness/train/registry.hpp"
+#include "harness/train/stopwatch.hpp"
+
+namespace lockstep {
+namespace {
+
+class PlainTrainer final : public Follower {
+ public:
+  explicit PlainTrainer(Job job)
+      : job_(std::move(job)),
+        feed_(job_),
+        model_(Model::build(job_, job_.device, job_.seed)),
+        optimizer_(job_.scenario.recipe, model_.parameters) {
+    if (job_.scenario.initialize) model_.initialize(job_, next_batch());
+  }
+
+  Tensors enter() override {
+    Tensors state;
+    state.merge(model_.parameters, "param/");
+    state.merge(model_.buffers, "buffer/");
+    state.merge(optimizer_.slots(), "optim/");
+    state.merge(average_, "ema/");
+    return state;
+  }
+
+  Tensors step() override { return follow({}); }
+
+  Tensors follow(const Tensors& leader) override {
+    const Batch batch = next_batch();
+    const Pass pass = differentiate(batch);
+    Tensors record;
+    record.merge(batch, "input/");
+    record.merge(pass.rows);
+    record.set("loss", pass.loss);
+    if (const auto norm = clip()) record.set("grad_norm", at::scalar_tensor(*norm, job_.dtype()));
+    record.merge(gradients_of(model_.parameters), "grad/");
+
+    for (const auto& [name, parameter] : model_.parameters) {
+      const at::Tensor* given = leader.find("grad/" + name);
+      if (given != nullptr && parameter.grad().defined() && given->sizes() == parameter.sizes()) {
+        parameter.mutable_grad() = given->to(parameter.options());
+      }
+    }
+    update();
+    record.set("lr", optimizer_.rates());
+    record.merge(enter());
+    return record;
+  }
+
+  Tensors evaluate() override {
+    Tensors results = evaluate_with(job_, model_, average_, next_batch(), index_);
+    results.merge(model_.parameters, "export/");
+    return results;
+  }
+
+  double train(std::int64_t steps) override {
+    return seconds_of(job_, [&] {
+      for (std::int64_t step = 0; step < steps; ++step) {
+        differentiate(next_batch());
+        clip();
+        update();
+      }
+    });
+  }
+
+  void load(const Tensors& state, std::int64_t step, Disturbance disturb) override {
+    assign(model_.parameters, state.under("param/"));
+    assign(model_.buffers, state.under("buffer/"));
+    optimizer_.load(state.under("optim/"));
+    average_ = state.under("ema/").map([&](const at::Tensor& value) {
+      return value.detach().to(job_.device, job_.dtype(), /*non_blocking=*/false, /*copy=*/true);
+    });
+    index_ = step;
+    disturb_ = std::move(disturb);
+  }
+
+ private:
+  Batch next_batch() {
+    const Batch batch = feed_.batch(index_, feed_.samples(index_, job_.seed));
+    return disturb_ ? batch.map(disturb_) : batch;
+  }
+
+  Pass differentiate(const Batch& batch) {
+    for (const auto& [name, parameter] : model_.parameters) parameter.mutable_grad().reset();
+    const Occasion occasion = Occasion::of_step(job_, index_);
+    const auto take = [&](const Batch& samples) {
+      Pass pass = forward(job_, model_, samples, occasion, static_cast<double>(rows_of(batch)));
+      pass.loss.backward();
+      return pass;
+    };
+    if (job_.contract == Contract{}) return take(batch);
+
+    // Every shard starts from the same running statistics. The first goes last, so that its own are the ones kept.
+    const std::vector<Batch> shards = split(batch, job_.contract.batch_norm_shards);
+    const Tensors buffers = copy_of(model_.buffers);
+    std::vector<Pass> passes(shards.size());
+    for (std::size_t shard = shards.size(); shard-- > 0;) {
+      assign(model_.buffers, buffers);
+      passes[shard] = take(shards[shard]);
+    }
+    return join(passes);
+  }
+
+  std::optional<double> clip() {
+    const auto limit = job_.scenario.recipe.clip_norm;
+    if (!limit) return std::nullopt;
+    return torch::nn::utils::clip_grad_norm_(model_.parameters.values(), *limit);
+  }
+
+  void update() {
+    const torch::NoGradGuard no_grad;
+    const Recipe& recipe = job_.scenario.recipe;
+    optimizer_.schedule(recipe.schedule(index_++));
+    optimizer_.step();
+    model_.after_update(job_);
+    if (!recipe.ema_decay) return;
+    for (const auto& [name, parameter] : model_.parameters) {
+      if (const at::Tensor* mean = average_.find(name)) {
+        mean->sub_((*mean - parameter) * (1 - *recipe.ema_decay));
+      } else {
+        average_.set(name, parameter.clone());
+      }
+    }
+  }
+
+  Job job_;
+  Feed feed_;
+  Model model_;
+  Optimizer optimizer_;
+  Tensors average_;
+  std::int64_t index_ = 0;
+  Disturbance disturb_;
+};
+
+const bool kRegistered = [] {
+  registry().reference = [](const Job& job) { return std::make_unique<PlainTrainer>(job); };
+  return true;
+}();
+
+}  // namespace
+}  // namespace lockstep
