@@ -34,7 +34,8 @@ Entrant warmed_up(const Case& chosen) {
     entrant.steps *= 2;
     seconds = entrant.trainer->train(entrant.steps);
   }
-  entrant.steps = static_cast<std::int64_t>(std::ceil(static_cast<double>(entrant.steps) * kRepetitionSeconds / seconds));
+  entrant.steps =
+      static_cast<std::int64_t>(std::ceil(static_cast<double>(entrant.steps) * kRepetitionSeconds / seconds));
   return entrant;
 }
 
@@ -76,7 +77,10 @@ void race(std::vector<Entrant>& entrants, const Progress& progress) {
         }
       }
     };
-    benchmark::RegisterBenchmark(entrant.name.c_str(), repetition)->Iterations(1)->Repetitions(kRepetitions)->UseManualTime();
+    benchmark::RegisterBenchmark(entrant.name.c_str(), repetition)
+        ->Iterations(1)
+        ->Repetitions(kRepetitions)
+        ->UseManualTime();
   }
   Collector collector(entrants);
   benchmark::RunSpecifiedBenchmarks(&collector, ".");
@@ -106,7 +110,8 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
     const std::vector<double>& rates = std::ranges::find(entrants, chosen->name, &Entrant::name)->rates;
     std::vector<double> speedups(rates.size());
     std::ranges::transform(rates, entrants.front().rates, speedups.begin(), std::divides<>());
-    speeds.push_back({.samples_per_second = Spread::of(rates), .speedup = Spread::of(speedups), .repetitions = kRepetitions});
+    speeds.push_back(
+        {.samples_per_second = Spread::of(rates), .speedup = Spread::of(speedups), .repetitions = kRepetitions});
   }
   return speeds;
 }

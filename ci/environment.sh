@@ -6,7 +6,7 @@ cache=${LOCKSTEP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/lockstep}
 build=${LOCKSTEP_BUILD:-$root/build/conda}
 
 toolchain_packages=('libtorch=2.14.1=cpu_mkl*' clangxx=22 lld cmake ninja ccache
-  gtest benchmark cli11 nlohmann_json zlib fmt)
+  gtest benchmark cli11 nlohmann_json zlib fmt jq)
 
 say() { echo "lockstep: $*" >&2; }
 

@@ -31,24 +31,24 @@ void install(Loop& loop) {
     for (const auto& [name, own] : mode.replicas.front().parameters) own.set_data(loop.model.parameters[name].detach());
   });
 
-  loop.differentiate.wrap([&, threads = std::make_shared<ReplicaThreads>(job.replicas)](const auto& differentiate,
-                                                                                        const Piece& whole) {
-    const std::vector<Batch> shards = split(whole.batch, job.replicas);
-    std::vector<Pass> passes(shards.size());
-    threads->run([&](std::int64_t replica) {
-      const at::Device device = job.device_of(replica);
-      const c10::DeviceGuard on_its_device(device);
-      Piece piece = whole;
-      piece.model = &mode.replicas[replica];
-      piece.batch = shards[replica].map([&](const at::Tensor& tensor) { return tensor.to(device); });
-      if (replica > 0) assign(piece.model->parameters, loop.model.parameters);  // the first shares them
-      assign(piece.model->buffers, loop.model.buffers);
-      passes[replica] = differentiate(piece);
-    });
-    mode.reduce();
-    mode.keep_buffers();
-    return join(passes);
-  });
+  loop.differentiate.wrap(
+      [&, threads = std::make_shared<ReplicaThreads>(job.replicas)](const auto& differentiate, const Piece& whole) {
+        const std::vector<Batch> shards = split(whole.batch, job.replicas);
+        std::vector<Pass> passes(shards.size());
+        threads->run([&](std::int64_t replica) {
+          const at::Device device = job.device_of(replica);
+          const c10::DeviceGuard on_its_device(device);
+          Piece piece = whole;
+          piece.model = &mode.replicas[replica];
+          piece.batch = shards[replica].map([&](const at::Tensor& tensor) { return tensor.to(device); });
+          if (replica > 0) assign(piece.model->parameters, loop.model.parameters);  // the first shares them
+          assign(piece.model->buffers, loop.model.buffers);
+          passes[replica] = differentiate(piece);
+        });
+        mode.reduce();
+        mode.keep_buffers();
+        return join(passes);
+      });
 }
 
 const bool kRegistered = register_mode({

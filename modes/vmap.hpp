@@ -15,8 +15,8 @@ struct Vmap {
     return at::stack(each);
   };
   /// Makes a member's tensor a view of its row in the stack, so that training the stack trains the modules too.
-  Stage<void(const at::Tensor& own, const at::Tensor& row)> write_back = [](const at::Tensor& own,
-                                                                            const at::Tensor& row) { own.set_data(row); };
+  Stage<void(const at::Tensor& own, const at::Tensor& row)> write_back =
+      [](const at::Tensor& own, const at::Tensor& row) { own.set_data(row); };
   /// The members are independent, so their losses add.
   Stage<at::Tensor(const at::Tensor&)> combine = [](const at::Tensor& losses) { return losses.sum(); };
 };

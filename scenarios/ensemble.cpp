@@ -15,7 +15,8 @@ Scenario<Member> ensemble(Size size) {
   return {
       .model = [] { return std::make_shared<Member>(); },
       .batch = [](Draw& draw) { return Batch{{"x", (draw.uniform({2}) * 2) - 1}}; },
-      .loss = [](Member& member, const Batch& batch, Context&) { return Loss{member.fc(batch["x"]).sigmoid().squeeze(1)}; },
+      .loss = [](Member& member, const Batch& batch,
+                 Context&) { return Loss{member.fc(batch["x"]).sigmoid().squeeze(1)}; },
       .recipe = {.optimizer = Adam{.lr = 0.05}},
       .defaults = {.batch = 32, .members = size == Size::Full ? 1024 : 8},
   };

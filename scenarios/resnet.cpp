@@ -58,7 +58,8 @@ const bool kRegistered = register_scenario("resnet50", resnet50);
 }  // namespace
 
 ResNet50::ResNet50(std::int64_t width, std::int64_t classes)
-    : conv1_(register_module("conv1", convolution(3, width, 7, 2))), bn1_(register_module("bn1", nn::BatchNorm2d(width))) {
+    : conv1_(register_module("conv1", convolution(3, width, 7, 2))),
+      bn1_(register_module("bn1", nn::BatchNorm2d(width))) {
   std::int64_t channels = width;
   for (const int blocks : {3, 4, 6, 3}) {
     nn::Sequential layer;

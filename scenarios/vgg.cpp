@@ -11,16 +11,14 @@ namespace lockstep {
 
 namespace nn = torch::nn;
 
-constexpr std::int64_t kPooled = 7;
-
-Vgg16::Vgg16(std::int64_t width, std::int64_t hidden, std::int64_t classes, bool batch_norm) {
+Vgg16::Vgg16(const VggShape& shape, std::int64_t classes, bool batch_norm) : pooled_(shape.pooled) {
   std::int64_t channels = 3;
   for (const auto& [factor, convolutions] : {std::pair{1, 2}, {2, 2}, {4, 3}, {8, 3}, {8, 3}}) {
     for (int i = 0; i < convolutions; ++i) {
-      nn::Conv2d convolution(nn::Conv2dOptions(channels, factor * width, 3).padding(1));
+      nn::Conv2d convolution(nn::Conv2dOptions(channels, factor * shape.width, 3).padding(1));
       nn::init::kaiming_normal_(convolution->weight, 0, torch::kFanOut, torch::kReLU);
       nn::init::zeros_(convolution->bias);
-      channels = factor * width;
+      channels = factor * shape.width;
       features_->push_back(convolution);
       if (batch_norm) features_->push_back(nn::BatchNorm2d(channels));
       features_->push_back(nn::ReLU(nn::ReLUOptions(true)));
@@ -30,19 +28,19 @@ Vgg16::Vgg16(std::int64_t width, std::int64_t hidden, std::int64_t classes, bool
   register_module("features", features_);
 
   const auto head = register_module("classifier", std::make_shared<nn::Module>());
-  std::int64_t inputs = channels * kPooled * kPooled;
-  for (const auto& [name, outputs] : {std::pair{"0", hidden}, {"3", hidden}, {"6", classes}}) {
+  std::int64_t inputs = channels * pooled_ * pooled_;
+  for (const auto& [name, outputs] : {std::pair{"0", shape.hidden}, {"3", shape.hidden}, {"6", classes}}) {
     classifier_.push_back(head->register_module(name, nn::Linear(inputs, outputs)));
     // 0.01 at the published 4,096 units, and the same gain at any other number.
-    nn::init::normal_(classifier_.back()->weight, 0, 0.01 * std::sqrt(4096.0 / static_cast<double>(hidden)));
+    nn::init::normal_(classifier_.back()->weight, 0, 0.01 * std::sqrt(4096.0 / static_cast<double>(shape.hidden)));
     nn::init::zeros_(classifier_.back()->bias);
     inputs = outputs;
   }
 }
 
 at::Tensor Vgg16::forward(const at::Tensor& images, Context& context) {
-  // Adaptive pooling from one pixel to 7×7 repeats it. Written so, it has a deterministic backward pass on CUDA too.
-  at::Tensor x = features_->forward(images).expand({-1, -1, kPooled, kPooled}).flatten(1);
+  // Adaptive pooling from one pixel repeats it. Written so, it has a deterministic backward pass on CUDA too.
+  at::Tensor x = features_->forward(images).expand({-1, -1, pooled_, pooled_}).flatten(1);
   x = context.dropout(classifier_[0](x).relu(), 0.5);
   x = context.dropout(classifier_[1](x).relu(), 0.5);
   return classifier_[2](x);
@@ -52,8 +50,9 @@ namespace {
 
 template <bool kBatchNorm>
 Scenario<Vgg16> vgg16(Size size) {
-  const bool full = size == Size::Full;
-  return classifier<Vgg16>([full] { return std::make_shared<Vgg16>(full ? 64 : 6, full ? 4096 : 64, 10, kBatchNorm); },
+  // At a narrow width, 49 copies of each feature make the first dense layer die within a few steps.
+  const VggShape shape = size == Size::Full ? kPublishedVgg : VggShape{.width = 6, .pooled = 1, .hidden = 64};
+  return classifier<Vgg16>([shape] { return std::make_shared<Vgg16>(shape, 10, kBatchNorm); },
                            {.noise = true, .batch_norm = kBatchNorm});
 }
 

@@ -7,15 +7,23 @@
 
 namespace lockstep {
 
-/// VGG16 (Simonyan and Zisserman, 2015) for 32×32 images, with torchvision's names and initialisation. The published
-/// model has a width of 64.
+struct VggShape {
+  std::int64_t width;   ///< of the first convolution
+  std::int64_t pooled;  ///< the side of the feature map that the classifier takes
+  std::int64_t hidden;
+};
+
+inline constexpr VggShape kPublishedVgg{.width = 64, .pooled = 7, .hidden = 4096};
+
+/// VGG16 (Simonyan and Zisserman, 2015) for 32×32 images, with torchvision's names and initialisation.
 class Vgg16 : public torch::nn::Module {
  public:
-  Vgg16(std::int64_t width, std::int64_t hidden, std::int64_t classes, bool batch_norm);
+  Vgg16(const VggShape& shape, std::int64_t classes, bool batch_norm);
 
   at::Tensor forward(const at::Tensor& images, Context& context);
 
  private:
+  std::int64_t pooled_;
   torch::nn::Sequential features_;
   std::vector<torch::nn::Linear> classifier_;
 };

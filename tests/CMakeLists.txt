@@ -1,0 +1,36 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+set(LOCKSTEP_FASHION_MNIST "/usr/share/datasets/fashion-mnist" CACHE PATH "Real images; without them some tests skip")
+
+# Tests run side by side, so each keeps to one thread.
+function(lockstep_tests name label)
+  add_executable(${name})
+  target_link_libraries(${name} PRIVATE ${ARGN} GTest::gtest_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 NO_PRETTY_VALUES
+                       PROPERTIES LABELS ${label} ENVIRONMENT OMP_NUM_THREADS=1 TIMEOUT 900)
+endfunction()
+
+lockstep_layer(judge_tests "judge;report" OBJECT USES lockstep_report GTest::gtest)
+lockstep_layer(training_tests "data;run;modes;scenarios" OBJECT TORCH USES lockstep_run GTest::gtest)
+lockstep_layer(oracles ../reference/oracles OBJECT TORCH USES lockstep_run GTest::gtest)
+lockstep_layer(command_tests cli OBJECT USES nlohmann_json::nlohmann_json GTest::gtest)
+
+file(CONFIGURE OUTPUT generated/tests/paths.hpp CONTENT [[
+#pragma once
+inline constexpr const char* kProgram = R"(@PROJECT_BINARY_DIR@/lockstep)";
+inline constexpr const char* kSourceFolder = R"(@PROJECT_SOURCE_DIR@)";
+inline constexpr const char* kFashionMnist = R"(@LOCKSTEP_FASHION_MNIST@)";
+]] @ONLY)
+foreach(layer judge_tests training_tests command_tests)
+  target_include_directories(lockstep_${layer} PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
+endforeach()
+
+lockstep_tests(judge_tests unit lockstep_judge_tests)
+lockstep_tests(training_tests unit lockstep_training_tests ${lockstep_everything})
+lockstep_tests(oracles oracle lockstep_oracles ${lockstep_everything})
+lockstep_tests(command_tests command lockstep_command_tests)
+add_dependencies(command_tests lockstep)
+
+include(../cmake/discover_cases.cmake)
+lockstep_discover_cases(lockstep)

@@ -37,7 +37,8 @@ void add_run_flags(CLI::App& verb, Options& options) {
              "Seeds weights, data order and noise (0)");
   add_number(verb, "--steps", options.steps, 1, kMostSteps, fmt::format("Steps to judge ({})", kDefaultSteps));
   add_number(verb, "--batch", options.batch, 1, kLargestBatch, "Samples in a step, over all replicas");
-  add_number(verb, "--replicas", options.replicas, 1, kMostReplicas, "Replicas (one a GPU where there are several, or 4)");
+  add_number(verb, "--replicas", options.replicas, 1, kMostReplicas,
+             "Replicas (one a GPU where there are several, or 4)");
   add_number(verb, "--members", options.members, 1, kMostMembers, "Makes each scenario an ensemble of so many models");
   verb.add_option("--size", options.size, "Narrow models, or the published ones (small)")
       ->check(CLI::IsMember({"small", "full"}));
@@ -55,7 +56,8 @@ std::optional<Command> parse_command(int argc, char** argv) {
 
   app.add_subcommand("list", "Show the cases and faults");
   CLI::App* check = app.add_subcommand("check", "Hold each case to its reference");
-  CLI::App* selftest = app.add_subcommand("selftest", "Prove that each fault is caught and each harmless change passes");
+  CLI::App* selftest =
+      app.add_subcommand("selftest", "Prove that each fault is caught and each harmless change passes");
   CLI::App* bench = app.add_subcommand("bench", "Time the cases that pass");
   for (CLI::App* verb : {check, bench}) {
     verb->add_option("CASE", command.patterns, "scenario/mode, a scenario or a glob (all that fit)");

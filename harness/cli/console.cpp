@@ -44,7 +44,8 @@ void Console::write(const std::string& file, const std::string& text) const {
   std::ofstream opened;
   if (file != "-") opened.open(file);
   if (!((file == "-" ? std::cout : opened) << text << std::flush)) {
-    throw UsageError(fmt::format("could not write to {}: {}", file == "-" ? "standard output" : file, std::strerror(errno)));
+    throw UsageError(
+        fmt::format("could not write to {}: {}", file == "-" ? "standard output" : file, std::strerror(errno)));
   }
 }
 

@@ -42,7 +42,8 @@ class Stream {
 
   at::Tensor read(std::int64_t count) {
     at::Tensor bytes = read_some(count);
-    if (bytes.numel() < count) fail(fmt::format("is cut off, {} bytes short; download it again", count - bytes.numel()));
+    if (bytes.numel() < count)
+      fail(fmt::format("is cut off, {} bytes short; download it again", count - bytes.numel()));
     return bytes;
   }
 
@@ -172,7 +173,8 @@ Images read_idx(const fs::path& image_path, const fs::path& label_path) {
   images.expect_end();
   const std::int64_t left = (kImageSide - width) / 2;
   const std::int64_t top = (kImageSide - height) / 2;
-  const at::Tensor padded = at::constant_pad_nd(grey, {left, kImageSide - width - left, top, kImageSide - height - top});
+  const at::Tensor padded =
+      at::constant_pad_nd(grey, {left, kImageSide - width - left, top, kImageSide - height - top});
   return {.pixels = padded.expand({-1, 3, -1, -1}), .labels = classes};
 }
 
@@ -187,8 +189,8 @@ fs::path home_of(const fs::path& file) {
 Images read_images(const fs::path& folder) {
   if (!fs::is_directory(folder)) throw std::runtime_error("it is not a folder; name the folder that holds the files");
   std::vector<fs::path> files = files_in(folder);
-  const std::vector<fs::path> sets =
-      named(files, R"(data_batch_[1-5]\.bin(\.gz)?|cifar-10-binary\.(tar|tar\.gz|tgz)|train-images[-.]idx3-ubyte(\.gz)?)");
+  const std::vector<fs::path> sets = named(
+      files, R"(data_batch_[1-5]\.bin(\.gz)?|cifar-10-binary\.(tar|tar\.gz|tgz)|train-images[-.]idx3-ubyte(\.gz)?)");
   if (sets.empty()) {
     throw std::runtime_error(
         "it holds no training set; expected CIFAR-10's binary version (cifar-10-binary.tar.gz or data_batch_1.bin), "

@@ -218,8 +218,8 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
       return diagnose_gradients(rows);
     case Kind::Rate: {
       Finding finding = blame(Cause::LearningRate, first);
-      finding.evidence.push_back(
-          fmt::format("The rate is {:.9g}, and {:.9g} in the reference.", first.gap.candidate(), first.gap.reference()));
+      finding.evidence.push_back(fmt::format("The rate is {:.9g}, and {:.9g} in the reference.", first.gap.candidate(),
+                                             first.gap.reference()));
       return finding;
     }
     case Kind::Parameter:
@@ -270,12 +270,12 @@ std::optional<Finding> diagnose_as(Cause cause, const std::string& phase, const 
                                    const Comparisons& rows) {
   const Comparisons wrong = where(rows, &Comparison::parts);
   if (wrong.empty()) return std::nullopt;
-  return Finding{.tensor = wrong.front().key,
-                 .phase = phase,
-                 .cause = cause,
-                 .evidence = {fmt::format("{} in {} of {} tensors.", claim, wrong.size(), rows.size()),
-                              describe(wrong.front())},
-                 .advice = std::string(advice_for(cause))};
+  return Finding{
+      .tensor = wrong.front().key,
+      .phase = phase,
+      .cause = cause,
+      .evidence = {fmt::format("{} in {} of {} tensors.", claim, wrong.size(), rows.size()), describe(wrong.front())},
+      .advice = std::string(advice_for(cause))};
 }
 
 }  // namespace lockstep

@@ -32,7 +32,8 @@ std::string headline(const CaseResult& result) {
   if (const auto& finding = result.finding) {
     return fmt::format("DIVERGED at step {}, {}: {}", finding->step, finding->phase, id_of(finding->cause));
   }
-  if (result.resolution) return fmt::format("{}, at a resolution of {:.1e}", name_of(result.verdict), *result.resolution);
+  if (result.resolution)
+    return fmt::format("{}, at a resolution of {:.1e}", name_of(result.verdict), *result.resolution);
   if (result.verdict == Verdict::Skipped) return "skipped: " + result.reason;
   return result.verdict == Verdict::Error ? "ERROR" : "INCONCLUSIVE";
 }
@@ -47,20 +48,21 @@ std::string of_check(const Judgement& check) {
   line += "\n";
   if (check.unjudged.empty()) return line;
   const std::size_t shown = std::min<std::size_t>(check.unjudged.size(), 3);
-  return line + paragraph(fmt::format(
-                    "Too noisy to judge at some step: {}{}.",
-                    fmt::join(check.unjudged.begin(), check.unjudged.begin() + static_cast<std::ptrdiff_t>(shown), ", "),
-                    shown < check.unjudged.size()
-                        ? fmt::format(" and {} more, which --json lists", check.unjudged.size() - shown)
-                        : ""));
+  return line +
+         paragraph(fmt::format(
+             "Too noisy to judge at some step: {}{}.",
+             fmt::join(check.unjudged.begin(), check.unjudged.begin() + static_cast<std::ptrdiff_t>(shown), ", "),
+             shown < check.unjudged.size()
+                 ? fmt::format(" and {} more, which --json lists", check.unjudged.size() - shown)
+                 : ""));
 }
 
 std::string of_speed(const Speed& speed) {
   const Spread& rate = speed.samples_per_second;
-  return fmt::format("  {:.0f} samples/s ({:.0f} to {:.0f}), {:.2f}x the reference ({:.2f} to {:.2f}): medians and "
-                     "quartiles of {} repetitions\n",
-                     rate.median, rate.low, rate.high, speed.speedup.median, speed.speedup.low, speed.speedup.high,
-                     speed.repetitions);
+  return fmt::format(
+      "  {:.0f} samples/s ({:.0f} to {:.0f}), {:.2f}x the reference ({:.2f} to {:.2f}): medians and "
+      "quartiles of {} repetitions\n",
+      rate.median, rate.low, rate.high, speed.speedup.median, speed.speedup.low, speed.speedup.high, speed.repetitions);
 }
 
 std::string details(const CaseResult& result) {
@@ -92,9 +94,9 @@ std::string as_text(const CaseResult& result) {
   const std::string title = result.fault.empty() ? result.name : fmt::format("{} with {}", result.name, result.fault);
   const auto& expectation = result.expectation;
   if (expectation && expectation->met) {
-    const std::string what = result.finding
-                                 ? fmt::format("caught at step {}: {}", result.finding->step, id_of(result.finding->cause))
-                                 : "harmless: " + headline(result);
+    const std::string what =
+        result.finding ? fmt::format("caught at step {}: {}", result.finding->step, id_of(result.finding->cause))
+                       : "harmless: " + headline(result);
     return fmt::format("{:<30} {:<28} {}\n", result.fault, result.name, what);
   }
   std::string text = fmt::format("{:<26} {}\n", title, headline(result));

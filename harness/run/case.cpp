@@ -71,7 +71,8 @@ Case Case::make(const std::string& name, const Options& options) {
   Case made{.name = name, .options = options, .fault = options.fault.empty() ? nullptr : &fault_named(options.fault)};
   const Fault defaults = made.fault != nullptr ? *made.fault : Fault{};
   Job& job = made.job;
-  job.scenario = describe(options.size == "full" ? Size::Full : Size::Small);
+  job.size = options.size == "full" ? Size::Full : Size::Small;
+  job.scenario = describe(job.size);
   job.seed = options.seed;
   job.batch = options.batch.value_or(defaults.batch.value_or(job.scenario.defaults.batch));
   job.members = options.members.value_or(job.scenario.defaults.members);
@@ -92,18 +93,18 @@ Case Case::make(const std::string& name, const Options& options) {
 void Case::validate() const {
   const std::int64_t most = job.batch / job.smallest_shard();
   if (most == 0) {
-    throw UsageError(fmt::format("--batch {} is too small for the batch norm in {}; use {} to {}", job.batch, scenario(),
-                                 job.smallest_shard(), kLargestBatch));
+    throw UsageError(fmt::format("--batch {} is too small for the batch norm in {}; use {} to {}", job.batch,
+                                 scenario(), job.smallest_shard(), kLargestBatch));
   }
   if (job.replicas > job.batch) {
     throw UsageError(fmt::format("--replicas {} is more than the batch of {} in {}; use 1 to {}", job.replicas,
                                  job.batch, scenario(), most));
   }
   if (job.replicas > most) {
-    throw UsageError(
-        fmt::format("--replicas {} leaves a shard of the batch of {} with one sample, too few for the batch norm in {}; "
-                    "use 1 to {}",
-                    job.replicas, job.batch, scenario(), most));
+    throw UsageError(fmt::format(
+        "--replicas {} leaves a shard of the batch of {} with one sample, too few for the batch norm in {}; "
+        "use 1 to {}",
+        job.replicas, job.batch, scenario(), most));
   }
 }
 

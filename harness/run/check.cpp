@@ -10,6 +10,7 @@
 #include "harness/judge/tolerance.hpp"
 #include "harness/run/determinism.hpp"
 #include "harness/run/records.hpp"
+#include "harness/train/thread_count.hpp"
 
 namespace lockstep {
 namespace {
@@ -36,7 +37,9 @@ Departure measure_departure(const Job& job) {
 
 /// The earliest finding. Within a step, a run that does not repeat explains all else, and then the sharper check wins.
 const Finding* first_finding(const std::vector<Judgement>& checks) {
-  const auto order = [](const Finding& finding) { return std::pair{finding.step, finding.cause != Cause::NotRepeatable}; };
+  const auto order = [](const Finding& finding) {
+    return std::pair{finding.step, finding.cause != Cause::NotRepeatable};
+  };
   const Finding* first = nullptr;
   for (const Judgement& check : checks) {
     if (check.finding && (first == nullptr || order(*check.finding) < order(*first))) first = &*check.finding;
@@ -58,8 +61,9 @@ void conclude(CaseResult& result) {
   }
   const std::optional<double> resolution = checks.front().resolution;
   if (!resolution || *resolution >= tolerance::kCoarsestResolution) {
-    result.reason = "Rounding alone could hide an error as large as the gradient. Keep the model in the format of its "
-                    "weights, or try a larger --batch.";
+    result.reason =
+        "Rounding alone could hide an error as large as the gradient. Keep the model in the format of its "
+        "weights, or try a larger --batch.";
     return;
   }
   result.resolution = resolution;
@@ -76,7 +80,11 @@ void run_each_check(Trial& trial, CaseResult& result) {
     if (check.finding) trial.steps = check.finding->step + 1;
     result.checks.push_back(std::move(check));
   };
-  add(check_in_lockstep(trial, "logic", Precision::Float64));
+  {
+    // A narrow model runs faster on one thread. The other two checks keep the threads that production has.
+    const ThreadCount threads(trial.job.size == Size::Small ? 1 : at::get_num_threads());
+    add(check_in_lockstep(trial, "logic", Precision::Float64));
+  }
   add(check_in_lockstep(trial, "end to end", trial.job.storage));
 
   Judgement repeatability = check_repeatability(trial);
@@ -100,7 +108,8 @@ void run_each_check(Trial& trial, CaseResult& result) {
 
 std::optional<std::string> placement_of(const Job& job) {
   if (job.replicas == 1) return std::nullopt;
-  if (job.replicas_have_own_devices()) return fmt::format("Each of the {} replicas had a GPU of its own.", job.replicas);
+  if (job.replicas_have_own_devices())
+    return fmt::format("Each of the {} replicas had a GPU of its own.", job.replicas);
   return fmt::format("The {} replicas had no devices of their own: they shared {}.", job.replicas,
                      job.device.is_cuda() ? "GPUs" : "the CPU");
 }

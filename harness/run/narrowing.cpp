@@ -18,8 +18,9 @@ Precision precision_of(const at::Tensor& tensor) {
 Tensors Narrowing::watch(const std::function<Tensors()>& work) {
   const OperatorWatch watch([this](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     bool takes_float64 = false;
-    for_each_tensor(torch::jit::last(stack, op.schema().arguments().size()),
-                    [&](const at::Tensor& input) { takes_float64 = takes_float64 || input.scalar_type() == at::kDouble; });
+    for_each_tensor(torch::jit::last(stack, op.schema().arguments().size()), [&](const at::Tensor& input) {
+      takes_float64 = takes_float64 || input.scalar_type() == at::kDouble;
+    });
     op.callBoxed(stack);
     if (!takes_float64) return;
     for_each_tensor(torch::jit::last(stack, op.schema().returns().size()), [&](const at::Tensor& output) {

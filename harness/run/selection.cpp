@@ -102,7 +102,8 @@ Listing list_everything(const Options& options) {
     listing.pairs.push_back({.name = name, .reason = Case::make(name, options).objection.value_or("")});
   }
   for (const auto& [name, fault] : registry().faults) {
-    listing.changes.push_back({.name = name, .shown_on = fault.shown_on, .summary = fault.summary, .causes = fault.causes});
+    listing.changes.push_back(
+        {.name = name, .shown_on = fault.shown_on, .summary = fault.summary, .causes = fault.causes});
   }
   return listing;
 }

@@ -24,6 +24,7 @@ struct Contract {
 struct Job {
   detail::AnyScenario scenario;
   std::vector<std::string> modes;
+  Size size = Size::Small;
   std::int64_t seed = 0;
   std::int64_t batch = 1;
   std::int64_t members = 1;

@@ -35,8 +35,9 @@ void refuse_too_many(const Job& job, const Tensors& parameters) {
   std::int64_t each = 0;
   for (const auto& [name, tensor] : parameters) each += tensor.numel();
   if (each * job.members > kMostParameters) {
-    throw std::runtime_error(fmt::format("--members {} of {} parameters each is past the limit of {} in all; use 1 to {}",
-                                         job.members, each, kMostParameters, kMostParameters / each));
+    throw std::runtime_error(
+        fmt::format("--members {} of {} parameters each is past the limit of {} in all; use 1 to {}", job.members, each,
+                    kMostParameters, kMostParameters / each));
   }
 }
 

@@ -34,7 +34,7 @@ inline Needs replicas() {
   return that([](const Job& job) { return job.replicas > 1; }, "two or more replicas");
 }
 
-inline Needs trait(bool Traits::*trait, const std::string& what) {
+inline Needs trait(bool Traits::* trait, const std::string& what) {
   return that([trait](const Job& job) { return job.scenario.has.*trait; }, "a scenario with " + what);
 }
 

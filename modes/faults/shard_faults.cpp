@@ -66,7 +66,8 @@ const bool kRegistered = register_faults({
     {.name = "other-thread-count",
      .summary = "another number of threads splits each reduction another way (pytorch/pytorch#88718)",
      .shown_on = "resnet50/data-parallel",
-     .needs = needs::both(needs::any_mode(), needs::that([](const Job& job) { return job.replicas == 1; }, "one replica")),
+     .needs =
+         needs::both(needs::any_mode(), needs::that([](const Job& job) { return job.replicas == 1; }, "one replica")),
      .inject = use_three_threads,
      .replicas = 1},
     {.name = "batch-norm-per-replica",

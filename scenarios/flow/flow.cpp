@@ -27,7 +27,8 @@ ResidualFlow::ResidualFlow(const Architecture& architecture) {
   }
   chain_.push_back(flatten(channels, side));
   for (std::int64_t block = 0; block < architecture.dense_blocks; ++block) {
-    chain_.push_back(residual_block({.channels = channels * side * side, .width = architecture.dense_width, .side = 0}));
+    chain_.push_back(
+        residual_block({.channels = channels * side * side, .width = architecture.dense_width, .side = 0}));
     chain_.push_back(act_norm(channels * side * side));
   }
 
@@ -44,8 +45,9 @@ Loss ResidualFlow::forward(at::Tensor x, Context& context) {
   for (const auto& transform : chain_) x = transform->forward(x, log_determinant, context);
   const auto dimensions = static_cast<double>(x.size(1));
   const at::Tensor log_prior = -0.5 * (x.square().sum(1) + dimensions * std::log(2 * std::numbers::pi));
-  return {.per_sample = -(log_prior + log_determinant - dimensions * std::log(256.0)) / (dimensions * std::numbers::ln2),
-          .outputs = {{"z", x}, {"log_determinant", log_determinant}}};
+  return {
+      .per_sample = -(log_prior + log_determinant - dimensions * std::log(256.0)) / (dimensions * std::numbers::ln2),
+      .outputs = {{"z", x}, {"log_determinant", log_determinant}}};
 }
 
 at::Tensor ResidualFlow::inverse(at::Tensor z) {
@@ -71,7 +73,8 @@ Scenario<ResidualFlow> flow(Size size) {
   return {
       .model = [=] { return std::make_shared<ResidualFlow>(architecture); },
       .batch = [=](Draw& draw) { return draw_batch(draw, architecture.side); },
-      .loss = [](ResidualFlow& model, const Batch& batch, Context& context) { return model.forward(batch["image"], context); },
+      .loss = [](ResidualFlow& model, const Batch& batch,
+                 Context& context) { return model.forward(batch["image"], context); },
       .recipe = {.optimizer = Adam{.lr = 1e-3, .beta2 = 0.99},
                  .schedule = [=](std::int64_t step) { return std::min(1.0, static_cast<double>(step + 1) / warm_up); },
                  .clip_norm = 1,

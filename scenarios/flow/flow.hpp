@@ -14,8 +14,10 @@ struct Architecture {
   std::int64_t dense_width;
 };
 
-inline constexpr Architecture kPublished{.side = 32, .blocks_per_scale = 16, .width = 512, .dense_blocks = 4, .dense_width = 128};
-inline constexpr Architecture kSmall{.side = 8, .blocks_per_scale = 1, .width = 16, .dense_blocks = 1, .dense_width = 16};
+inline constexpr Architecture kPublished{
+    .side = 32, .blocks_per_scale = 16, .width = 512, .dense_blocks = 4, .dense_width = 128};
+inline constexpr Architecture kSmall{
+    .side = 8, .blocks_per_scale = 1, .width = 16, .dense_blocks = 1, .dense_width = 16};
 
 /// Residual Flows (Chen, Behrmann, Duvenaud and Jacobsen, 2019), for colour images with values in [0, 1).
 class ResidualFlow : public torch::nn::Module {

@@ -66,8 +66,8 @@ class MemorySaving : public torch::autograd::Function<MemorySaving> {
 
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
     const variable_list slopes = context->saved_data["slopes"].toTensorVector();
-    const variable_list through_g = torch::autograd::grad({context->saved_data["g"].toTensor()},
-                                                          context->saved_data["leaves"].toTensorVector(), {incoming[0]});
+    const variable_list through_g = torch::autograd::grad(
+        {context->saved_data["g"].toTensor()}, context->saved_data["leaves"].toTensorVector(), {incoming[0]});
     context->saved_data.clear();
     variable_list gradients(3);  // none for the branch, the probe and the series
     for (std::size_t i = 0; i < slopes.size(); ++i) gradients.push_back(through_g[i] + slopes[i] * incoming[1][0]);

@@ -1,6 +1,7 @@
 #pragma once
 
-// The unbiased estimator of log det(I + J), J = ∂g/∂x, from Residual Flows (Chen, Behrmann, Duvenaud and Jacobsen, 2019).
+// The unbiased estimator of log det(I + J), J = ∂g/∂x, from Residual Flows (Chen, Behrmann, Duvenaud and Jacobsen,
+// 2019).
 
 #include <torch/nn/modules/container/sequential.h>
 

@@ -28,7 +28,8 @@ struct Recipe {
   std::function<double(std::int64_t step)> schedule = [](std::int64_t) { return 1.0; };
   /// The largest length of the whole gradient.
   std::optional<double> clip_norm;
-  /// Keeps a moving average of the parameters, which starts as a copy after the first update and is what evaluation uses.
+  /// Keeps a moving average of the parameters, which starts as a copy after the first update and is what evaluation
+  /// uses.
   std::optional<double> ema_decay;
 };
 

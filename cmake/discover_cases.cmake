@@ -1,0 +1,9 @@
+# lockstep_discover_cases(TARGET) makes a test of each case, fault and harmless change that the program lists.
+# The program is asked whenever ctest runs, so the tests are never out of date.
+function(lockstep_discover_cases target)
+  set(script "${CMAKE_CURRENT_BINARY_DIR}/${target}_cases.cmake")
+  file(GENERATE OUTPUT "${script}" CONTENT "set(program [==[$<TARGET_FILE:${target}>]==])
+include([==[${CMAKE_CURRENT_FUNCTION_LIST_DIR}/add_listed_tests.cmake]==])
+")
+  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES "${script}")
+endfunction()

@@ -1,0 +1,93 @@
+#include "tests/cli/program.hpp"
+
+namespace lockstep {
+namespace {
+
+TEST(CommandLine, BadInputNamesTheFlagTheValueAndWhatIsAllowed) {
+  for (const auto& [arguments, complaint] : std::vector<std::pair<std::string, std::string>>{
+           {"", "no verb; begin with one of list, check"},
+           {"chek", "begin with one of"},
+           {"check vgg17", "no known scenario; use one of ensemble, flow"},
+           {"check vgg16/fast", "'vgg16/fast' has no known mode; use one of "},
+           {"check 'none*'", "'none*' selects no case"},
+           {"check vgg16/reference", "is what the other modes are held to"},
+           {"check --fault oops", "there is no fault 'oops'"},
+           {"check ensemble/vmap --fault gradients-summed",
+            "does not fit ensemble/vmap: it needs two or more replicas"},
+           {"selftest 'none*'", "selects no fault"},
+           {"check --steps 0", "--steps 0 is not allowed; use a whole number from 1 to 1000000"},
+           {"check --seed 1.5", "--seed 1.5 is not allowed"},
+           {"check --members 99999999999999999999", "use a whole number from 1 to 16384"},
+           {"check --size huge", "--size: huge not in {small,full}"},
+           {"check vgg16 --batch 16 --replicas 32", "--replicas 32 is more than the batch of 16 in vgg16; use 1 to 16"},
+           {"check resnet50 --replicas 13", "too few for the batch norm in resnet50; use 1 to 12"},
+           {"check --data nowhere", "--data nowhere: it is not a folder"},
+           {"check --json nowhere/result.json", "--json nowhere/result.json cannot be written"},
+       }) {
+    const Outcome outcome = run(arguments);
+    EXPECT_EQ(outcome.status, 2) << arguments;
+    EXPECT_EQ(outcome.out, "") << arguments;
+    EXPECT_SAYS(outcome.err, complaint);
+  }
+}
+
+TEST(CommandLine, AMissingGpuIsAnError) {
+  const Outcome outcome = Shell("CUDA_VISIBLE_DEVICES= ./lockstep check --device cuda").wait();
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_SAYS(outcome.err, "--device cuda: ");
+}
+
+TEST(CommandLine, APairThatDoesNotFitIsSkippedWithItsReason) {
+  const Outcome outcome = run("check flow/vmap --json -");
+  EXPECT_EQ(outcome.status, 77);
+  EXPECT_EQ(outcome.first_case()["verdict"], "skipped");
+  EXPECT_SAYS(outcome.first_case()["reason"].get<std::string>(), "calls autograd");
+}
+
+TEST(CommandLine, ADivergenceHasItsStepTensorCauseAndAReplayThatWorks) {
+  const Outcome outcome = run("check ensemble/data-parallel --fault gradients-summed --seed 7 --replicas 2 --json -");
+  const nlohmann::json result = outcome.first_case();
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_EQ(result["first"], (nlohmann::json{{"step", 0}, {"tensor", "loss"}}));
+  EXPECT_EQ(result["cause"]["id"], "gradient-scale");
+  EXPECT_NEAR(result["cause"]["factor"], 2, 1e-12);
+  EXPECT_FALSE(result.contains("resolution"));
+  EXPECT_EQ(Shell(result["replay"].get<std::string>() + " --json -").wait().first_case()["cause"], result["cause"]);
+}
+
+TEST(CommandLine, TheFoundingMistakesAreExplainedInTheirUsersWords) {
+  EXPECT_SAYS(run("check ensemble/vmap --fault stacked-copy-not-optimized").out, "stack_module_state");
+  const std::string flow = run("check flow/data-parallel --fault replica-parameters-hidden").out;
+  EXPECT_SAYS(flow, "blocks.*.residual.*");
+  EXPECT_SAYS(flow, "parameters()");
+}
+
+TEST(CommandLine, BatchNormPerReplicaPassesWithItsSizeUnlessStrict) {
+  const nlohmann::json lenient = run("check vgg16-bn/data-parallel --steps 1 --json -").first_case();
+  EXPECT_EQ(lenient["verdict"], "equivalent");
+  EXPECT_GT(lenient["contract"]["gradient_difference"], 0.1);
+  EXPECT_EQ(lenient["settings"]["own_devices"], false);
+  EXPECT_EQ(run("check vgg16-bn/data-parallel --strict --json -").first_case()["cause"]["id"], "batch-statistics");
+}
+
+TEST(CommandLine, RealImagesPass) {
+  if (!std::filesystem::exists(kFashionMnist)) GTEST_SKIP() << "install dataset-fashion-mnist";
+  const Outcome outcome = run(std::string("check vgg16/data-parallel --json - --data '") + kFashionMnist + "'");
+  EXPECT_EQ(outcome.status, 0) << outcome.out;
+  EXPECT_EQ(outcome.first_case()["settings"]["data"], kFashionMnist);
+}
+
+TEST(CommandLine, BenchTimesOnlyWhatPasses) {
+  const nlohmann::json cases =
+      nlohmann::json::parse(run("bench ensemble/vmap ensemble/reference --json -").out)["cases"];
+  ASSERT_EQ(cases.size(), 2);
+  EXPECT_GT(cases[0]["speed"]["samples_per_second"], 0);
+  EXPECT_EQ(cases[1]["speed"]["speedup"], 1);
+
+  const Outcome broken = run("bench ensemble/vmap --fault members-averaged --json -");
+  EXPECT_EQ(broken.status, 1);
+  EXPECT_FALSE(broken.first_case().contains("speed"));
+}
+
+}  // namespace
+}  // namespace lockstep
