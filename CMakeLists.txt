@@ -23,15 +23,20 @@ lockstep_layer(trace harness/trace)
 lockstep_layer(judge harness/judge USES lockstep_trace)
 lockstep_layer(report harness/report USES lockstep_judge nlohmann_json::nlohmann_json)
 lockstep_layer(data harness/data TORCH USES ZLIB::ZLIB)
-lockstep_layer(train harness/train TORCH USES lockstep_data lockstep_judge)
-lockstep_layer(run harness/run TORCH USES lockstep_train lockstep_report)
+lockstep_layer(gpu harness/gpu TORCH)
+lockstep_layer(distributed harness/distributed TORCH USES lockstep_gpu nlohmann_json::nlohmann_json)
+lockstep_layer(train harness/train TORCH USES lockstep_data lockstep_gpu lockstep_judge)
+lockstep_layer(run harness/run TORCH USES lockstep_train lockstep_distributed lockstep_report)
 lockstep_layer(bench bench TORCH USES lockstep_run benchmark::benchmark)
 lockstep_layer(cli harness/cli TORCH USES lockstep_bench CLI11::CLI11)
+
+set_source_files_properties(harness/distributed/group.cpp PROPERTIES
+                            COMPILE_OPTIONS "-isystem${PROJECT_SOURCE_DIR}/harness/distributed/gloo_declarations")
 
 # These register themselves, and no one calls them. As object libraries they are linked all the same.
 lockstep_layer(reference reference OBJECT TORCH USES lockstep_train)
 lockstep_layer(scenarios "scenarios;scenarios/flow" OBJECT TORCH)
-lockstep_layer(modes "modes;modes/faults" OBJECT TORCH USES lockstep_train)
+lockstep_layer(modes "modes;modes/faults" OBJECT TORCH USES lockstep_train lockstep_distributed)
 set(lockstep_everything lockstep_cli lockstep_reference lockstep_scenarios lockstep_modes)
 
 add_executable(lockstep main.cpp)

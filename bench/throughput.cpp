@@ -9,6 +9,9 @@
 #include <cmath>
 #include <exception>
 
+#include "harness/gpu/memory_meter.hpp"
+#include "harness/run/kernel_choice.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -21,12 +24,14 @@ struct Entrant {
   std::int64_t batch = 0;
   std::int64_t steps = 1;     ///< in each repetition
   std::vector<double> rates;  ///< samples a second, for each repetition
+  std::optional<std::int64_t> peak_bytes;
 };
 
 /// The first steps allocate, and pick kernels. Doubling from there warms up while it finds a repetition's length.
 Entrant warmed_up(const Case& chosen) {
   Job job = chosen.job;
   job.timed = true;
+  const gpu::MemoryMeter meter(job.devices());
   Entrant entrant{.name = chosen.name, .trainer = chosen.candidate(job), .batch = job.batch};
   entrant.trainer->train(Feed::kStepsPerEpoch);
   double seconds = entrant.trainer->train(entrant.steps);
@@ -36,6 +41,8 @@ Entrant warmed_up(const Case& chosen) {
   }
   entrant.steps =
       static_cast<std::int64_t>(std::ceil(static_cast<double>(entrant.steps) * kRepetitionSeconds / seconds));
+  const auto remote = entrant.trainer->placement();
+  entrant.peak_bytes = remote ? remote->peak_bytes : meter.peak_bytes();
   return entrant;
 }
 
@@ -90,10 +97,7 @@ void race(std::vector<Entrant>& entrants, const Progress& progress) {
 }  // namespace
 
 std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, const Progress& progress) {
-  const auto tune = c10::make_scope_exit(
-      [before = at::globalContext().benchmarkCuDNN()] { at::globalContext().setBenchmarkCuDNN(before); });
-  at::globalContext().setBenchmarkCuDNN(true);
-
+  const Production production;
   std::vector<Entrant> entrants;
   const auto enter = [&](const Case& chosen) {
     progress(chosen.name + ": warming up");
@@ -107,11 +111,14 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
 
   std::vector<Speed> speeds;
   for (const Case* chosen : cases) {
-    const std::vector<double>& rates = std::ranges::find(entrants, chosen->name, &Entrant::name)->rates;
+    const Entrant& entrant = *std::ranges::find(entrants, chosen->name, &Entrant::name);
+    const std::vector<double>& rates = entrant.rates;
     std::vector<double> speedups(rates.size());
     std::ranges::transform(rates, entrants.front().rates, speedups.begin(), std::divides<>());
-    speeds.push_back(
-        {.samples_per_second = Spread::of(rates), .speedup = Spread::of(speedups), .repetitions = kRepetitions});
+    speeds.push_back({.samples_per_second = Spread::of(rates),
+                      .speedup = Spread::of(speedups),
+                      .repetitions = kRepetitions,
+                      .peak_device_bytes = entrant.peak_bytes});
   }
   return speeds;
 }

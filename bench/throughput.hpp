@@ -7,8 +7,8 @@
 
 namespace lockstep {
 
-/// Times cases of one scenario and their reference, with production settings, in repetitions that Google Benchmark
-/// interleaves at random. Returns one speed for each case.
+/// Times cases of one scenario on one device and their reference, with production settings, in repetitions that Google
+/// Benchmark interleaves at random. Returns one speed for each case.
 std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, const Progress& progress);
 
 }  // namespace lockstep

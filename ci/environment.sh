@@ -3,10 +3,12 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${LOCKSTEP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/lockstep}
-build=${LOCKSTEP_BUILD:-$root/build/conda}
 
-toolchain_packages=('libtorch=2.14.1=cpu_mkl*' clangxx=22 lld cmake ninja ccache
-  gtest benchmark cli11 nlohmann_json zlib fmt jq)
+conda_tools=(lld cmake ninja ccache gtest benchmark cli11 nlohmann_json zlib fmt jq)
+conda_cpu=('libtorch=2.14.1=cpu_mkl*' clangxx=22 "${conda_tools[@]}")
+conda_cuda=('libtorch=2.10.0=cuda130_mkl*' cuda-version=13.0 cuda-nvcc cuda-nvrtc-dev cuda-nvtx-dev cuda-libraries-dev
+  nccl gxx_linux-64=14 "${conda_tools[@]}")
+pypi_torch=torch==2.11.0
 
 say() { echo "lockstep: $*" >&2; }
 
@@ -23,34 +25,99 @@ conda_client() {
   return 1
 }
 
-# conda_prefix NAME PACKAGE... prints the folder that holds these packages, and installs them the first time.
-conda_prefix() (
-  local prefix client
-  prefix=$cache/$1-$(echo "${*:2}" | cksum | cut -d' ' -f1)
+# installed NAME INSTALLER PACKAGE... prints the folder that holds these packages. The first time, it fills the folder
+# through `INSTALLER FOLDER PACKAGE...`.
+installed() (
+  local prefix
+  prefix=$cache/$1-$(echo "${*:3}" | cksum | cut -d' ' -f1)
   if [[ ! -e $prefix/.complete ]]; then
-    client=$(conda_client) || fail "no conda client; install micromamba, mamba or conda, or see docs/building.md"
     mkdir -p "$cache" || fail "cannot write to $cache; set LOCKSTEP_CACHE to another folder"
     exec 9>"$prefix.lock"
     flock 9
     if [[ ! -e $prefix/.complete ]]; then
-      say "installing the $1 from conda-forge into $prefix"
+      say "installing the $1 into $prefix"
       rm -rf "$prefix"
-      "$client" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "${@:2}" >&2 ||
-        fail "could not install the $1"
+      "$2" "$prefix" "${@:3}" >&2 || fail "could not install the $1"
       touch "$prefix/.complete"
     fi
   fi
   echo "$prefix"
 )
 
-# Puts the tools on PATH, and says in `configure` how to use them.
-set_up() {
-  toolchain=$(conda_prefix toolchain "${toolchain_packages[@]}") || exit 2
+from_conda() {
+  local client
+  client=$(conda_client) || fail "no conda client; install micromamba, mamba or conda"
+  "$client" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}"
+}
+
+from_pypi() { python3 -m venv "$1" && "$1/bin/pip" install --quiet --no-cache-dir "${@:2}"; }
+
+from_debian() { "$root/ci/pack" "$1"; }
+
+has_gpu() { nvidia-smi -L 2>/dev/null | grep -q '^GPU'; }
+
+# libtorch_of PLACE prints the LibTorch of a LibTorch folder, a Python environment or a Python interpreter.
+libtorch_of() {
+  local python=$1
+  if [[ -e $1/lib/libtorch_cpu.so ]]; then
+    readlink -f "$1"
+    return
+  fi
+  [[ -d $1 ]] && python=$1/bin/python
+  "$python" -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])' 2>/dev/null
+}
+
+use_conda() {
+  if has_gpu; then
+    toolchain=$(CONDA_OVERRIDE_CUDA=${CONDA_OVERRIDE_CUDA:-13.0} installed cuda-toolchain from_conda "${conda_cuda[@]}") ||
+      exit 2
+    flavour=conda-cuda
+    local compiler=$toolchain/bin/x86_64-conda-linux-gnu-g++ toolkit=$toolchain/targets/x86_64-linux
+    configure=(-DLOCKSTEP_CUDA=ON -DCMAKE_CXX_COMPILER="$compiler" -DCMAKE_CUDA_HOST_COMPILER="$compiler"
+      -DCMAKE_CUDA_COMPILER="$toolchain/bin/nvcc" -DCUDA_TOOLKIT_ROOT_DIR="$toolkit")
+  else
+    toolchain=$(installed toolchain from_conda "${conda_cpu[@]}") || exit 2
+    flavour=conda
+    configure=(-DCMAKE_CXX_COMPILER="$toolchain/bin/clang++" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache
+      -DCMAKE_LINKER_TYPE=LLD "-DCMAKE_CXX_FLAGS=-Xclang -fno-pch-timestamp")
+  fi
+  configure+=(-DCMAKE_PREFIX_PATH="$toolchain")
   export PATH=$toolchain/bin:$PATH
   export CCACHE_DIR=$cache/ccache CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
-  configure=(-DCMAKE_PREFIX_PATH="$toolchain" -DCMAKE_CXX_COMPILER="$toolchain/bin/clang++"
-    -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_LINKER_TYPE=LLD
-    "-DCMAKE_CXX_FLAGS=-Xclang -fno-pch-timestamp" "-DCMAKE_CXX_FLAGS_RELEASE=-O2 -DNDEBUG")
+}
+
+# use_libtorch FOLDER builds with the system's compiler. The other libraries are packed ones, or else the system's.
+use_libtorch() {
+  local libraries=$root/.packed tools
+  command -v "${CXX:-c++}" >/dev/null || fail "no C++ compiler; install g++ 12 or later, or a conda client"
+  if ! command -v cmake >/dev/null || ! command -v ninja >/dev/null; then
+    tools=$(installed build-tools from_pypi cmake ninja) || exit 2
+    export PATH=$PATH:$tools/bin
+  fi
+  if [[ ! -d $libraries ]] && command -v apt-get >/dev/null; then
+    libraries=$(installed libraries from_debian) || exit 2
+  fi
+  flavour=libtorch-$(echo "$1" | cksum | cut -d' ' -f1)
+  configure=(-DCMAKE_PREFIX_PATH="$1;$libraries/usr" -DLOCKSTEP_CUDA="${LOCKSTEP_CUDA:-AUTO}")
+}
+
+# Decides on a LibTorch, in the order that docs/building.md gives. Sets `build`, and in `configure` CMake's arguments.
+set_up() {
+  local libtorch wheel
+  if [[ -n ${LOCKSTEP_TORCH:-} ]]; then
+    libtorch=$(libtorch_of "$LOCKSTEP_TORCH") ||
+      fail "LOCKSTEP_TORCH=$LOCKSTEP_TORCH is no LibTorch folder, and no Python that has torch"
+    use_libtorch "$libtorch"
+  elif conda_client >/dev/null; then
+    use_conda
+  elif libtorch=$(libtorch_of python3); then
+    use_libtorch "$libtorch"
+  else
+    wheel=$(installed wheel from_pypi "$pypi_torch") || exit 2
+    use_libtorch "$(libtorch_of "$wheel")"
+  fi
+  configure+=("-DCMAKE_CXX_FLAGS_RELEASE=-O2 -DNDEBUG")
+  build=${LOCKSTEP_BUILD:-$root/build/$flavour}
 }
 
 # build_target TARGET brings it up to date, and is silent if it was.

@@ -1,4 +1,4 @@
-find_package(Torch REQUIRED)
+include("${CMAKE_CURRENT_LIST_DIR}/libtorch.cmake")
 find_package(ZLIB REQUIRED)
 find_package(benchmark REQUIRED)
 find_package(CLI11 REQUIRED)

@@ -2,7 +2,7 @@ add_library(lockstep_settings INTERFACE)
 target_compile_features(lockstep_settings INTERFACE cxx_std_20)
 target_include_directories(lockstep_settings INTERFACE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/harness/include")
 target_include_directories(lockstep_settings SYSTEM INTERFACE "${LOCKSTEP_FMT_INCLUDE}")
-target_compile_definitions(lockstep_settings INTERFACE FMT_HEADER_ONLY=1)
+target_compile_definitions(lockstep_settings INTERFACE FMT_HEADER_ONLY=1 ${lockstep_gpu_definitions})
 # TORCH_CXX_FLAGS names the C++ ABI, which the layers without LibTorch must share.
 separate_arguments(torch_flags NATIVE_COMMAND "${TORCH_CXX_FLAGS}")
 target_compile_options(lockstep_settings INTERFACE ${torch_flags} -fopenmp-simd -Wall -Wextra

@@ -2,60 +2,22 @@
 
 #include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/functorch/DynamicLayer.h>
-#include <torch/library.h>
 
 namespace lockstep {
-namespace {
 
 namespace functorch = at::functorch;
-
-// Unused by LibTorch itself, and above functorch's keys.
-constexpr c10::DispatchKey kKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
-
-thread_local const Batching::Substitutes* active = nullptr;
-
-void substitute_in(c10::IValue& value) {
-  if (value.isTensor()) {
-    const auto found = active->find(value.toTensor().unsafeGetTensorImpl());
-    if (found != active->end()) value = found->second;
-  } else if (value.isList()) {
-    const c10::impl::GenericList list = value.toList().copy();
-    for (std::size_t i = 0; i < list.size(); ++i) {
-      c10::IValue item = list.get(i);
-      substitute_in(item);
-      list.set(i, std::move(item));
-    }
-    value = list;
-  }
-}
-
-void substitute_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  for (std::size_t i = stack->size() - op.schema().arguments().size(); i < stack->size(); ++i) {
-    substitute_in((*stack)[i]);
-  }
-  const c10::impl::ExcludeDispatchKeyGuard below(kKey);
-  op.callBoxed(stack);
-}
-
-}  // namespace
-
-TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericWrapper, library) {  // NOLINT: the macro's own code
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&substitute_and_call>());
-}
 
 Batching::Batching(std::int64_t size)
     : size_(size),
       level_(functorch::initAndPushDynamicLayer(functorch::TransformType::Vmap, size,
-                                                functorch::RandomnessType::Different)) {
-  active = &substitutes_;
-  c10::impl::tls_set_dispatch_key_included(kKey, true);
-}
+                                                functorch::RandomnessType::Different)),
+      interceptor_([this](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+        for (std::size_t i = stack.size() - op.schema().arguments().size(); i < stack.size(); ++i)
+          substitute_in(stack[i]);
+        op.callBoxed(stack);
+      }) {}
 
-Batching::~Batching() {
-  c10::impl::tls_set_dispatch_key_included(kKey, false);
-  active = nullptr;
-  functorch::popDynamicLayerAndDeleteMetadata();
-}
+Batching::~Batching() { functorch::popDynamicLayerAndDeleteMetadata(); }
 
 at::Tensor Batching::batched(const at::Tensor& stack) const { return functorch::addBatchDim(stack, 0, level_); }
 
@@ -68,6 +30,21 @@ at::Tensor Batching::stacked(const at::Tensor& result) const {
 
 void Batching::substitute(const at::Tensor& original, const at::Tensor& stack) {
   substitutes_[original.unsafeGetTensorImpl()] = batched(stack);
+}
+
+void Batching::substitute_in(c10::IValue& argument) const {
+  if (argument.isTensor()) {
+    const auto found = substitutes_.find(argument.toTensor().unsafeGetTensorImpl());
+    if (found != substitutes_.end()) argument = found->second;
+  } else if (argument.isList()) {
+    const c10::impl::GenericList list = argument.toList().copy();
+    for (std::size_t i = 0; i < list.size(); ++i) {
+      c10::IValue item = list.get(i);
+      substitute_in(item);
+      list.set(i, std::move(item));
+    }
+    argument = list;
+  }
 }
 
 }  // namespace lockstep

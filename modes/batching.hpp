@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <unordered_map>
 
+#include "harness/train/interceptor.hpp"
+
 namespace lockstep {
 
 /// While it lives, this thread's operators run under LibTorch's vmap transform.
@@ -26,12 +28,13 @@ class Batching {
   /// LibTorch lacks, and needs no change to the model.
   void substitute(const at::Tensor& original, const at::Tensor& stack);
 
-  using Substitutes = std::unordered_map<const c10::TensorImpl*, at::Tensor>;
-
  private:
+  void substitute_in(c10::IValue& argument) const;
+
   std::int64_t size_;
   std::int64_t level_;
-  Substitutes substitutes_;
+  std::unordered_map<const c10::TensorImpl*, at::Tensor> substitutes_;
+  Interceptor interceptor_;
 };
 
 }  // namespace lockstep

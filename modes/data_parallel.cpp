@@ -53,8 +53,8 @@ void install(Loop& loop) {
 
 const bool kRegistered = register_mode({
     .name = "data-parallel",
-    .replicated = true,
-    .declare = [](Job& job) { job.contract.batch_norm_shards = job.scenario.has.batch_norm ? job.replicas : 1; },
+    .replicas = Replicas::Threads,
+    .declare = declare_batch_norm_per_replica,
     .install = install,
 });
 

@@ -12,13 +12,14 @@ function(lockstep_tests name label)
 endfunction()
 
 lockstep_layer(judge_tests "judge;report" OBJECT USES lockstep_report GTest::gtest)
-lockstep_layer(training_tests "data;run;modes;scenarios" OBJECT TORCH USES lockstep_run GTest::gtest)
+lockstep_layer(training_tests "data;gpu;run;modes;scenarios" OBJECT TORCH USES lockstep_run GTest::gtest)
 lockstep_layer(oracles ../reference/oracles OBJECT TORCH USES lockstep_run GTest::gtest)
 lockstep_layer(command_tests cli OBJECT USES nlohmann_json::nlohmann_json GTest::gtest)
 
 file(CONFIGURE OUTPUT generated/tests/paths.hpp CONTENT [[
 #pragma once
 inline constexpr const char* kProgram = R"(@PROJECT_BINARY_DIR@/lockstep)";
+inline constexpr const char* kCtest = R"(@CMAKE_CTEST_COMMAND@)";
 inline constexpr const char* kSourceFolder = R"(@PROJECT_SOURCE_DIR@)";
 inline constexpr const char* kFashionMnist = R"(@LOCKSTEP_FASHION_MNIST@)";
 ]] @ONLY)
@@ -31,6 +32,12 @@ lockstep_tests(training_tests unit lockstep_training_tests ${lockstep_everything
 lockstep_tests(oracles oracle lockstep_oracles ${lockstep_everything})
 lockstep_tests(command_tests command lockstep_command_tests)
 add_dependencies(command_tests lockstep)
+
+add_test(NAME Build.NeedsNoSymbolOfGloo COMMAND "${CMAKE_NM}" --undefined-only $<TARGET_FILE:lockstep>)
+set_tests_properties(Build.NeedsNoSymbolOfGloo PROPERTIES LABELS unit PASS_REGULAR_EXPRESSION ProcessGroupGloo
+                                                          FAIL_REGULAR_EXPRESSION "_Z[A-Z]*4gloo")
+add_test(NAME Ranks.SpanTwoNetworkNamespaces COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/cli/two_hosts" $<TARGET_FILE:lockstep>)
+set_tests_properties(Ranks.SpanTwoNetworkNamespaces PROPERTIES LABELS command SKIP_RETURN_CODE 77 TIMEOUT 300)
 
 include(../cmake/discover_cases.cmake)
 lockstep_discover_cases(lockstep)

@@ -38,11 +38,15 @@ void add_run_flags(CLI::App& verb, Options& options) {
   add_number(verb, "--steps", options.steps, 1, kMostSteps, fmt::format("Steps to judge ({})", kDefaultSteps));
   add_number(verb, "--batch", options.batch, 1, kLargestBatch, "Samples in a step, over all replicas");
   add_number(verb, "--replicas", options.replicas, 1, kMostReplicas,
-             "Replicas (one a GPU where there are several, or 4)");
+             "Replicas (one a GPU where there are several; else 4 threads or 2 processes)");
   add_number(verb, "--members", options.members, 1, kMostMembers, "Makes each scenario an ensemble of so many models");
   verb.add_option("--size", options.size, "Narrow models, or the published ones (small)")
       ->check(CLI::IsMember({"small", "full"}));
-  verb.add_option("--device", options.device, "Where to train (cpu)")->check(CLI::IsMember({"cpu", "cuda"}));
+  verb.add_option("--device", options.device, "Where to train (cpu, unless the mode needs a GPU)")
+      ->check(CLI::IsMember({"cpu", "cuda"}));
+  verb.add_flag("--if-available", options.if_available, "Skip the cases if that device is missing, instead of failing");
+  add_number(verb, "--timeout", options.timeout, 1, kLongestTimeout,
+             fmt::format("Seconds that the ranks may take over one step ({})", kDefaultTimeout));
   add_path(verb, "--data", options.data, "DIR", "CIFAR-10 binary or IDX files, in place of synthetic images");
 }
 
@@ -65,7 +69,13 @@ std::optional<Command> parse_command(int argc, char** argv) {
     verb->add_flag("--strict", command.options.strict, "Count a mode's declared differences as divergences");
   }
   selftest->add_option("FAULT", command.patterns, "A fault, a harmless change or a glob (all)");
-  for (CLI::App* verb : {check, selftest, bench}) add_run_flags(*verb, command.options);
+  for (CLI::App* verb : {check, selftest, bench}) {
+    add_run_flags(*verb, command.options);
+    verb->add_option("--require", command.required, "A skip of a matching case is an error; may be repeated")
+        ->type_name("GLOB")
+        ->allow_extra_args(false);
+    add_path(*verb, "--junit", command.junit, "FILE", "Write the result as JUnit XML");
+  }
   for (CLI::App* verb : app.get_subcommands({})) {
     add_path(*verb, "--json", command.json, "FILE", "Write the result as JSON; - prints only that");
   }

@@ -14,6 +14,8 @@ struct Command {
   std::vector<std::string> patterns;
   Options options;
   std::string json;  ///< a file, or "-" for standard output
+  std::string junit;
+  std::vector<std::string> required;  ///< globs of the cases that must not be skipped
 };
 
 /// Nothing, if it has printed the help that was asked for. Throws UsageError.

@@ -24,8 +24,13 @@ void require_writable(const std::string& flag, const std::string& file) {
 
 }  // namespace
 
-Console::Console(const Command& command) : quiet_(command.json == "-"), terminal_(isatty(STDERR_FILENO) != 0) {
+Console::Console(const Command& command)
+    : quiet_(command.json == "-" || command.junit == "-"), terminal_(isatty(STDERR_FILENO) != 0) {
   require_writable("--json", command.json);
+  require_writable("--junit", command.junit);
+  if (!command.json.empty() && command.json == command.junit) {
+    throw UsageError(fmt::format("--json and --junit both name {}; give each a file of its own", command.json));
+  }
 }
 
 Console::~Console() { progress(""); }

@@ -1,12 +1,18 @@
+#include <algorithm>
 #include <iostream>
 #include <lockstep/main.hpp>
 
 #include "bench/throughput.hpp"
 #include "harness/cli/console.hpp"
+#include "harness/cli/ctest_gpus.hpp"
 #include "harness/report/json.hpp"
+#include "harness/report/junit.hpp"
 #include "harness/report/terminal.hpp"
 #include "harness/run/check.hpp"
 #include "harness/run/environment.hpp"
+#include "harness/run/kernel_choice.hpp"
+#include "harness/run/rank_server.hpp"
+#include "harness/run/ranks.hpp"
 #include "harness/run/selection.hpp"
 
 namespace lockstep {
@@ -35,18 +41,38 @@ std::vector<CaseResult> bench(const std::vector<Case>& cases, const Progress& pr
   return results;
 }
 
-Named<std::vector<Case>> by_scenario(const std::vector<Case>& cases) {
+/// Cases that share a reference.
+Named<std::vector<Case>> by_reference(const std::vector<Case>& cases) {
   Named<std::vector<Case>> groups;
   for (const Case& chosen : cases) {
-    const std::vector<Case>* earlier = groups.find(chosen.scenario());
+    const std::string key = chosen.scenario() + " on " + chosen.job.device.str();
+    const std::vector<Case>* earlier = groups.find(key);
     std::vector<Case> group = earlier != nullptr ? *earlier : std::vector<Case>();
     group.push_back(chosen);
-    groups.set(chosen.scenario(), group);
+    groups.set(key, group);
   }
   return groups;
 }
 
+bool is_required(const std::string& glob, const std::string& name) {
+  return matches(glob, name) || matches(glob + "/*", name);
+}
+
+std::vector<Case> select(const Command& command) {
+  std::vector<Case> cases = command.verb == "selftest"
+                                ? select_faults(command.patterns, command.options)
+                                : select_cases(command.patterns, command.options,
+                                               command.verb == "bench" ? References::Allowed : References::Refused);
+  for (const std::string& glob : command.required) {
+    if (std::ranges::none_of(cases, [&](const Case& chosen) { return is_required(glob, chosen.name); })) {
+      throw UsageError("--require '" + glob + "' matches none of the selected cases");
+    }
+  }
+  return cases;
+}
+
 int run(const Command& command) {
+  const Ranks ranks(command.options);
   const Console console(command);
   if (command.verb == "list") {
     const Listing listing = list_everything(command.options);
@@ -55,29 +81,30 @@ int run(const Command& command) {
     return 0;
   }
 
+  const std::vector<Case> cases = select(command);
   Result result{.environment = describe_environment()};
   const Progress progress = [&](const std::string& doing) { console.progress(doing); };
-  const auto add = [&](const CaseResult& one) {
+  const auto add = [&](CaseResult one) {
+    if (one.verdict == Verdict::Skipped &&
+        std::ranges::any_of(command.required, [&](const std::string& glob) { return is_required(glob, one.name); })) {
+      one.verdict = Verdict::Error;
+      one.reason = "--require forbids skipping this case, but " + one.reason + ".";
+    }
     console.print(as_text(one));
-    result.cases.push_back(one);
+    result.cases.push_back(std::move(one));
   };
-  if (command.verb == "check") {
-    for (const Case& chosen : select_cases(command.patterns, command.options, References::Refused)) {
-      add(check_case(chosen, progress));
-    }
-  } else if (command.verb == "selftest") {
-    for (const Case& chosen : select_faults(command.patterns, command.options)) {
-      CaseResult one = check_case(chosen, progress);
-      one.expectation = expectation_of(*chosen.fault, one);
-      add(one);
-    }
+  if (command.verb == "bench") {
+    for (const auto& group : by_reference(cases)) std::ranges::for_each(bench(group.second, progress), add);
   } else {
-    for (const auto& group : by_scenario(select_cases(command.patterns, command.options, References::Allowed))) {
-      for (const CaseResult& one : bench(group.second, progress)) add(one);
+    for (const Case& chosen : cases) {
+      CaseResult one = check_case(chosen, progress);
+      if (command.verb == "selftest") one.expectation = expectation_of(*chosen.fault, one);
+      add(std::move(one));
     }
   }
   console.print(summary_of(result));
   console.write(command.json, as_json(result));
+  console.write(command.junit, as_junit(result));
   return exit_status(result);
 }
 
@@ -85,8 +112,18 @@ int run(const Command& command) {
 
 int main(int argc, char** argv) {
   try {
+    take_gpus_from_ctest();
+    Determinism::prepare_process();
+    const std::optional<World> world = World::from_environment();
+    if (world && argc > 1 && std::string_view(argv[1]) == kRankArgument) {
+      serve_as_rank(*world, std::chrono::seconds(kLongestTimeout), /*logged=*/true);
+    }
     const std::optional<Command> command = parse_command(argc, argv);
-    return command ? run(*command) : 0;
+    if (!command) return 0;
+    // In a job that was given, the process of rank 0 leads, and the others serve it.
+    if (world && world->rank > 0)
+      serve_as_rank(*world, std::chrono::seconds(command->options.timeout), /*logged=*/false);
+    return run(*command);
   } catch (const std::exception& error) {
     std::cerr << "error: " << message_of(error) << "\n";
     return kExitError;

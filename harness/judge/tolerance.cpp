@@ -7,7 +7,11 @@ namespace lockstep::tolerance {
 namespace {
 
 constexpr double kMargin = 1000;
-constexpr double kNarrowMargin = 100;
+constexpr double kJitter = 4;
+constexpr double kFloat32Margin = 100;
+/// With ten bits or fewer, the larger jitter and margin would allow more than the tensor itself.
+constexpr double kCoarseJitter = 1;
+constexpr double kCoarseMargin = 10;
 constexpr double kJumpMargin = 300;
 constexpr double kStorageMargin = 4;
 
@@ -24,7 +28,8 @@ std::optional<double> in_float64(Kind kind, const Rounding& rounding) {
 
 double in_narrow_format(Kind kind, const Rounding& rounding) {
   const double unit = eps(rounding.precision);
-  const double smooth = std::max(kNarrowMargin * rounding.noise, std::sqrt(unit));
+  const double margin = rounding.precision == Precision::Float32 ? kFloat32Margin : kCoarseMargin;
+  const double smooth = std::max(margin * rounding.noise, std::sqrt(unit));
   // A forward gap of d flips a share of about d of the ReLU and pooling decisions, each by a whole term. That moves a
   // gradient by √d, and a single probe may well see no flip at all.
   if (kind == Kind::Gradient || kind == Kind::GradientNorm) {
@@ -36,6 +41,10 @@ double in_narrow_format(Kind kind, const Rounding& rounding) {
 }
 
 }  // namespace
+
+double jitter(Precision arithmetic) {
+  return eps(arithmetic) * (arithmetic <= Precision::Float32 ? kJitter : kCoarseJitter);
+}
 
 std::optional<double> computed(Kind kind, const Rounding& rounding) {
   if (!std::isfinite(rounding.noise)) return std::nullopt;

@@ -10,8 +10,8 @@
 
 namespace lockstep::tolerance {
 
-/// A probe moves each parameter and input by up to this many eps.
-inline constexpr double kJitter = 4;
+/// A probe moves each parameter and input by up to this share of it.
+double jitter(Precision arithmetic);
 
 /// With more of the gradient tensors unjudged than this, there is no pass.
 inline constexpr double kMostUnjudged = 0.05;

@@ -41,18 +41,22 @@ Json of_check(const Judgement& check) {
 }
 
 Json of_settings(const Settings& settings) {
-  return {{"seed", settings.seed},       {"steps", settings.steps},       {"batch", settings.batch},
-          {"members", settings.members}, {"replicas", settings.replicas}, {"own_devices", settings.own_devices},
-          {"size", settings.size},       {"device", settings.device},     {"data", settings.data}};
+  Json json{{"seed", settings.seed},       {"steps", settings.steps},       {"batch", settings.batch},
+            {"members", settings.members}, {"replicas", settings.replicas}, {"own_devices", settings.own_devices},
+            {"size", settings.size},       {"device", settings.device},     {"data", settings.data}};
+  if (!settings.backend.empty()) json["backend"] = settings.backend;
+  return json;
 }
 
 Json of_speed(const Speed& speed) {
   const auto quartiles = [](const Spread& spread) { return Json::array({number(spread.low), number(spread.high)}); };
-  return {{"samples_per_second", number(speed.samples_per_second.median)},
-          {"samples_per_second_quartiles", quartiles(speed.samples_per_second)},
-          {"speedup", number(speed.speedup.median)},
-          {"speedup_quartiles", quartiles(speed.speedup)},
-          {"repetitions", speed.repetitions}};
+  Json json{{"samples_per_second", number(speed.samples_per_second.median)},
+            {"samples_per_second_quartiles", quartiles(speed.samples_per_second)},
+            {"speedup", number(speed.speedup.median)},
+            {"speedup_quartiles", quartiles(speed.speedup)},
+            {"repetitions", speed.repetitions}};
+  if (speed.peak_device_bytes) json["peak_device_bytes"] = *speed.peak_device_bytes;
+  return json;
 }
 
 Json of_case(const CaseResult& result) {
@@ -75,6 +79,10 @@ Json of_case(const CaseResult& result) {
   return json;
 }
 
+Json of_needs(const Listing::Needs& needs) {
+  return {{"gpu", needs.gpu}, {"replicas", needs.replicas}, {"ranks", needs.ranks}};
+}
+
 std::string text_of(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
 
 }  // namespace
@@ -87,15 +95,18 @@ std::string as_json(const Result& result) {
 }
 
 std::string as_json(const Listing& listing) {
-  Json json{{"version", kVersion}};
+  Json json{{"version", kVersion}, {"gpus", listing.gpus}};
   for (const char* list : {"cases", "unfit", "faults", "harmless"}) json[list] = Json::array();
   for (const Listing::Pair& pair : listing.pairs) {
-    Json entry{{"name", pair.name}};
+    Json entry{{"name", pair.name}, {"needs", of_needs(pair.needs)}};
     if (!pair.reason.empty()) entry["reason"] = pair.reason;
     json[pair.reason.empty() ? "cases" : "unfit"].push_back(entry);
   }
   for (const Listing::Change& change : listing.changes) {
-    Json entry{{"name", change.name}, {"case", change.shown_on}, {"summary", change.summary}};
+    Json entry{{"name", change.name},
+               {"case", change.shown_on},
+               {"summary", change.summary},
+               {"needs", of_needs(change.needs)}};
     for (const Cause cause : change.causes) entry["causes"].push_back(id_of(cause));
     json[change.causes.empty() ? "harmless" : "faults"].push_back(entry);
   }

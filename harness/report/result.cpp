@@ -4,16 +4,12 @@
 #include <set>
 
 namespace lockstep {
-namespace {
 
-/// Where a verdict was expected, only an unexpected one counts, and a fault that passes counts as the worst.
 Verdict counted(const CaseResult& result) {
   if (!result.expectation || result.verdict == Verdict::Skipped) return result.verdict;
   if (result.expectation->met) return Verdict::Equivalent;
   return passes(result.verdict) ? Verdict::Diverged : result.verdict;
 }
-
-}  // namespace
 
 Spread Spread::of(std::vector<double> values) {
   std::ranges::sort(values);

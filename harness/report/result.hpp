@@ -23,6 +23,7 @@ struct Speed {
   Spread samples_per_second;
   Spread speedup;
   std::int64_t repetitions = 0;
+  std::optional<std::int64_t> peak_device_bytes;  ///< on any one GPU
 };
 
 /// A difference from plain training that the mode declares, and its size at step 0.
@@ -42,6 +43,7 @@ struct Settings {
   std::string size;
   std::string device;
   std::string data;
+  std::string backend;  ///< of a distributed case
 };
 
 /// For `selftest`: what should have happened, and whether it did.
@@ -76,20 +78,32 @@ struct Result {
 
 inline constexpr int kExitError = 2;
 
+/// Where a verdict was expected, only an unexpected one counts, and a fault that passes counts as the worst.
+Verdict counted(const CaseResult& result);
+
 int exit_status(const Result& result);
 
 /// What `list` shows.
 struct Listing {
+  /// For a test runner, which hands out the GPUs.
+  struct Needs {
+    bool gpu = false;
+    bool replicas = false;
+    bool ranks = false;
+  };
   struct Pair {
     std::string name;
     std::string reason;  ///< why it does not fit; empty if it does
+    Needs needs;
   };
   struct Change {
     std::string name;
     std::string shown_on;
     std::string summary;
     std::vector<Cause> causes;  ///< none if it is harmless
+    Needs needs;
   };
+  std::int64_t gpus = 0;
   std::vector<Pair> pairs;
   std::vector<Change> changes;
 };

@@ -72,6 +72,8 @@ std::string details(const CaseResult& result) {
     text += "\n" + paragraph(finding->advice);
   } else if (passes(result.verdict) && result.speed) {
     text += of_speed(*result.speed);
+    if (const auto bytes = result.speed->peak_device_bytes)
+      text += fmt::format("  {} MB at most on a GPU\n", *bytes / 1'000'000);
   } else if (passes(result.verdict)) {
     for (const Judgement& check : result.checks) text += of_check(check);
   } else {
@@ -117,7 +119,12 @@ std::string summary_of(const Result& result) {
   }
   std::vector<std::string> parts;
   for (const auto& [what, count] : counts) parts.push_back(fmt::format("{} {}", count, what));
-  return fmt::format("{}\n", fmt::join(parts, ", "));
+  std::string text = fmt::format("{}\n", fmt::join(parts, ", "));
+  if (const Named<std::string>& facts = result.environment; facts.find("gpu") != nullptr) {
+    text += fmt::format("GPU: {}; driver {}, CUDA {}, cuDNN {}, NCCL {}\n", facts["gpu"], facts["driver"],
+                        facts["cuda"], facts["cudnn"], facts["nccl"]);
+  }
+  return text;
 }
 
 std::string as_text(const Listing& listing) {
@@ -125,7 +132,7 @@ std::string as_text(const Listing& listing) {
   std::string unfit = "\nPairs that do not fit\n";
   for (const Listing::Pair& pair : listing.pairs) {
     if (pair.reason.empty()) {
-      cases += fmt::format("  {}\n", pair.name);
+      cases += pair.needs.gpu ? fmt::format("  {:<30} needs a GPU\n", pair.name) : fmt::format("  {}\n", pair.name);
     } else {
       unfit += fmt::format("  {:<30} {}\n", pair.name, pair.reason);
     }

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <torch/cuda.h>
 
 #include <algorithm>
 #include <map>
@@ -10,11 +9,14 @@
 #include <set>
 
 #include "harness/data/image_files.hpp"
+#include "harness/gpu/gpu.hpp"
+#include "harness/run/ranks.hpp"
 
 namespace lockstep {
 namespace {
 
-constexpr std::int64_t kDefaultReplicas = 4;
+constexpr std::int64_t kDefaultThreads = 4;
+constexpr std::int64_t kDefaultProcesses = 2;
 
 template <class Entry>
 const Entry& look_up(const Named<Entry>& entries, const std::string& name, const std::string& complaint) {
@@ -24,13 +26,18 @@ const Entry& look_up(const Named<Entry>& entries, const std::string& name, const
   throw UsageError(fmt::format("{}; use one of {}", complaint, fmt::join(known, ", ")));
 }
 
-at::Device device_named(const std::string& name) {
-  if (name == "cpu") return at::kCPU;
-  if (!torch::cuda::is_available()) {
-    throw UsageError(fmt::format("--device cuda: {}; use --device cpu",
-                                 at::hasCUDA() ? "there is no usable GPU" : "this LibTorch was built without CUDA"));
+/// A GPU that was asked for and is missing is an error. One that only the mode needs is a reason to skip.
+void choose_device(Case& made, bool mode_needs_gpu) {
+  const Options& options = made.options;
+  if (options.device == "cpu" && mode_needs_gpu) made.lack = "it needs a GPU, and --device is cpu";
+  if (options.device == "cpu" || (options.device.empty() && !mode_needs_gpu)) return;
+  if (gpu::count() > 0) {
+    made.job.device = at::Device(at::kCUDA, 0);
+  } else if (options.device.empty() || options.if_available) {
+    made.lack = "it needs a GPU, and " + gpu::why_none();
+  } else {
+    throw UsageError(fmt::format("--device cuda: {}; use --device cpu", gpu::why_none()));
   }
-  return {at::kCUDA, 0};
 }
 
 /// Read once, however many cases use it.
@@ -46,9 +53,16 @@ std::shared_ptr<const Images> images_in(const std::string& folder) {
   return images;
 }
 
-std::int64_t default_replicas(const Job& job) {
-  const auto gpus = static_cast<std::int64_t>(job.device.is_cuda() ? torch::cuda::device_count() : 0);
-  return std::clamp<std::int64_t>(job.batch / job.smallest_shard(), 1, gpus > 1 ? gpus : kDefaultReplicas);
+std::int64_t count_replicas(const Job& job, const Options& options, const Fault& fault) {
+  if (const auto given = job.distributed ? World::from_environment() : std::nullopt) {
+    if (options.replicas.value_or(given->size) == given->size) return given->size;
+    throw UsageError(
+        fmt::format("--replicas {} is not the {} processes of this job; leave it out", *options.replicas, given->size));
+  }
+  std::int64_t usual = job.distributed ? kDefaultProcesses : kDefaultThreads;
+  if (job.device.is_cuda() && gpu::count() > 1) usual = gpu::count();
+  usual = std::clamp<std::int64_t>(job.batch / job.smallest_shard(), 1, usual);
+  return options.replicas.value_or(fault.replicas.value_or(usual));
 }
 
 std::string quoted_for_shell(const std::string& word) {
@@ -77,14 +91,18 @@ Case Case::make(const std::string& name, const Options& options) {
   job.batch = options.batch.value_or(defaults.batch.value_or(job.scenario.defaults.batch));
   job.members = options.members.value_or(job.scenario.defaults.members);
   job.ensemble = options.members || job.members > 1;
-  job.device = device_named(options.device);
   job.images = images_in(options.data);
 
   const std::string mode_name = name.substr(slash + 1);
-  if (mode_name == "reference") return made;
+  if (mode_name == "reference") {
+    choose_device(made, false);
+    return made;
+  }
   const Mode& mode = look_up(registry().modes, mode_name, fmt::format("the case '{}' has no known mode", name));
   job.modes = {mode.name};
-  if (mode.replicated) job.replicas = options.replicas.value_or(defaults.replicas.value_or(default_replicas(job)));
+  job.distributed = mode.replicas == Replicas::Processes;
+  choose_device(made, mode.needs_gpu);
+  if (mode.replicas != Replicas::None) job.replicas = count_replicas(job, options, defaults);
   mode.declare(job);
   made.objection = mode.needs(job);
   return made;
@@ -112,11 +130,13 @@ Case Case::plain() const {
   Options same = options;
   same.fault.clear();
   same.batch = job.batch;
+  same.device = c10::DeviceTypeName(job.device.type(), /*lower_case=*/true);
   return make(scenario() + "/reference", same);
 }
 
 std::unique_ptr<Trainer> Case::candidate(const Job& variant) const {
   if (variant.modes.empty()) return registry().reference(variant);
+  if (variant.distributed && variant.group == nullptr) return Ranks::trainer(*this, variant);
   auto loop = std::make_unique<Loop>(variant);
   for (const std::string& mode : variant.modes) registry().modes[mode].install(*loop);
   if (fault != nullptr) fault->inject(*loop);
@@ -130,9 +150,9 @@ Settings Case::settings() const {
           .batch = job.batch,
           .members = job.members,
           .replicas = job.replicas,
-          .own_devices = job.replicas_have_own_devices(),
+          .own_devices = std::ssize(job.devices()) == job.replicas,
           .size = options.size,
-          .device = options.device,
+          .device = lack ? options.device : c10::DeviceTypeName(job.device.type(), /*lower_case=*/true),
           .data = job.images && job.scenario.has.images ? options.data : "synthetic"};
 }
 
@@ -147,7 +167,7 @@ std::string Case::replay(std::int64_t steps) const {
   add("--seed", text(options.seed), "");
   add("--steps", text(steps), "");
   add("--batch", text(options.batch), "");
-  add("--replicas", text(options.replicas), "");
+  add("--replicas", text(job.distributed ? job.replicas : options.replicas), "");
   add("--members", text(options.members), "");
   add("--size", options.size, usual.size);
   add("--device", options.device, usual.device);

@@ -16,6 +16,7 @@ struct Case {
   Job job;
   const Fault* fault = nullptr;
   Objection objection;  ///< why the mode does not fit the scenario
+  Objection lack;       ///< why it cannot run on this machine
 
   /// Throws UsageError for an unknown name. `validate` is left to the caller, who may drop the case instead.
   static Case make(const std::string& name, const Options& options);

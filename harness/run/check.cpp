@@ -6,9 +6,10 @@
 #include <algorithm>
 #include <chrono>
 
+#include "harness/gpu/links.hpp"
 #include "harness/judge/gap.hpp"
 #include "harness/judge/tolerance.hpp"
-#include "harness/run/determinism.hpp"
+#include "harness/run/kernel_choice.hpp"
 #include "harness/run/records.hpp"
 #include "harness/train/thread_count.hpp"
 
@@ -47,7 +48,7 @@ const Finding* first_finding(const std::vector<Judgement>& checks) {
   return first;
 }
 
-void conclude(CaseResult& result) {
+void conclude(const Job& job, CaseResult& result) {
   const std::vector<Judgement>& checks = result.checks;
   if (const Finding* finding = first_finding(checks)) {
     result.verdict = Verdict::Diverged;
@@ -66,7 +67,8 @@ void conclude(CaseResult& result) {
         "weights, or try a larger --batch.";
     return;
   }
-  result.resolution = resolution;
+  // Float64 says nothing of a mode that only changes the arithmetic.
+  result.resolution = job.arithmetic > Precision::Float32 ? checks.at(1).resolution : resolution;
   const bool identical = !result.departure && std::ranges::all_of(checks, [](const Judgement& check) {
     return check.verdict == Verdict::Identical;
   });
@@ -106,12 +108,17 @@ void run_each_check(Trial& trial, CaseResult& result) {
   for (const std::string& warning : determinism.warnings()) trial.notes.push_back("LibTorch warns: " + warning);
 }
 
-std::optional<std::string> placement_of(const Job& job) {
-  if (job.replicas == 1) return std::nullopt;
-  if (job.replicas_have_own_devices())
-    return fmt::format("Each of the {} replicas had a GPU of its own.", job.replicas);
-  return fmt::format("The {} replicas had no devices of their own: they shared {}.", job.replicas,
-                     job.device.is_cuda() ? "GPUs" : "the CPU");
+std::optional<std::string> describe_placement(const Job& job, const Settings& settings) {
+  if (job.replicas == 1 && !job.distributed) return std::nullopt;
+  const std::string who = job.distributed ? fmt::format("{} processes over {}", job.replicas, settings.backend)
+                                          : fmt::format("{} threads", job.replicas);
+  if (job.replicas == 1)
+    return fmt::format("One rank ran over {}, so nothing crossed between devices.", settings.backend);
+  if (settings.own_devices) return fmt::format("The replicas were {}, each with a GPU of its own.", who);
+  if (job.device.is_cpu())
+    return fmt::format("The replicas were {}, with no devices of their own: they shared the CPU.", who);
+  return fmt::format("The replicas were {}, with no devices of their own: they shared a GPU{}.", who,
+                     job.distributed ? ", which NCCL does not allow. --replicas 1 runs over NCCL" : "");
 }
 
 }  // namespace
@@ -119,7 +126,15 @@ std::optional<std::string> placement_of(const Job& job) {
 std::string message_of(const std::exception& error) {
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
   const std::string text = from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
-  return text.substr(0, text.find("\nException raised from"));
+  std::string message = text.substr(0, text.find("\nException raised from"));
+  const bool out_of_memory = dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+                             dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+                             message.find("DefaultCPUAllocator: can't allocate") != std::string::npos;
+  if (!out_of_memory) return message;
+  return fmt::format(
+      "out of memory. A check holds the reference beside the mode, in float64; use a smaller --batch or --size, or "
+      "fewer --replicas or --members.\n({})",
+      message);
 }
 
 CaseResult run_checks(Trial trial, bool strict) {
@@ -129,11 +144,11 @@ CaseResult run_checks(Trial trial, bool strict) {
   if (strict) trial.job.contract = {};
   try {
     run_each_check(trial, result);
-    conclude(result);
+    conclude(trial.job, result);
   } catch (const std::exception& error) {
     // A divergence that was already proved stands, whatever it broke later.
     if (first_finding(result.checks) != nullptr) {
-      conclude(result);
+      conclude(trial.job, result);
       trial.notes.push_back("A later check failed: " + message_of(error));
     } else {
       result.verdict = Verdict::Error;
@@ -150,21 +165,39 @@ CaseResult run_checks(Trial trial, bool strict) {
 }
 
 CaseResult check_case(const Case& chosen, const Progress& progress) {
-  CaseResult result{.verdict = Verdict::Skipped, .reason = chosen.objection.value_or("")};
-  if (!chosen.objection) {
+  const Objection excuse = chosen.objection ? chosen.objection : chosen.lack;
+  CaseResult result{.verdict = Verdict::Skipped, .reason = excuse.value_or("")};
+  Settings settings = chosen.settings();
+  bool placed = false;
+  const auto make_candidate = [&](const Job& job) {
+    if (!placed && job.device.is_cuda() && job.replicas > 1) {
+      Job on_this_machine = job;
+      on_this_machine.distributed = false;
+      gpu::prove_copies(on_this_machine.devices());
+    }
+    std::unique_ptr<Trainer> candidate = chosen.candidate(job);
+    if (const auto placement = candidate->placement()) {
+      settings.backend = placement->backend;
+      settings.own_devices = placement->own_devices;
+    }
+    placed = true;
+    return candidate;
+  };
+  if (!excuse) {
     result = run_checks({.job = chosen.job,
-                         .make_candidate = [&](const Job& job) { return chosen.candidate(job); },
+                         .make_candidate = make_candidate,
                          .steps = chosen.options.steps,
                          .progress = [&](const std::string& doing) { progress(chosen.name + ": " + doing); }},
                         chosen.options.strict);
-    if (const auto placement = placement_of(chosen.job)) result.notes.push_back(*placement);
-    if (chosen.job.images && !chosen.job.scenario.has.images) {
-      result.notes.emplace_back("This scenario takes no images, so --data did not apply.");
-    }
+  }
+  if (const auto placement = describe_placement(chosen.job, settings); placed && placement)
+    result.notes.push_back(*placement);
+  if (chosen.job.images && !chosen.job.scenario.has.images) {
+    result.notes.emplace_back("This scenario takes no images, so --data did not apply.");
   }
   result.name = chosen.name;
   result.fault = chosen.options.fault;
-  result.settings = chosen.settings();
+  result.settings = settings;
   result.replay = chosen.replay(result.finding ? result.finding->step + 1 : chosen.options.steps);
   return result;
 }

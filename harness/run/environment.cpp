@@ -8,6 +8,8 @@
 #include <fstream>
 #include <thread>
 
+#include "harness/gpu/gpu.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -22,10 +24,12 @@ std::string processor() {
 }  // namespace
 
 Named<std::string> describe_environment() {
-  return {{"machine", fmt::format("{}, {} cores", processor(), std::thread::hardware_concurrency())},
-          {"threads", std::to_string(at::get_num_threads())},
-          {"libtorch", TORCH_VERSION},
-          {"time", fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr)))}};
+  Named<std::string> facts{{"machine", fmt::format("{}, {} cores", processor(), std::thread::hardware_concurrency())},
+                           {"threads", std::to_string(at::get_num_threads())},
+                           {"libtorch", TORCH_VERSION},
+                           {"time", fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr)))}};
+  facts.merge(gpu::describe());
+  return facts;
 }
 
 }  // namespace lockstep

@@ -25,7 +25,7 @@ class Jitter {
  public:
   Jitter(const Job& job, std::int64_t step, Precision precision)
       : generator_(at::detail::createCPUGenerator(stream_key(job.seed, Purpose::Jitter, step))),
-        size_(tolerance::kJitter * eps(precision)) {
+        size_(tolerance::jitter(precision)) {
     factors_ = at::empty({2 * kWindow}, job.dtype()).uniform_(1 - size_, 1 + size_, generator_).to(job.device);
   }
 
@@ -54,7 +54,8 @@ class Lockstep {
         job_(job),
         candidate_(trial.make_candidate(job)),
         reference_(registry().reference(job)),
-        judge_(name, {.storage = job.storage, .arithmetic = job.storage},
+        judge_(name,
+               {.storage = job.storage, .arithmetic = job.storage == Precision::Float64 ? job.storage : job.arithmetic},
                {.statistics_per_replica = job.contract.batch_norm_shards > 1}) {}
 
   void step(std::int64_t index) {

@@ -15,6 +15,9 @@ struct UsageError : std::runtime_error {
 /// Enough for an epoch with its short batch, and most of the next.
 inline constexpr std::int64_t kDefaultSteps = 5;
 
+inline constexpr std::int64_t kDefaultTimeout = 300;
+
+inline constexpr std::int64_t kLongestTimeout = 86'400;
 inline constexpr std::int64_t kMostSteps = 1'000'000;
 inline constexpr std::int64_t kLargestBatch = 4096;
 inline constexpr std::int64_t kMostReplicas = 64;
@@ -28,10 +31,12 @@ struct Options {
   std::optional<std::int64_t> replicas;
   std::optional<std::int64_t> members;
   std::string size = "small";
-  std::string device = "cpu";
+  std::string device;  ///< by default the CPU, unless the mode needs a GPU
   std::string data;
   std::string fault;
   bool strict = false;
+  bool if_available = false;               ///< a missing device skips the cases
+  std::int64_t timeout = kDefaultTimeout;  ///< seconds for the ranks to answer
 };
 
 }  // namespace lockstep

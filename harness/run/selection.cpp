@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "harness/gpu/gpu.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -21,6 +23,12 @@ std::vector<std::string> all_pairs() {
 
 Objection fault_objection(const Case& chosen) {
   return chosen.fault != nullptr ? chosen.fault->needs(chosen.job) : std::nullopt;
+}
+
+Listing::Needs needs_of(const Case& chosen) {
+  return {.gpu = chosen.lack || chosen.job.device.is_cuda(),
+          .replicas = chosen.job.replicas > 1,
+          .ranks = chosen.job.distributed};
 }
 
 Case named_in_full(const std::string& name, const Options& options) {
@@ -97,13 +105,17 @@ std::vector<Case> select_faults(const std::vector<std::string>& patterns, const 
 }
 
 Listing list_everything(const Options& options) {
-  Listing listing;
+  Listing listing{.gpus = gpu::count()};
   for (const std::string& name : all_pairs()) {
-    listing.pairs.push_back({.name = name, .reason = Case::make(name, options).objection.value_or("")});
+    const Case pair = Case::make(name, options);
+    listing.pairs.push_back({.name = name, .reason = pair.objection.value_or(""), .needs = needs_of(pair)});
   }
   for (const auto& [name, fault] : registry().faults) {
-    listing.changes.push_back(
-        {.name = name, .shown_on = fault.shown_on, .summary = fault.summary, .causes = fault.causes});
+    listing.changes.push_back({.name = name,
+                               .shown_on = fault.shown_on,
+                               .summary = fault.summary,
+                               .causes = fault.causes,
+                               .needs = needs_of(Case::make(fault.shown_on, options))});
   }
   return listing;
 }

@@ -1,8 +1,8 @@
 #include "harness/train/job.hpp"
 
-#include <torch/cuda.h>
-
 #include <algorithm>
+
+#include "harness/gpu/gpu.hpp"
 
 namespace lockstep {
 
@@ -10,11 +10,16 @@ bool Job::uses(const std::string& mode) const { return std::ranges::find(modes, 
 
 at::Device Job::device_of(std::int64_t replica) const {
   if (device.is_cpu()) return device;
-  return {at::kCUDA, static_cast<c10::DeviceIndex>(replica % torch::cuda::device_count())};
+  return {at::kCUDA, static_cast<c10::DeviceIndex>(replica % gpu::count())};
 }
 
-bool Job::replicas_have_own_devices() const {
-  return replicas <= (device.is_cuda() ? static_cast<std::int64_t>(torch::cuda::device_count()) : 1);
+std::vector<at::Device> Job::devices() const {
+  std::vector<at::Device> all{device};
+  for (std::int64_t replica = 1; !distributed && replica < std::min(replicas, gpu::count()) && device.is_cuda();
+       ++replica) {
+    all.push_back(device_of(replica));
+  }
+  return all;
 }
 
 }  // namespace lockstep

@@ -12,6 +12,8 @@
 
 namespace lockstep {
 
+class Group;
+
 /// What the reference is told about a mode: the documented ways in which it departs from plain training.
 struct Contract {
   /// Batch norm sees one of this many shards at a time, and the first shard's running statistics are kept.
@@ -30,8 +32,11 @@ struct Job {
   std::int64_t members = 1;
   bool ensemble = false;  ///< names begin with the member's number
   std::int64_t replicas = 1;
+  bool distributed = false;      ///< each replica is a process
+  const Group* group = nullptr;  ///< in such a process, its way to the others
   at::Device device = at::kCPU;
   Precision storage = Precision::Float32;
+  Precision arithmetic = Precision::Float32;  ///< the coarsest format in the passes, where the storage is float32
   Contract contract;
   std::shared_ptr<const Images> images;  ///< null for synthetic ones
   bool timed = false;                    ///< a benchmark: a few full batches are made once and used in turn
@@ -44,7 +49,8 @@ struct Job {
 
   /// Replicas take the GPUs in turn.
   [[nodiscard]] at::Device device_of(std::int64_t replica) const;
-  [[nodiscard]] bool replicas_have_own_devices() const;
+  /// Those that this process trains on.
+  [[nodiscard]] std::vector<at::Device> devices() const;
 };
 
 }  // namespace lockstep

@@ -16,11 +16,20 @@ namespace lockstep {
 using Objection = std::optional<std::string>;
 using Needs = std::function<Objection(const Job&)>;
 
+/// Whether a mode splits each batch over --replicas, and what they then are.
+enum class Replicas : std::uint8_t { None, Threads, Processes };
+
+/// The contract of a mode whose replicas each normalise their own shard.
+inline void declare_batch_norm_per_replica(Job& job) {
+  if (job.scenario.has.batch_norm) job.contract.batch_norm_shards = job.replicas;
+}
+
 /// A way to speed training up.
 struct Mode {
   std::string name;
   Needs needs = [](const Job&) { return Objection(); };
-  bool replicated = false;  ///< it splits each batch over --replicas
+  Replicas replicas = Replicas::None;
+  bool needs_gpu = false;
   /// What the reference may know of it.
   std::function<void(Job&)> declare = [](Job&) {};
   std::function<void(Loop&)> install;

@@ -1,5 +1,7 @@
 #include "harness/train/stopwatch.hpp"
 
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/cuda.h>
 
 #include <chrono>
@@ -7,15 +9,22 @@
 namespace lockstep {
 
 double seconds_of(const Job& job, const std::function<void()>& work) {
-  const auto when_idle = [&] {
-    for (std::int64_t replica = 0; job.device.is_cuda() && replica < job.replicas; ++replica) {
-      torch::cuda::synchronize(job.device_of(replica).index());
-    }
-    return std::chrono::steady_clock::now();
-  };
-  const auto start = when_idle();
+  if (job.device.is_cpu()) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  // A step ends with the update on the job's own GPU, which waits for the gradients of any others.
+  for (const at::Device device : job.devices()) torch::cuda::synchronize(device.index());
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(job.device);
+  c10::Event start(at::kCUDA, c10::EventFlag::BACKEND_DEFAULT);  // the default flag turns timing off
+  c10::Event end(at::kCUDA, c10::EventFlag::BACKEND_DEFAULT);
+  start.record(stream);
   work();
-  return std::chrono::duration<double>(when_idle() - start).count();
+  end.record(stream);
+  end.synchronize();
+  return start.elapsedTime(end) / 1000;
 }
 
 }  // namespace lockstep

@@ -3,8 +3,17 @@
 #include <cstdint>
 #include <functional>
 #include <lockstep/noise.hpp>
+#include <optional>
+#include <string>
 
 namespace lockstep {
+
+/// What only the ranks of a distributed training can know.
+struct Placement {
+  std::string backend;
+  bool own_devices = false;
+  std::optional<std::int64_t> peak_bytes;  ///< on any one GPU, once it has been timed
+};
 
 /// A training run, as the checks see it. All tensors are unstacked, unsharded and under trace keys. They may be the
 /// trainer's own, and hold only until its next call.
@@ -23,6 +32,8 @@ class Trainer {
   virtual Tensors evaluate() = 0;
   /// Enters and takes steps without recording, and returns the seconds until the device had finished them.
   virtual double train(std::int64_t steps) = 0;
+  /// Nothing, if it trains in this process.
+  [[nodiscard]] virtual std::optional<Placement> placement() const { return std::nullopt; }
 };
 
 /// A change to each input that a follower draws.

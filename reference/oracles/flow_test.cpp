@@ -139,7 +139,6 @@ TEST(FlowOracle, ThePublishedModelHasItsParameterCount) {
 TEST(FlowOracle, AStepClipsWarmsUpAndAverages) {
   Job job = Case::make("flow/reference", {}).job;
   job.storage = Precision::Float64;
-  job.scenario.recipe.clip_norm = 0.01;
   const auto trainer = registry().reference(job);
   const Tensors first = copy_of(trainer->step());
   const Tensors second = trainer->step();
@@ -150,7 +149,7 @@ TEST(FlowOracle, AStepClipsWarmsUpAndAverages) {
     EXPECT_TRUE(first["ema/" + name].equal(first["param/" + name]));
     EXPECT_TRUE(second["ema/" + name].allclose(0.999 * first["param/" + name] + 0.001 * parameter, 0, 1e-15));
   }
-  EXPECT_NEAR(std::sqrt(squares), 0.01, 1e-6);
+  EXPECT_NEAR(std::sqrt(squares), 0.05, 1e-6);
 }
 
 }  // namespace

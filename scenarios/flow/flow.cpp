@@ -77,7 +77,7 @@ Scenario<ResidualFlow> flow(Size size) {
                  Context& context) { return model.forward(batch["image"], context); },
       .recipe = {.optimizer = Adam{.lr = 1e-3, .beta2 = 0.99},
                  .schedule = [=](std::int64_t step) { return std::min(1.0, static_cast<double>(step + 1) / warm_up); },
-                 .clip_norm = 1,
+                 .clip_norm = full ? 1 : 0.05,  // the narrow model's gradient would never reach 1
                  .ema_decay = 0.999},
       .initialize = [](ResidualFlow& model, const Batch& first) { model.initialize(first["image"]); },
       .after_update =

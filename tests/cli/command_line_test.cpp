@@ -21,6 +21,8 @@ TEST(CommandLine, BadInputNamesTheFlagTheValueAndWhatIsAllowed) {
            {"check --size huge", "--size: huge not in {small,full}"},
            {"check vgg16 --batch 16 --replicas 32", "--replicas 32 is more than the batch of 16 in vgg16; use 1 to 16"},
            {"check resnet50 --replicas 13", "too few for the batch norm in resnet50; use 1 to 12"},
+           {"check ensemble --require 'vgg*'", "--require 'vgg*' matches none of the selected cases"},
+           {"check --timeout 0", "--timeout 0 is not allowed"},
            {"check --data nowhere", "--data nowhere: it is not a folder"},
            {"check --json nowhere/result.json", "--json nowhere/result.json cannot be written"},
        }) {
@@ -35,6 +37,17 @@ TEST(CommandLine, AMissingGpuIsAnError) {
   const Outcome outcome = Shell("CUDA_VISIBLE_DEVICES= ./lockstep check --device cuda").wait();
   EXPECT_EQ(outcome.status, 2);
   EXPECT_SAYS(outcome.err, "--device cuda: ");
+}
+
+TEST(CommandLine, AModeThatNeedsAGpuSkipsUnlessItIsRequired) {
+  const auto without_gpu = [](const std::string& flags) {
+    return Shell("CUDA_VISIBLE_DEVICES= ./lockstep check " + flags).wait();
+  };
+  EXPECT_EQ(without_gpu("vgg16/cuda-graph").status, 77);
+  EXPECT_EQ(without_gpu("vgg16/ddp --device cuda --if-available").status, 77);
+  EXPECT_EQ(without_gpu("--require '*' vgg16/cuda-graph").status, 2);
+  EXPECT_EQ(without_gpu("ensemble/vmap ensemble/tf32 --require '*/vmap'").status, 0);
+  EXPECT_SAYS(without_gpu("vgg16/tf32 --junit -").out, "<skipped message=\"it needs a GPU");
 }
 
 TEST(CommandLine, APairThatDoesNotFitIsSkippedWithItsReason) {

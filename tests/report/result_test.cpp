@@ -4,6 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "harness/report/json.hpp"
+#include "harness/report/junit.hpp"
+#include "tests/scratch_folder.hpp"
 
 namespace lockstep {
 namespace {
@@ -39,6 +41,16 @@ TEST(Json, SpellsNumbersThatAreNotFinite) {
   const auto json =
       nlohmann::json::parse(as_json(Result{.cases = {{.verdict = Verdict::Diverged, .finding = finding}}}));
   EXPECT_EQ(json["cases"][0]["cause"]["factor"], "-inf");
+}
+
+TEST(Junit, CountsEachVerdictAndKeepsTextAsText) {
+  const std::string xml =
+      as_junit({.cases = {{.name = "a", .verdict = Verdict::Diverged, .finding = Finding{}},
+                          {.name = "b", .verdict = Verdict::Inconclusive},
+                          {.name = "c", .verdict = Verdict::Skipped},
+                          {.name = "<d>&\"\x01\xff", .verdict = Verdict::Equivalent, .resolution = 1}}});
+  EXPECT_SAYS(xml, R"(tests="4" failures="1" errors="1" skipped="1")");
+  EXPECT_SAYS(xml, "name=\"&#60;d&#62;&#38;&#34;?\uFFFD\"");
 }
 
 TEST(Spread, IsTheMedianAndQuartiles) {

@@ -136,6 +136,11 @@ TEST(Check, AnExceptionOnAReplicaIsAnErrorWithItsMessage) {
   EXPECT_EQ(outcome_of(check_changed(small_job(), fail)), "error: no luck");
 }
 
+TEST(Check, RunningOutOfMemorySaysWhatToDo) {
+  const auto hoard = [](Loop& loop) { loop.update = [] { at::empty({std::int64_t{1000000000} * 1000000}); }; };
+  EXPECT_SAYS(outcome_of(check_changed(small_job(), hoard)), "error: out of memory. A check holds");
+}
+
 TEST(Check, LeavesGlobalSettingsAsTheyWere) {
   const at::Tensor generator = at::detail::getDefaultCPUGenerator().get_state();
   check_job(small_job());

@@ -1,37 +1,27 @@
-#include "harness/run/determinism.hpp"
+#include "harness/run/kernel_choice.hpp"
 
 #include <cstdlib>
 
 namespace lockstep {
 
-Determinism::Flags Determinism::Flags::current() {
+KernelChoice::Flags KernelChoice::Flags::current() {
   const at::Context& context = at::globalContext();
   return {.deterministic = context.deterministicAlgorithms(),
           .warn_only = context.deterministicAlgorithmsWarnOnly(),
           .fill_empty = context.deterministicFillUninitializedMemory(),
           .cudnn_deterministic = context.deterministicCuDNN(),
-          .cudnn_benchmark = context.benchmarkCuDNN(),
-          .cudnn_tf32 = context.allowTF32CuDNN(),
-          .cublas_tf32 = context.allowTF32CuBLAS()};
+          .cudnn_benchmark = context.benchmarkCuDNN()};
 }
 
-void Determinism::Flags::apply() const {
+void KernelChoice::Flags::apply() const {
   at::Context& context = at::globalContext();
   context.setDeterministicAlgorithms(deterministic, warn_only);
   context.setDeterministicFillUninitializedMemory(fill_empty);
   context.setDeterministicCuDNN(cudnn_deterministic);
   context.setBenchmarkCuDNN(cudnn_benchmark);
-  context.setAllowTF32CuDNN(cudnn_tf32);
-  context.setAllowTF32CuBLAS(cublas_tf32);
 }
 
-Determinism::Determinism() {
-  // cuBLAS repeats only with a fixed workspace. It reads this once, so it is set for good.
-  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
-  Flags{.deterministic = true, .warn_only = true, .cudnn_deterministic = true}.apply();
-}
-
-Determinism::~Determinism() { before_.apply(); }
+void Determinism::prepare_process() { setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0); }
 
 void Determinism::process(const c10::Warning& warning) {
   const std::scoped_lock lock(mutex_);

@@ -1,0 +1,156 @@
+#include "harness/run/rank_server.hpp"
+
+#include <ATen/Parallel.h>
+#include <fmt/format.h>
+
+#include <cstdlib>
+#include <iostream>
+#include <map>
+
+#include "harness/distributed/channel.hpp"
+#include "harness/distributed/group.hpp"
+#include "harness/gpu/memory_meter.hpp"
+#include "harness/run/check.hpp"
+#include "harness/run/joint_record.hpp"
+#include "harness/run/kernel_choice.hpp"
+
+namespace lockstep {
+namespace {
+
+using Json = nlohmann::json;
+
+Options options_from(const Json& json) {
+  const auto number = [&](const char* name) {
+    return json.contains(name) ? std::optional(json[name].get<std::int64_t>()) : std::nullopt;
+  };
+  return {.seed = json["seed"],
+          .batch = number("batch"),
+          .replicas = number("replicas"),
+          .members = number("members"),
+          .size = json["size"],
+          .device = json["device"],
+          .data = json["data"],
+          .fault = json["fault"]};
+}
+
+class Server {
+ public:
+  Server(const World& world, std::chrono::seconds timeout) : group_(world, timeout) {}
+
+  [[nodiscard]] const Group& group() const { return group_; }
+
+  /// For the log, which gives a rank its last words.
+  [[nodiscard]] std::string describe(const Json& request) const {
+    const auto found = runs_.find(request.value("trainer", -1));
+    if (found == runs_.end()) return "setting up " + request.value("case", "");
+    return fmt::format("{} at step {}: in '{}'", found->second.name, found->second.steps, request.value("do", ""));
+  }
+
+  /// Rank 0's answer is the one that counts.
+  Message answer(const Json& request) {
+    if (at::get_num_threads() != request["threads"]) at::set_num_threads(request["threads"]);
+    const std::string what = request["do"];
+    Run& run = runs_[request["trainer"]];
+    if (what == "make") run.timed = request["timed"];
+    std::optional<Determinism> checking;
+    std::optional<Production> timing;
+    run.timed ? void(timing.emplace()) : void(checking.emplace());
+
+    if (what == "make") return make(run, request);
+    if (what == "train") return train(run, request["steps"]);
+    if (what == "enter") return {.tensors = joint_record(group_, run.trainer->enter())};
+    if (what == "evaluate") return {.tensors = run.trainer->evaluate()};
+    if (what == "step") {
+      Message record{.tensors = joint_record(group_, run.trainer->step())};
+      ++run.steps;
+      return record;
+    }
+    runs_.erase(request["trainer"].get<std::int64_t>());
+    return {};
+  }
+
+ private:
+  struct Run {
+    std::string name;
+    bool timed = false;
+    std::int64_t steps = 0;
+    std::optional<gpu::MemoryMeter> meter;
+    std::unique_ptr<Trainer> trainer;
+  };
+
+  Message make(Run& run, const Json& request) {
+    const Case chosen = Case::make(request["case"], options_from(request["options"]));
+    Job job = chosen.job;
+    job.storage = request["storage"];
+    job.timed = run.timed;
+    job.group = &group_;
+    if (job.device.is_cuda()) job.device = group_.use_gpu();
+    run.name = chosen.name;
+    run.meter.emplace(job.devices());
+    run.trainer = chosen.candidate(job);
+    const bool cuda = job.device.is_cuda();
+    return {.fields = {{"backend", cuda && group_.uses_nccl() ? "NCCL" : "Gloo"},
+                       {"own_devices", cuda ? group_.has_own_gpus() : group_.size() == 1}}};
+  }
+
+  /// The job is as slow, and as large, as its worst rank.
+  Message train(Run& run, std::int64_t steps) {
+    Message own{.fields = {{"seconds", run.trainer->train(steps)}}};
+    if (const auto peak = run.meter->peak_bytes()) own.fields["peak_bytes"] = *peak;
+    for (const Message& other : group_.gather(own)) {
+      for (const auto& field : other.fields.items()) {
+        own.fields[field.key()] = std::max(own.fields[field.key()], field.value());
+      }
+    }
+    return own;
+  }
+
+  Group group_;
+  std::map<std::int64_t, Run> runs_;
+};
+
+void serve(Server& server, bool logged) {
+  std::optional<Channel> leader;
+  if (server.group().rank() == 0) leader.emplace(Descriptor(number_from(kChannelVariable).value_or(-1)));
+  while (true) {
+    const Json request = server.group().broadcast(leader ? leader->receive() : Message()).fields;
+    if (request["do"] == "quit") {
+      // Rank 0 stays until all have heard.
+      (void)server.group().gather({});
+      if (leader) leader->send({});
+      return;
+    }
+    if (logged) std::cerr << server.describe(request) + "\n";
+    const Message answer = server.answer(request);
+    if (leader) leader->send(answer);
+  }
+}
+
+}  // namespace
+
+void to_json(Json& json, const Options& options) {
+  json = {{"seed", options.seed},
+          {"size", options.size},
+          {"device", options.device},
+          {"data", options.data},
+          {"fault", options.fault}};
+  if (options.batch) json["batch"] = *options.batch;
+  if (options.replicas) json["replicas"] = *options.replicas;
+  if (options.members) json["members"] = *options.members;
+}
+
+void serve_as_rank(const World& world, std::chrono::seconds timeout, bool logged) {
+  dup2(STDERR_FILENO, STDOUT_FILENO);  // Gloo and NCCL print there, and it may be kept for JSON
+  std::optional<Server> server;
+  try {
+    if (logged) std::cerr << fmt::format("meeting the other ranks at {}:{}\n", world.address, world.port);
+    server.emplace(world, timeout);
+    serve(*server, logged);
+    std::_Exit(0);
+  } catch (const std::exception& error) {
+    std::cerr << fmt::format("error on rank {}: {}\n", world.rank, message_of(error));
+    std::_Exit(kExitError);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,31 @@
+#pragma once
+
+// The leader's side of a distributed case. rank_server.hpp has the other.
+
+#include <memory>
+
+#include "harness/distributed/crew.hpp"
+#include "harness/run/case.hpp"
+
+namespace lockstep {
+
+/// While it lives, distributed cases have ranks. They are started at first need, and serve case after case.
+class Ranks {
+ public:
+  /// In a given job they meet at once, so that the others learn of the leader's end whatever it goes on to do.
+  explicit Ranks(const Options& options);
+  Ranks(const Ranks&) = delete;
+  Ranks& operator=(const Ranks&) = delete;
+  ~Ranks();
+
+  /// A trainer whose steps the ranks take. Its records hold the whole batch, rank 0's gradients and state, and under
+  /// replica/ keys whatever state another rank has otherwise.
+  static std::unique_ptr<Trainer> trainer(const Case& chosen, const Job& variant);
+
+ private:
+  std::optional<World> given_ = World::from_environment();
+  std::chrono::seconds timeout_;
+  std::shared_ptr<Crew> crew_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+#include "modes/cuda_graph.hpp"
+
+#include "harness/gpu/gpu.hpp"
+#include "harness/train/registry.hpp"
+
+namespace lockstep {
+namespace {
+
+/// The first passes pick kernels and allocate workspaces, which a recording must not do.
+constexpr int kWarmUpPasses = 3;
+
+void record(Loop& loop, CudaGraph::Recording& recording, const Piece& first,
+            const std::function<Pass(const Piece&)>& differentiate) {
+  recording.piece = first;
+  recording.piece.batch = copy_of(first.batch);
+  // The key of the noise changes at every step, so the graph must read it from the device.
+  recording.piece.occasion.stream = first.occasion.stream.to(loop.job.device).clone();
+
+  const auto work = [&loop, &recording, differentiate] {
+    loop.zero_gradients();
+    // Nothing may keep the autograd graph: its nodes would tie the next pass to this stream.
+    const Pass pass = differentiate(recording.piece);
+    recording.pass = {.loss = pass.loss.detach(), .rows = pass.rows};
+    recording.gradients = gradients_of(loop.parameters);
+  };
+  const auto warm_up = [&] {
+    const Tensors buffers = copy_of(loop.model.buffers);
+    for (int pass = 0; pass < kWarmUpPasses; ++pass) work();
+    assign(loop.model.buffers, buffers);
+  };
+  recording.replay = loop.part<CudaGraph>().capture(warm_up, work);
+}
+
+void install(Loop& loop) {
+  CudaGraph& mode = loop.part<CudaGraph>();
+  mode.capture = [&loop](const auto& warm_up, const auto& work) {
+    return gpu::capture(loop.job.device, warm_up, work);
+  };
+  loop.differentiate.wrap([&](const auto& differentiate, const Piece& piece) {
+    CudaGraph::Recording& recording = mode.by_batch_size[rows_of(piece.batch)];
+    if (!recording.replay) record(loop, recording, piece, differentiate);
+    assign(recording.piece.batch, piece.batch);
+    recording.piece.occasion.stream.fill_(piece.occasion.stream.item());
+    recording.replay();
+    for (const auto& [name, gradient] : recording.gradients) loop.parameters[name].mutable_grad() = gradient;
+    return recording.pass;
+  });
+}
+
+Objection needs(const Job& job) {
+  if (job.scenario.has.inner_backward) return "its forward pass calls autograd a varying number of times";
+  return std::nullopt;
+}
+
+const bool kRegistered = register_mode({.name = "cuda-graph", .needs = needs, .needs_gpu = true, .install = install});
+
+}  // namespace
+}  // namespace lockstep

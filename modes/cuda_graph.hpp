@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+
+#include "harness/train/loop.hpp"
+
+namespace lockstep {
+
+/// The `cuda-graph` mode: the forward and backward passes are recorded once for each batch size, and replayed. The
+/// update stays outside the graph, so the rate and the step count are never frozen in it.
+struct CudaGraph {
+  using Work = std::function<void()>;
+
+  /// A graph reads and writes the same memory at every replay.
+  struct Recording {
+    Piece piece;
+    Pass pass;
+    Tensors gradients;
+    Work replay;
+  };
+
+  std::map<std::int64_t, Recording> by_batch_size;
+  /// As gpu::capture.
+  Stage<Work(const Work& warm_up, const Work& work)> capture;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,43 @@
+#include "modes/ddp.hpp"
+
+#include "harness/train/registry.hpp"
+
+namespace lockstep {
+
+at::Tensor shard_of(const at::Tensor& samples, const Group& group) {
+  return samples.tensor_split(group.size())[group.rank()];
+}
+
+void install_ranks(Loop& loop) {
+  const Group& group = *loop.job.group;
+  loop.sample.wrap([&](const auto& sample) { return shard_of(sample(), group); });
+  loop.wrap_model.then([&] { group.broadcast(loop.model.saved().values()); });
+  loop.between_steps.then([&] { group.broadcast(loop.model.buffers.values()); });
+}
+
+void install_ddp(Loop& loop) {
+  install_ranks(loop);
+  const Group& group = *loop.job.group;
+  Ddp& ddp = loop.part<Ddp>();
+  ddp.arm = [&](const at::Tensor& loss) { ddp.reducer->arm(loss); };
+  loop.wrap_model.then(
+      [&] { ddp.reducer = std::make_unique<Group::Reducer>(group, loop.parameters, ddp.bucket_bytes); });
+  loop.forward.wrap([&](const auto& forward, const Piece& piece) {
+    ddp.reducer->before_forward();
+    Pass pass = forward(piece);
+    ddp.arm(pass.loss);
+    return pass;
+  });
+  // Each loss is a share of the whole batch's, which is right for unequal shards too. The Reducer averages, though.
+  loop.backward.wrap([&](const auto& backward, const at::Tensor& loss) { backward(loss * group.size()); });
+}
+
+namespace {
+
+const bool kRegistered = register_mode({.name = "ddp",
+                                        .replicas = Replicas::Processes,
+                                        .declare = declare_batch_norm_per_replica,
+                                        .install = install_ddp});
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,109 @@
+#include "modes/sharded_optimizer.hpp"
+
+#include <algorithm>
+
+#include "harness/trace/key.hpp"
+#include "harness/train/registry.hpp"
+#include "modes/ddp.hpp"
+
+namespace lockstep {
+namespace {
+
+at::Tensor slice_of(const at::Tensor& whole, const Group& group) {
+  const std::int64_t length = whole.numel() / group.size();
+  return whole.narrow(0, group.rank() * length, length);
+}
+
+/// Calls `visit(name, parameter, start)` with each trainable parameter's place in the buffer, and returns their end.
+template <class Visit>
+std::int64_t lay_out(const Model& model, const Visit& visit) {
+  std::int64_t start = 0;
+  for (const auto& [name, parameter] : model.parameters) {
+    if (!parameter.requires_grad()) continue;
+    visit(name, parameter, start);
+    start += parameter.numel();
+  }
+  return start;
+}
+
+/// The part of a rank's `slice` that belongs to the parameter at `start` in the whole.
+at::Tensor piece_of(const at::Tensor& slice, const Group& group, const at::Tensor& parameter, std::int64_t start) {
+  const std::int64_t first = start - (group.rank() * slice.numel());
+  return slice.slice(0, std::max<std::int64_t>(first, 0), std::max<std::int64_t>(first + parameter.numel(), 0));
+}
+
+void flatten(Loop& loop, ShardedOptimizer& mode) {
+  const Group& group = *loop.job.group;
+  const std::int64_t length = (lay_out(loop.model, [](const auto&...) {}) + group.size() - 1) / group.size();
+  mode.weights = at::zeros({length * group.size()}, at::TensorOptions(loop.job.device).dtype(loop.job.dtype()));
+  mode.gradients = mode.weights.new_zeros({length});
+  lay_out(loop.model, [&](const std::string& name, const at::Tensor& parameter, std::int64_t start) {
+    parameter.set_data(mode.weights.narrow(0, start, parameter.numel()).view_as(parameter).copy_(parameter.detach()));
+    loop.parameters.set(name,
+                        piece_of(slice_of(mode.weights, group), group, parameter, start).detach().requires_grad_());
+  });
+}
+
+void scatter_gradients(Loop& loop, const ShardedOptimizer& mode) {
+  const Group& group = *loop.job.group;
+  const at::Tensor whole = at::zeros_like(mode.weights);
+  lay_out(loop.model, [&](const std::string& name, const at::Tensor& parameter, std::int64_t start) {
+    const at::Tensor own = std::exchange(parameter.mutable_grad(), {});
+    if (own.defined()) whole.narrow(0, start, own.numel()).copy_(own.flatten());
+    loop.parameters[name].mutable_grad() = piece_of(mode.gradients, group, parameter, start);
+  });
+  group.reduce_scatter(mode.gradients, whole);
+}
+
+/// Puts the pieces of gradients, slots and averages together again, on every rank. Each rank's weights are its own.
+Tensors unshard(const Tensors& record, const Model& model, const Group& group) {
+  Tensors whole = record;
+  whole.merge(model.parameters, "param/");
+  Message own;
+  for (const auto& [text, tensor] : record) {
+    const Key key = Key::parse(text);
+    const bool sharded = key.kind == Kind::Gradient || key.kind == Kind::Slot || key.kind == Kind::Ema;
+    if (sharded && tensor.dim() > 0 && model.parameters[key.name].requires_grad()) own.tensors.set(text, tensor.cpu());
+  }
+  std::vector<Tensors> pieces;
+  for (const Message& message : group.gather(own)) pieces.push_back(message.tensors);
+  for (const auto& [text, flat] :
+       group.broadcast(Message{.tensors = pieces.empty() ? Tensors() : join(pieces)}).tensors) {
+    const at::Tensor& parameter = model.parameters[Key::parse(text).name];
+    whole.set(text, flat.numel() == parameter.numel() ? flat.view(parameter.sizes()) : flat);
+  }
+  return whole;
+}
+
+void install(Loop& loop) {
+  install_ranks(loop);
+  const Group& group = *loop.job.group;
+  ShardedOptimizer& mode = loop.part<ShardedOptimizer>();
+  mode.global_norm = [&](const at::Tensor& own) {
+    const at::Tensor squares = own.square();
+    group.all_reduce(squares);
+    return squares.sqrt();
+  };
+  mode.update_slice = loop.update;
+
+  loop.wrap_model.then([&] { flatten(loop, mode); });
+  loop.differentiate.wrap([&](const auto& differentiate, const Piece& piece) {
+    Pass pass = differentiate(piece);
+    scatter_gradients(loop, mode);
+    return pass;
+  });
+  loop.gradient_norm = [&] { return mode.global_norm(mode.gradients.norm()); };
+  loop.update = [&] {
+    mode.update_slice();
+    group.all_gather(mode.weights, slice_of(mode.weights, group).clone());
+  };
+  loop.unpack = [&](const Tensors& record) { return unshard(record, loop.model, group); };
+}
+
+const bool kRegistered = register_mode({.name = "sharded-optimizer",
+                                        .replicas = Replicas::Processes,
+                                        .declare = declare_batch_norm_per_replica,
+                                        .install = install});
+
+}  // namespace
+}  // namespace lockstep
