@@ -31,6 +31,8 @@ struct Entrant {
 Entrant warmed_up(const Case& chosen) {
   Job job = chosen.job;
   job.timed = true;
+  // cuDNN's tuning and cuBLAS's workspaces take memory once in a process. A trainer that is thrown away pays for them.
+  if (job.device.is_cuda()) chosen.candidate(job)->train(1);
   const gpu::MemoryMeter meter(job.devices());
   Entrant entrant{.name = chosen.name, .trainer = chosen.candidate(job), .batch = job.batch};
   entrant.trainer->train(Feed::kStepsPerEpoch);

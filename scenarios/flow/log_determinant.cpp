@@ -1,5 +1,7 @@
 #include "scenarios/flow/log_determinant.hpp"
 
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/autograd.h>
 #include <torch/types.h>
 
@@ -47,6 +49,13 @@ class MemorySaving : public torch::autograd::Function<MemorySaving> {
   static variable_list forward(AutogradContext* context, torch::nn::Sequential* branch, const at::Tensor* probe,
                                Series series, at::TensorList inputs) {
     const at::AutoGradMode with_grad(true);
+    // Autograd orders nodes by a counter of the thread that made them. If a GPU's own thread made those of the second
+    // derivative, the order of the sums would depend on all that the process had run before.
+    c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+    const auto restore = c10::make_scope_exit(
+        [&autograd, before = autograd.get_multithreading_enabled()] { autograd.set_multithreading_enabled(before); });
+    autograd.set_multithreading_enabled(false);
+
     variable_list leaves = inputs.vec();
     leaves[0] = inputs[0].detach().requires_grad_();
     const at::Tensor g = (*branch)->forward(leaves[0]);
