@@ -86,6 +86,7 @@ void race(std::vector<Entrant>& entrants, const Progress& progress) {
         }
       }
     };
+    // NOLINTNEXTLINE(readability-redundant-string-cstr): Debian 12's version takes no string
     benchmark::RegisterBenchmark(entrant.name.c_str(), repetition)
         ->Iterations(1)
         ->Repetitions(kRepetitions)

@@ -1,6 +1,7 @@
 #include "modes/cuda_graph.hpp"
 
 #include "harness/gpu/gpu.hpp"
+#include "harness/train/operator_watch.hpp"
 #include "harness/train/registry.hpp"
 
 namespace lockstep {
@@ -28,7 +29,8 @@ void record(Loop& loop, CudaGraph::Recording& recording, const Piece& first,
     for (int pass = 0; pass < kWarmUpPasses; ++pass) work();
     assign(loop.model.buffers, buffers);
   };
-  recording.replay = loop.part<CudaGraph>().capture(warm_up, work);
+  // A watch may read values back, which a recording forbids. It has seen the same kernels in the warm-up.
+  recording.replay = loop.part<CudaGraph>().capture(warm_up, [work] { OperatorWatch::unseen(work); });
 }
 
 void install(Loop& loop) {
@@ -49,10 +51,13 @@ void install(Loop& loop) {
 
 Objection needs(const Job& job) {
   if (job.scenario.has.inner_backward) return "its forward pass calls autograd a varying number of times";
+  if (job.scenario.weight) return "the weight of its loss changes with each batch, and a graph would freeze it";
+  if (job.uses("checkpoint")) return "a recomputation cannot be recorded from inside the backward pass";
   return std::nullopt;
 }
 
-const bool kRegistered = register_mode({.name = "cuda-graph", .needs = needs, .needs_gpu = true, .install = install});
+const bool kRegistered =
+    register_mode({.name = "cuda-graph", .reach = Reach::Step, .needs = needs, .needs_gpu = true, .install = install});
 
 }  // namespace
 }  // namespace lockstep

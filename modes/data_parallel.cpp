@@ -20,7 +20,7 @@ void add_gradients(const Tensors& parameters, const Model& replica) {
 void install(Loop& loop) {
   const Job& job = loop.job;
   DataParallel& mode = loop.part<DataParallel>();
-  mode.replicate = [&job](std::int64_t replica) { return Model::build(job, job.device_of(replica), job.seed); };
+  mode.replicate = [&](std::int64_t replica) { return loop.make_model(job.device_of(replica)); };
   mode.reduce = [&] {
     for (const Model& replica : mode.replicas) add_gradients(loop.parameters, replica);
   };
@@ -53,6 +53,7 @@ void install(Loop& loop) {
 
 const bool kRegistered = register_mode({
     .name = "data-parallel",
+    .reach = Reach::Step,
     .replicas = Replicas::Threads,
     .declare = declare_batch_norm_per_replica,
     .install = install,

@@ -11,6 +11,13 @@ at::Tensor shard_of(const at::Tensor& samples, const Group& group) {
 void install_ranks(Loop& loop) {
   const Group& group = *loop.job.group;
   loop.sample.wrap([&](const auto& sample) { return shard_of(sample(), group); });
+  loop.weigh.wrap([&](const auto& weigh, const Batch& shard) {
+    if (!loop.job.scenario.weight)
+      return static_cast<double>(loop.feed.samples(loop.batches_taken, loop.job.seed).size(0));
+    const at::Tensor weight = at::full({1}, weigh(shard), at::kDouble);
+    group.all_reduce(weight);
+    return weight.item<double>();
+  });
   loop.wrap_model.then([&] { group.broadcast(loop.model.saved().values()); });
   loop.between_steps.then([&] { group.broadcast(loop.model.buffers.values()); });
 }
@@ -23,6 +30,7 @@ void install_ddp(Loop& loop) {
   loop.wrap_model.then(
       [&] { ddp.reducer = std::make_unique<Group::Reducer>(group, loop.parameters, ddp.bucket_bytes); });
   loop.forward.wrap([&](const auto& forward, const Piece& piece) {
+    if (!piece.last) return forward(piece);  // as under no_sync()
     ddp.reducer->before_forward();
     Pass pass = forward(piece);
     ddp.arm(pass.loss);
@@ -35,6 +43,7 @@ void install_ddp(Loop& loop) {
 namespace {
 
 const bool kRegistered = register_mode({.name = "ddp",
+                                        .reach = Reach::Step,
                                         .replicas = Replicas::Processes,
                                         .declare = declare_batch_norm_per_replica,
                                         .install = install_ddp});

@@ -101,6 +101,7 @@ void install(Loop& loop) {
 }
 
 const bool kRegistered = register_mode({.name = "sharded-optimizer",
+                                        .reach = Reach::Step,
                                         .replicas = Replicas::Processes,
                                         .declare = declare_batch_norm_per_replica,
                                         .install = install});

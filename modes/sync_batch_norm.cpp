@@ -116,17 +116,19 @@ void synchronise(const Group& group, const SyncBatchNorm& mode, const c10::Opera
 }
 
 void install(Loop& loop) {
-  loop.forward.wrap([&loop, &mode = loop.part<SyncBatchNorm>()](const auto& forward, const Piece& piece) {
-    const Interceptor convert([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-      synchronise(*loop.job.group, mode, op, stack);
-    });
-    return forward(piece);
-  });
+  loop.compute.wrap(
+      [&loop, &mode = loop.part<SyncBatchNorm>()](const auto& compute, const std::function<void()>& work) {
+        const Interceptor convert([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+          synchronise(*loop.job.group, mode, op, stack);
+        });
+        compute(work);
+      });
   install_ddp(loop);
 }
 
 const bool kRegistered = register_mode({
     .name = "ddp-sync-bn",
+    .reach = Reach::Step,
     .needs = [](const Job& job) { return job.scenario.has.batch_norm ? Objection() : "it has no batch norm"; },
     .replicas = Replicas::Processes,
     .install = install,

@@ -15,6 +15,7 @@ void install(Loop& loop) {
 }
 
 const bool kRegistered = register_mode({.name = "tf32",
+                                        .reach = Reach::Process,
                                         .needs_gpu = true,
                                         .declare = [](Job& job) { job.arithmetic = Precision::Tf32; },
                                         .install = install});

@@ -62,8 +62,9 @@ void install(Loop& loop) {
     Batching batching(loop.job.members);
     for (const auto& [name, tensor] : first->parameters) batching.substitute(tensor, vmap.parameters[name]);
     for (const auto& [name, tensor] : first->buffers) batching.substitute(tensor, vmap.buffers[name]);
-    const Pass pass =
-        forward_member(loop.job, *piece.model->members.front(), piece.batch, {.stream = batching.batched(streams)});
+    const Occasion occasion{.stream = batching.batched(streams), .means = piece.occasion.means};
+    Pass pass;
+    loop.compute([&] { pass = forward_member(loop.job, *piece.model->members.front(), piece.batch, occasion); });
     return Pass{.loss = vmap.combine(batching.stacked(pass.loss)) / piece.weight,
                 .rows = pass.rows.map([&](const at::Tensor& rows) { return batching.stacked(rows).transpose(0, 1); })};
   };
@@ -76,7 +77,7 @@ Objection needs(const Job& job) {
   return std::nullopt;
 }
 
-const bool kRegistered = register_mode({.name = "vmap", .needs = needs, .install = install});
+const bool kRegistered = register_mode({.name = "vmap", .reach = Reach::Step, .needs = needs, .install = install});
 
 }  // namespace
 }  // namespace lockstep

@@ -3,6 +3,8 @@
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/utils.h>
 
+#include "harness/gpu/tf32.hpp"
+#include "harness/train/autocast.hpp"
 #include "harness/train/registry.hpp"
 #include "harness/train/stopwatch.hpp"
 
@@ -15,7 +17,7 @@ class PlainTrainer final : public Follower {
       : job_(std::move(job)),
         feed_(job_),
         model_(Model::build(job_, job_.device, job_.seed)),
-        optimizer_(job_.scenario.recipe, model_.parameters) {
+        optimizer_(plain_optimizer(job_.scenario.recipe, model_.parameters)) {
     if (job_.scenario.initialize) model_.initialize(job_, next_batch());
   }
 
@@ -23,7 +25,7 @@ class PlainTrainer final : public Follower {
     Tensors state;
     state.merge(model_.parameters, "param/");
     state.merge(model_.buffers, "buffer/");
-    state.merge(optimizer_.slots(), "optim/");
+    state.merge(optimizer_->slots(), "optim/");
     state.merge(average_, "ema/");
     return state;
   }
@@ -32,7 +34,9 @@ class PlainTrainer final : public Follower {
 
   Tensors follow(const Tensors& leader) override {
     const Batch batch = next_batch();
+    const gpu::Tf32 tensor_cores(variation_.lowered && job_.arithmetic == Precision::Tf32);
     const Pass pass = differentiate(batch);
+    if (variation_.loss_scale != 1) at::_foreach_div_(gradients_of(model_.parameters).values(), variation_.loss_scale);
     Tensors record;
     record.merge(batch, "input/");
     record.merge(pass.rows);
@@ -46,8 +50,9 @@ class PlainTrainer final : public Follower {
         parameter.mutable_grad() = given->to(parameter.options());
       }
     }
-    update();
-    record.set("lr", optimizer_.rates());
+    const auto overflowed = [](const auto& item) { return !item.second.isfinite().all().template item<bool>(); };
+    update(/*skipped=*/job_.may_skip(index_) && std::ranges::any_of(leader.under("grad/"), overflowed));
+    record.set("lr", optimizer_->rates());
     record.merge(enter());
     return record;
   }
@@ -63,34 +68,38 @@ class PlainTrainer final : public Follower {
       for (std::int64_t step = 0; step < steps; ++step) {
         differentiate(next_batch());
         clip();
-        update();
+        update(/*skipped=*/false);
       }
     });
   }
 
-  void load(const Tensors& state, std::int64_t step, Disturbance disturb) override {
+  void load(const Tensors& state, std::int64_t step, Variation variation) override {
     assign(model_.parameters, state.under("param/"));
     assign(model_.buffers, state.under("buffer/"));
-    optimizer_.load(state.under("optim/"));
+    optimizer_->load(state.under("optim/"));
     average_ = state.under("ema/").map([&](const at::Tensor& value) {
       return value.detach().to(job_.device, job_.dtype(), /*non_blocking=*/false, /*copy=*/true);
     });
     index_ = step;
-    disturb_ = std::move(disturb);
+    variation_ = std::move(variation);
   }
 
  private:
   Batch next_batch() {
     const Batch batch = feed_.batch(index_, feed_.samples(index_, job_.seed));
-    return disturb_ ? batch.map(disturb_) : batch;
+    return variation_.inputs ? batch.map(variation_.inputs) : batch;
   }
 
   Pass differentiate(const Batch& batch) {
     for (const auto& [name, parameter] : model_.parameters) parameter.mutable_grad().reset();
     const Occasion occasion = Occasion::of_step(job_, index_);
+    const double weight = job_.weight_of(batch);
     const auto take = [&](const Batch& samples) {
-      Pass pass = forward(job_, model_, samples, occasion, static_cast<double>(rows_of(batch)));
-      pass.loss.backward();
+      std::optional<Autocast> autocast;
+      if (variation_.lowered) autocast.emplace(job_, /*cached=*/false);
+      Pass pass = forward(job_, model_, samples, occasion, weight);
+      autocast.reset();
+      (variation_.loss_scale == 1 ? pass.loss : pass.loss * variation_.loss_scale).backward();
       return pass;
     };
     if (job_.contract == Contract{}) return take(batch);
@@ -101,7 +110,10 @@ class PlainTrainer final : public Follower {
     std::vector<Pass> passes(shards.size());
     for (std::size_t shard = shards.size(); shard-- > 0;) {
       assign(model_.buffers, buffers);
-      passes[shard] = take(shards[shard]);
+      std::vector<Pass> parts;
+      for (const Batch& part : split(shards[shard], job_.contract.batch_norm_micro_batches))
+        parts.push_back(take(part));
+      passes[shard] = join(parts);
     }
     return join(passes);
   }
@@ -112,11 +124,11 @@ class PlainTrainer final : public Follower {
     return torch::nn::utils::clip_grad_norm_(model_.parameters.values(), *limit);
   }
 
-  void update() {
+  void update(bool skipped) {
     const torch::NoGradGuard no_grad;
     const Recipe& recipe = job_.scenario.recipe;
-    optimizer_.schedule(recipe.schedule(index_++));
-    optimizer_.step();
+    optimizer_->schedule(recipe.schedule(index_++));
+    if (!skipped) optimizer_->step();
     model_.after_update(job_);
     if (!recipe.ema_decay) return;
     for (const auto& [name, parameter] : model_.parameters) {
@@ -131,10 +143,10 @@ class PlainTrainer final : public Follower {
   Job job_;
   Feed feed_;
   Model model_;
-  Optimizer optimizer_;
+  std::unique_ptr<Optimizer> optimizer_;
   Tensors average_;
   std::int64_t index_ = 0;
-  Disturbance disturb_;
+  Variation variation_;
 };
 
 const bool kRegistered = [] {

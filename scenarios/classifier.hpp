@@ -10,6 +10,8 @@ namespace lockstep {
 template <class Model>
 Scenario<Model> classifier(std::function<std::shared_ptr<Model>()> model, Traits has) {
   has.images = true;
+  has.regions = true;
+  has.linear = true;
   return {
       .model = std::move(model),
       .batch =

@@ -73,10 +73,12 @@ ResNet50::ResNet50(std::int64_t width, std::int64_t classes)
   fc_ = register_module("fc", nn::Linear(channels, classes));
 }
 
-at::Tensor ResNet50::forward(const at::Tensor& images, Context& /*context*/) {
+at::Tensor ResNet50::forward(const at::Tensor& images, Context& context) {
   at::Tensor x = at::max_pool2d(bn1_(conv1_(images)).relu_(), 3, 2, 1);
-  for (nn::Sequential& layer : layers_) x = layer->forward(x);
-  return fc_(x.mean({2, 3}));
+  for (nn::Sequential& layer : layers_) {
+    x = context.region(x, [&layer](const at::Tensor& input, Context&) { return layer->forward(input); });
+  }
+  return context.linear(x.mean({2, 3}), fc_->weight, fc_->bias);
 }
 
 }  // namespace lockstep

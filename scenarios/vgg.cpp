@@ -40,10 +40,17 @@ Vgg16::Vgg16(const VggShape& shape, std::int64_t classes, bool batch_norm) : poo
 
 at::Tensor Vgg16::forward(const at::Tensor& images, Context& context) {
   // Adaptive pooling from one pixel repeats it. Written so, it has a deterministic backward pass on CUDA too.
-  at::Tensor x = features_->forward(images).expand({-1, -1, pooled_, pooled_}).flatten(1);
-  x = context.dropout(classifier_[0](x).relu(), 0.5);
-  x = context.dropout(classifier_[1](x).relu(), 0.5);
-  return classifier_[2](x);
+  at::Tensor x =
+      context.region(images, [this](const at::Tensor& input, Context&) { return features_->forward(input); });
+  x = context.region(x.expand({-1, -1, pooled_, pooled_}).flatten(1), [this](const at::Tensor& input, Context& inner) {
+    const at::Tensor hidden = inner.dropout(dense(0, input, inner).relu(), 0.5);
+    return inner.dropout(dense(1, hidden, inner).relu(), 0.5);
+  });
+  return dense(2, x, context);
+}
+
+at::Tensor Vgg16::dense(std::size_t layer, const at::Tensor& x, Context& context) const {
+  return context.linear(x, classifier_[layer]->weight, classifier_[layer]->bias);
 }
 
 namespace {

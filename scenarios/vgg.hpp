@@ -23,6 +23,8 @@ class Vgg16 : public torch::nn::Module {
   at::Tensor forward(const at::Tensor& images, Context& context);
 
  private:
+  at::Tensor dense(std::size_t layer, const at::Tensor& x, Context& context) const;
+
   std::int64_t pooled_;
   torch::nn::Sequential features_;
   std::vector<torch::nn::Linear> classifier_;

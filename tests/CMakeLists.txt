@@ -6,13 +6,13 @@ set(LOCKSTEP_FASHION_MNIST "/usr/share/datasets/fashion-mnist" CACHE PATH "Real 
 # Tests run side by side, so each keeps to one thread.
 function(lockstep_tests name label)
   add_executable(${name})
-  target_link_libraries(${name} PRIVATE ${ARGN} GTest::gtest_main)
+  target_link_libraries(${name} PRIVATE ${ARGN} GTest::gtest_main) # which a main of its own overrides
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 NO_PRETTY_VALUES
                        PROPERTIES LABELS ${label} ENVIRONMENT OMP_NUM_THREADS=1 TIMEOUT 900)
 endfunction()
 
 lockstep_layer(judge_tests "judge;report" OBJECT USES lockstep_report GTest::gtest)
-lockstep_layer(training_tests "data;gpu;run;modes;scenarios" OBJECT TORCH USES lockstep_run GTest::gtest)
+lockstep_layer(training_tests "audit;data;gpu;run;modes;scenarios" OBJECT TORCH USES lockstep_run GTest::gtest)
 lockstep_layer(oracles ../reference/oracles OBJECT TORCH USES lockstep_run GTest::gtest)
 lockstep_layer(command_tests cli OBJECT USES nlohmann_json::nlohmann_json GTest::gtest)
 
@@ -38,6 +38,15 @@ set_tests_properties(Build.NeedsNoSymbolOfGloo PROPERTIES LABELS unit PASS_REGUL
                                                           FAIL_REGULAR_EXPRESSION "_Z[A-Z]*4gloo")
 add_test(NAME Ranks.SpanTwoNetworkNamespaces COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/cli/two_hosts" $<TARGET_FILE:lockstep>)
 set_tests_properties(Ranks.SpanTwoNetworkNamespaces PROPERTIES LABELS command SKIP_RETURN_CODE 77 TIMEOUT 300)
+
+# These run only under `ctest -C Nightly`.
+function(nightly_test name)
+  add_test(NAME Nightly.${name} CONFIGURATIONS Nightly COMMAND ${ARGN})
+  set_tests_properties(Nightly.${name} PROPERTIES LABELS nightly RUN_SERIAL ON TIMEOUT 14400
+                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
+endfunction()
+nightly_test(CorrectCasesPassOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 13 check)
+nightly_test(FaultsAreCaughtOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 5 selftest)
 
 include(../cmake/discover_cases.cmake)
 lockstep_discover_cases(lockstep)

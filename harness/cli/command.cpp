@@ -32,6 +32,38 @@ void add_path(CLI::App& verb, const std::string& flag, std::string& target, cons
   });
 }
 
+void add_waivers(CLI::App& verb, Options& options) {
+  const auto reason = [](const std::string& flag, const std::string& text) {
+    if (text.find_first_not_of(" \t\n") == std::string::npos)
+      throw UsageError(flag + " needs a reason, which the report prints");
+    return text;
+  };
+  verb.add_option_function<std::vector<std::array<std::string, 2>>>(
+          "--known-failure",
+          [&options, reason](const auto& all) {
+            for (const auto& [cases, why] : all)
+              options.known_failures.push_back({cases, reason("--known-failure", why)});
+          },
+          "These cases must diverge, and then do not fail the run; may be repeated")
+      ->type_name("CASE REASON")
+      ->allow_extra_args(false);
+  verb.add_option_function<std::vector<std::array<std::string, 4>>>(
+          "--tolerance",
+          [&options, reason](const auto& all) {
+            for (const auto& [cases, keys, text, why] : all) {
+              double gap = 0;
+              if (!CLI::detail::lexical_cast(text, gap) || !(gap > 0 && gap < 1)) {
+                throw UsageError(
+                    fmt::format("--tolerance {} is not allowed; use a relative gap between 0 and 1", text));
+              }
+              options.tolerances.push_back({cases, keys, gap, reason("--tolerance", why)});
+            }
+          },
+          "Allow this relative gap to the tensors whose keys match; may be repeated")
+      ->type_name("CASE KEY GAP REASON")
+      ->allow_extra_args(false);
+}
+
 void add_run_flags(CLI::App& verb, Options& options) {
   add_number(verb, "--seed", options.seed, 0, std::numeric_limits<std::int64_t>::max(),
              "Seeds weights, data order and noise (0)");
@@ -67,7 +99,19 @@ std::optional<Command> parse_command(int argc, char** argv) {
     verb->add_option("CASE", command.patterns, "scenario/mode, a scenario or a glob (all that fit)");
     add_path(*verb, "--fault", command.options.fault, "NAME", "Plant this fault in the cases that it fits");
     verb->add_flag("--strict", command.options.strict, "Count a mode's declared differences as divergences");
+    add_waivers(*verb, command.options);
   }
+  CLI::Option* learning =
+      check->add_flag("--learning", command.options.learning, "Also let both sides run free on paired seeds");
+  add_number(*check, "--seeds", command.options.seeds, 1, kMostSeeds,
+             fmt::format("Seeds for --learning ({})", kDefaultSeeds));
+  add_number(*check, "--learning-steps", command.options.learning_steps, 1, kMostSteps,
+             fmt::format("Steps of each free run (--steps if given, or else {})", kDefaultLearningSteps));
+  for (const char* flag : {"--seeds", "--learning-steps"}) check->get_option(flag)->needs(learning);
+  app.add_subcommand("replay", "Judge one operator call that the audit saved")
+      ->add_option("FILE", command.patterns)
+      ->required()
+      ->expected(1);
   selftest->add_option("FAULT", command.patterns, "A fault, a harmless change or a glob (all)");
   for (CLI::App* verb : {check, selftest, bench}) {
     add_run_flags(*verb, command.options);
@@ -97,6 +141,8 @@ std::optional<Command> parse_command(int argc, char** argv) {
   }
   if (app.get_subcommands().empty()) throw UsageError("no verb; begin with one of " + verbs());
   command.verb = app.get_subcommands().front()->get_name();
+  if (check->count("--steps") > 0 && check->count("--learning-steps") == 0)
+    command.options.learning_steps = command.options.steps;
   return command;
 }
 

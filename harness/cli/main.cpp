@@ -3,6 +3,7 @@
 #include <lockstep/main.hpp>
 
 #include "bench/throughput.hpp"
+#include "harness/audit/audit.hpp"
 #include "harness/cli/console.hpp"
 #include "harness/cli/ctest_gpus.hpp"
 #include "harness/report/json.hpp"
@@ -54,8 +55,15 @@ Named<std::vector<Case>> by_reference(const std::vector<Case>& cases) {
   return groups;
 }
 
-bool is_required(const std::string& glob, const std::string& name) {
-  return matches(glob, name) || matches(glob + "/*", name);
+CaseResult replay(const std::string& file) {
+  const Determinism determinism;
+  const Judgement check = replay_call(file);
+  return {.name = file,
+          .verdict = check.verdict,
+          .finding = check.finding,
+          .reason = check.reason,
+          .replay = "./lockstep replay " + quoted_for_shell(file),
+          .checks = {check}};
 }
 
 std::vector<Case> select(const Command& command) {
@@ -64,7 +72,7 @@ std::vector<Case> select(const Command& command) {
                                 : select_cases(command.patterns, command.options,
                                                command.verb == "bench" ? References::Allowed : References::Refused);
   for (const std::string& glob : command.required) {
-    if (std::ranges::none_of(cases, [&](const Case& chosen) { return is_required(glob, chosen.name); })) {
+    if (std::ranges::none_of(cases, [&](const Case& chosen) { return selects(glob, chosen.name); })) {
       throw UsageError("--require '" + glob + "' matches none of the selected cases");
     }
   }
@@ -81,24 +89,29 @@ int run(const Command& command) {
     return 0;
   }
 
-  const std::vector<Case> cases = select(command);
+  const std::vector<Case> cases = command.verb == "replay" ? std::vector<Case>() : select(command);
   Result result{.environment = describe_environment()};
   const Progress progress = [&](const std::string& doing) { console.progress(doing); };
   const auto add = [&](CaseResult one) {
     if (one.verdict == Verdict::Skipped &&
-        std::ranges::any_of(command.required, [&](const std::string& glob) { return is_required(glob, one.name); })) {
+        std::ranges::any_of(command.required, [&](const std::string& glob) { return selects(glob, one.name); })) {
       one.verdict = Verdict::Error;
       one.reason = "--require forbids skipping this case, but " + one.reason + ".";
     }
     console.print(as_text(one));
     result.cases.push_back(std::move(one));
   };
-  if (command.verb == "bench") {
+  if (command.verb == "replay") {
+    add(replay(command.patterns.front()));
+  } else if (command.verb == "bench") {
     for (const auto& group : by_reference(cases)) std::ranges::for_each(bench(group.second, progress), add);
   } else {
     for (const Case& chosen : cases) {
       CaseResult one = check_case(chosen, progress);
       if (command.verb == "selftest") one.expectation = expectation_of(*chosen.fault, one);
+      if (command.verb == "selftest" && one.expectation->met && one.finding) {
+        std::remove(std::exchange(one.finding->saved, "").c_str());  // no one will ask for a planted defect's inputs
+      }
       add(std::move(one));
     }
   }

@@ -26,12 +26,17 @@ at::Tensor Noise::bits(at::IntArrayRef shape) {
   return scramble(keys.unsqueeze(1) + at::arange(c10::multiply_integers(shape), samples_.options())).view(whole);
 }
 
-at::Tensor Noise::uniform(at::IntArrayRef shape) { return bits(shape).bitwise_and(kLevels - 1).to(dtype_) / kLevels; }
+at::Tensor Noise::uniform(at::IntArrayRef shape) {
+  // A narrower format gets fewer levels, for the same reason.
+  const std::int64_t step = dtype_ == at::kBFloat16 ? kLevels / 0x100 : 1;
+  return bits(shape).bitwise_and(kLevels - step).to(dtype_) / kLevels;
+}
 
 at::Tensor Noise::normal(at::IntArrayRef shape) {
   // The centres of the levels lie strictly inside (−1, 1).
-  const at::Tensor centred = (bits(shape).bitwise_and(kLevels - 1) * 2 + (1 - kLevels)).to(dtype_) / kLevels;
-  return centred.erfinv() * std::numbers::sqrt2;
+  const at::Tensor centred =
+      (bits(shape).bitwise_and(kLevels - 1) * 2 + (1 - kLevels)).to(at::promote_types(dtype_, at::kFloat)) / kLevels;
+  return (centred.erfinv() * std::numbers::sqrt2).to(dtype_);
 }
 
 at::Tensor Noise::integers(std::int64_t bound, at::IntArrayRef shape) { return bits(shape).remainder(bound); }
@@ -40,11 +45,6 @@ double Noise::shared_uniform() {
   const at::Tensor key = next_key();
   draws_.push_back(at::zeros_like(samples_) + key);
   return key.bitwise_and(kLevels - 1).item<double>() / kLevels;
-}
-
-at::Tensor Context::dropout(const at::Tensor& x, double probability) {
-  if (!training_ || probability == 0) return x;
-  return x * (uniform(x.sizes().slice(1)) >= probability) / (1 - probability);
 }
 
 }  // namespace lockstep

@@ -49,7 +49,8 @@ struct Step {
   const Record& before;
   const Record& reference;
   const Record& candidate;
-  const Record& probe;  ///< the reference again, from jittered parameters and inputs
+  const Record& probe;        ///< the reference again, from jittered parameters and inputs
+  bool may_overflow = false;  ///< gradients that are not finite then mean a skipped step, and are not compared
 };
 
 Comparisons compare_step(const Step& step, Formats formats);

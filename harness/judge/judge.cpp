@@ -1,6 +1,7 @@
 #include "harness/judge/judge.hpp"
 
 #include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <utility>
@@ -27,7 +28,7 @@ bool outputs_identical(const Comparisons& rows) {
 }  // namespace
 
 Judge::Judge(std::string check, Formats formats, Terms terms)
-    : formats_(formats), terms_(terms), tally_{.check = std::move(check)} {}
+    : formats_(formats), terms_(std::move(terms)), tally_{.check = std::move(check)} {}
 
 void Judge::start(const Record& reference, const Record& candidate) {
   const Comparisons rows = compare_states(reference, candidate, tolerance::initial(formats_.storage));
@@ -45,7 +46,18 @@ void Judge::enter(std::int64_t index, const Record& left, const Record& entering
 }
 
 void Judge::step(std::int64_t index, const Step& step) {
-  Comparisons rows = compare_step(step, formats_);
+  Comparisons rows = compare(step);
+  const auto backward = [](const Comparison& row) {
+    return row.kind == Kind::Gradient || row.kind == Kind::GradientNorm;
+  };
+  const auto overflowed = [](const Comparison& row) {
+    return row.kind == Kind::Gradient && row.standing == Standing::NonFinite;
+  };
+  if (step.may_overflow && std::ranges::any_of(rows, overflowed)) {
+    std::erase_if(rows, backward);
+    tally_.skipped_steps.push_back(index);
+    identical_ = false;
+  }
   const Comparisons replicas = compare_replicas(step.candidate, !terms_.statistics_per_replica);
   rows.insert(rows.end(), replicas.begin(), replicas.end());
   count(index, rows);
@@ -68,12 +80,26 @@ void Judge::step(std::int64_t index, const Step& step) {
 }
 
 void Judge::evaluation(std::int64_t index, const Step& step) {
-  const Comparisons rows = compare_step(step, formats_);
+  const Comparisons rows = compare(step);
   count(index, rows);
   find(index, diagnose_step(rows));
 }
 
 void Judge::narrow(Precision precision) { formats_.arithmetic = std::max(formats_.arithmetic, precision); }
+
+Comparisons Judge::compare(const Step& step) const {
+  Comparisons rows = compare_step(step, formats_);
+  for (const Override& given : terms_.overrides) {
+    for (Comparison& row : rows) {
+      const bool measured =
+          row.standing == Standing::Identical || row.standing == Standing::Agrees || row.standing == Standing::Differs;
+      if (!measured || fnmatch(given.keys.c_str(), row.key.c_str(), 0) != 0) continue;
+      row.allowance = std::max(row.allowance, given.gap);
+      if (row.standing == Standing::Differs && row.relative <= given.gap) row.standing = Standing::Agrees;
+    }
+  }
+  return rows;
+}
 
 void Judge::count(std::int64_t index, const Comparisons& rows) {
   for (const Comparison& row : rows) {
@@ -109,6 +135,9 @@ std::string Judge::why_no_pass() const {
   if (!invalid_.empty()) {
     return fmt::format("{} is NaN or out of range on both sides, which proves nothing. Make the reference train first.",
                        invalid_);
+  }
+  if (tally_.steps > 0 && std::ssize(tally_.skipped_steps) == tally_.steps) {
+    return "Every step overflowed and was skipped. Run more --steps, or start from a lower loss scale.";
   }
   if (!reference_learns_ || !reference_moves_) {
     return "The reference never had a gradient or never updated, so there was nothing to compare. Check the loss, the "

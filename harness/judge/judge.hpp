@@ -10,9 +10,16 @@
 
 namespace lockstep {
 
-/// What a mode has declared, as far as the judge must know it.
+/// A user's own allowance for the tensors whose keys match a glob.
+struct Override {
+  std::string keys;
+  double gap;
+};
+
+/// What a mode and its user have declared, as far as the judge must know it.
 struct Terms {
   bool statistics_per_replica = false;  ///< so other replicas' running statistics may differ after a step
+  std::vector<Override> overrides;
 };
 
 /// Follows two runs step by step, and keeps only its tallies. It sees tensors and their keys, and nothing else.
@@ -37,6 +44,7 @@ class Judge {
   [[nodiscard]] Judgement judgement() const;
 
  private:
+  [[nodiscard]] Comparisons compare(const Step& step) const;
   void count(std::int64_t index, const Comparisons& rows);
   void find(std::int64_t index, std::optional<Finding> finding);
   [[nodiscard]] std::string why_no_pass() const;

@@ -44,4 +44,10 @@ double rate(Precision storage);
 /// The relative gap allowed between initial states, of which a part may be computed from the first batch.
 double initial(Precision storage);
 
+/// The audit finds a result's sensitivity from inputs that are moved by up to this share.
+inline constexpr double kKernelJitter = 0x1p-23;
+
+/// The error allowed to a kernel that adds so many terms for each element, in eps of the result's size and sensitivity.
+double kernel(Precision format, double terms);
+
 }  // namespace lockstep::tolerance

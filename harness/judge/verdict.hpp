@@ -30,7 +30,10 @@ struct Finding {
   std::optional<double> factor;       ///< candidate over reference, for a scale cause
   std::vector<std::string> evidence;  ///< sentences
   std::string advice;
+  std::string saved;  ///< the file with the inputs of a failing kernel
 };
+
+inline constexpr const char* kKernelCheck = "kernels";
 
 /// What one check found.
 struct Judgement {
@@ -44,7 +47,8 @@ struct Judgement {
   double allowance_used = 0;         ///< the largest share of its allowance that any tensor took
   std::int64_t steps = 0;
   std::int64_t tensors = 0;           ///< comparisons made
-  std::vector<std::string> unjudged;  ///< keys that were too noisy to judge at some step
+  std::vector<std::string> unjudged;  ///< keys that were too noisy to judge at some step, or operators not audited
+  std::vector<std::int64_t> skipped_steps;  ///< whose gradients overflowed
 };
 
 }  // namespace lockstep

@@ -25,8 +25,12 @@ void add_outcome(Json& json, const Outcome& outcome) {
   if (!outcome.finding) return;
   const Finding& finding = *outcome.finding;
   json["first"] = {{"step", finding.step}, {"tensor", finding.tensor}};
-  json["cause"] = {{"id", id_of(finding.cause)}, {"evidence", finding.evidence}, {"advice", finding.advice}};
+  json["cause"] = {{"id", id_of(finding.cause)},
+                   {"phase", finding.phase},
+                   {"evidence", finding.evidence},
+                   {"advice", finding.advice}};
   if (finding.factor) json["cause"]["factor"] = number(*finding.factor);
+  if (!finding.saved.empty()) json["cause"]["saved_call"] = finding.saved;
 }
 
 Json of_check(const Judgement& check) {
@@ -37,6 +41,7 @@ Json of_check(const Judgement& check) {
   json["worst_gap"] = number(check.worst_gap);
   json["allowance_used"] = number(check.allowance_used);
   json["not_judged"] = check.unjudged;
+  if (!check.skipped_steps.empty()) json["skipped_steps"] = check.skipped_steps;
   return json;
 }
 
@@ -59,6 +64,58 @@ Json of_speed(const Speed& speed) {
   return json;
 }
 
+Json numbers(const std::vector<double>& values) {
+  Json json = Json::array();
+  for (const double value : values) json.push_back(number(value));
+  return json;
+}
+
+Json of_learning(const Learning& learning) {
+  const auto side = [](const Learning::Side& one) {
+    return Json{{"stalls", one.stalls}, {"final_loss", number(one.final_loss)}};
+  };
+  Json json{{"answer", name_of(learning.answer)},    {"explanation", learning.explanation},
+            {"p_value", learning.p_value},           {"candidate", side(learning.candidate)},
+            {"reference", side(learning.reference)}, {"control", side(learning.control)}};
+  for (const Curves& run : learning.runs) {
+    json["curves"].push_back({{"seed", run.seed},
+                              {"candidate", numbers(run.candidate)},
+                              {"reference", numbers(run.reference)},
+                              {"control", numbers(run.control)}});
+  }
+  return json;
+}
+
+double number_in(const nlohmann::json& json) {
+  return json.is_string() ? std::stod(json.get<std::string>()) : json.get<double>();
+}
+
+/// The value of an enumeration, up to `last`, that has this name.
+template <class Enum>
+Enum named(const nlohmann::json& name, Enum last, std::string_view (*spell)(Enum)) {
+  for (int value = 0; value <= static_cast<int>(last); ++value) {
+    if (spell(static_cast<Enum>(value)) == name.get<std::string>()) return static_cast<Enum>(value);
+  }
+  throw std::runtime_error(name.dump() + " is not a known name");
+}
+
+template <class Outcome>
+void read_outcome(const nlohmann::json& json, Outcome& outcome) {
+  outcome.verdict = named(json.at("verdict"), Verdict::Error, name_of);
+  if (json.contains("resolution")) outcome.resolution = number_in(json["resolution"]);
+  outcome.reason = json.value("reason", "");
+  if (!json.contains("first")) return;
+  const nlohmann::json& cause = json.at("cause");
+  outcome.finding = {.step = json["first"].at("step"),
+                     .tensor = json["first"].at("tensor"),
+                     .phase = cause.value("phase", ""),
+                     .cause = named(cause.at("id"), Cause::Unknown, id_of),
+                     .evidence = cause.value("evidence", std::vector<std::string>()),
+                     .advice = cause.value("advice", ""),
+                     .saved = cause.value("saved_call", "")};
+  if (cause.contains("factor")) outcome.finding->factor = number_in(cause["factor"]);
+}
+
 Json of_case(const CaseResult& result) {
   Json json{{"name", result.name}};
   if (!result.fault.empty()) json["fault"] = result.fault;
@@ -73,6 +130,7 @@ Json of_case(const CaseResult& result) {
   json["settings"] = of_settings(result.settings);
   json["checks"] = Json::array();
   for (const Judgement& check : result.checks) json["checks"].push_back(of_check(check));
+  if (result.learning) json["learning"] = of_learning(*result.learning);
   json["notes"] = result.notes;
   json["replay"] = result.replay;
   json["seconds"] = {{"total", result.seconds}, {"copying_and_comparing", result.overhead_seconds}};
@@ -86,6 +144,20 @@ Json of_needs(const Listing::Needs& needs) {
 std::string text_of(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
 
 }  // namespace
+
+void to_json(nlohmann::json& json, const Judgement& check) { json = of_check(check); }
+
+void from_json(const nlohmann::json& json, Judgement& check) {
+  check = {.check = json.at("name"),
+           .precision = named(json.at("precision"), Precision::BFloat16, name_of),
+           .worst_gap = number_in(json.at("worst_gap")),
+           .allowance_used = number_in(json.at("allowance_used")),
+           .steps = json.at("steps"),
+           .tensors = json.at("tensors"),
+           .unjudged = json.at("not_judged"),
+           .skipped_steps = json.value("skipped_steps", std::vector<std::int64_t>())};
+  read_outcome(json, check);
+}
 
 std::string as_json(const Result& result) {
   Json json{{"version", kVersion}, {"environment", Json::object()}, {"cases", Json::array()}};

@@ -43,7 +43,9 @@ std::string as_junit(const Result& result) {
 
   std::map<std::string, int> counts;
   for (const CaseResult& one : result.cases) {
-    const Verdict verdict = counted(one);
+    // A known failure is not shown as a pass.
+    const bool known = one.expectation && one.expectation->known_failure && one.expectation->met;
+    const Verdict verdict = known ? Verdict::Skipped : counted(one);
     const std::string element = element_for(verdict);
     ++counts[element];
     const std::string text = as_text(one);

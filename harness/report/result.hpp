@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/judge/learning.hpp"
 #include "harness/judge/verdict.hpp"
 
 namespace lockstep {
@@ -46,10 +47,11 @@ struct Settings {
   std::string backend;  ///< of a distributed case
 };
 
-/// For `selftest`: what should have happened, and whether it did.
+/// For `selftest` and known failures: what should have happened, and whether it did.
 struct Expectation {
   std::string what;
   bool met = false;
+  bool known_failure = false;
 };
 
 struct CaseResult {
@@ -63,6 +65,7 @@ struct CaseResult {
   Settings settings;
   std::vector<Judgement> checks;
   std::optional<Departure> departure;
+  std::optional<Learning> learning;
   std::vector<std::string> notes;
   double seconds = 0;
   double overhead_seconds = 0;  ///< spent on copying and comparing

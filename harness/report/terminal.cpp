@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <regex>
 #include <sstream>
 
 namespace lockstep {
@@ -35,18 +36,22 @@ std::string headline(const CaseResult& result) {
   if (result.resolution)
     return fmt::format("{}, at a resolution of {:.1e}", name_of(result.verdict), *result.resolution);
   if (result.verdict == Verdict::Skipped) return "skipped: " + result.reason;
+  if (passes(result.verdict)) return std::string(name_of(result.verdict));
   return result.verdict == Verdict::Error ? "ERROR" : "INCONCLUSIVE";
 }
 
 std::string of_check(const Judgement& check) {
   std::string line = fmt::format("  {:<14} {:<9} ", check.check, name_of(check.precision));
   if (!passes(check.verdict)) return line + fmt::format("{}: {}\n", name_of(check.verdict), check.reason);
-  line += fmt::format("{} steps, {} tensors", check.steps, check.tensors);
+  const bool audit = check.check == kKernelCheck;
+  line += fmt::format("{} steps, {} {}", check.steps, check.tensors, audit ? "calls" : "tensors");
+  if (!check.skipped_steps.empty()) line += fmt::format(", {} skipped for overflow", check.skipped_steps.size());
   if (check.resolution) {
     line += fmt::format("; gradients within {:.0e}, resolution {:.1e}", check.worst_gap, *check.resolution);
   }
   line += "\n";
   if (check.unjudged.empty()) return line;
+  if (audit) return line + paragraph(fmt::format("Not audited: {}.", fmt::join(check.unjudged, ", ")));
   const std::size_t shown = std::min<std::size_t>(check.unjudged.size(), 3);
   return line +
          paragraph(fmt::format(
@@ -65,11 +70,24 @@ std::string of_speed(const Speed& speed) {
       rate.median, rate.low, rate.high, speed.speedup.median, speed.speedup.low, speed.speedup.high, speed.repetitions);
 }
 
+std::string of_learning(const Learning& learning) {
+  std::string text = fmt::format("\n  Free runs of {} steps on {} seeds   stalled   median final loss\n",
+                                 learning.runs.front().reference.size(), learning.runs.size());
+  for (const auto& [name, side] : {std::pair{"the mode", learning.candidate},
+                                   {"the reference", learning.reference},
+                                   {"the same, moved by rounding", learning.control}}) {
+    text += fmt::format("    {:<33} {:>7}   {:.4g}\n", name, side.stalls, side.final_loss);
+  }
+  return text;
+}
+
 std::string details(const CaseResult& result) {
   std::string text;
   if (const auto& finding = result.finding) {
     text += "\n" + paragraph(fmt::format("{}\nFirst tensor: {}", fmt::join(finding->evidence, "\n"), finding->tensor));
     text += "\n" + paragraph(finding->advice);
+    if (!finding->saved.empty())
+      text += fmt::format("  Alone: ./lockstep replay {}\n", quoted_for_shell(finding->saved));
   } else if (passes(result.verdict) && result.speed) {
     text += of_speed(*result.speed);
     if (const auto bytes = result.speed->peak_device_bytes)
@@ -78,6 +96,10 @@ std::string details(const CaseResult& result) {
     for (const Judgement& check : result.checks) text += of_check(check);
   } else {
     text += paragraph(result.reason);
+  }
+  if (const auto& learning = result.learning) {
+    text += of_learning(*learning);
+    if (text.find(paragraph(learning->explanation)) == std::string::npos) text += paragraph(learning->explanation);
   }
   if (const auto& departure = result.departure) {
     text += paragraph(fmt::format(
@@ -92,10 +114,15 @@ std::string details(const CaseResult& result) {
 
 }  // namespace
 
+std::string quoted_for_shell(const std::string& word) {
+  if (std::regex_match(word, std::regex(R"([\w./+:=@-]+)"))) return word;
+  return "'" + std::regex_replace(word, std::regex("'"), R"('\'')") + "'";
+}
+
 std::string as_text(const CaseResult& result) {
   const std::string title = result.fault.empty() ? result.name : fmt::format("{} with {}", result.name, result.fault);
   const auto& expectation = result.expectation;
-  if (expectation && expectation->met) {
+  if (expectation && expectation->met && !expectation->known_failure) {
     const std::string what =
         result.finding ? fmt::format("caught at step {}: {}", result.finding->step, id_of(result.finding->cause))
                        : "harmless: " + headline(result);
@@ -103,7 +130,9 @@ std::string as_text(const CaseResult& result) {
   }
   std::string text = fmt::format("{:<26} {}\n", title, headline(result));
   if (result.verdict == Verdict::Skipped) return text;
-  if (expectation) text += fmt::format("  UNEXPECTED: it should have been {}.\n", expectation->what);
+  if (expectation)
+    text += paragraph(
+        fmt::format("{} {}.", expectation->met ? "This is" : "UNEXPECTED: it should have been", expectation->what));
   return text + details(result);
 }
 
@@ -112,7 +141,8 @@ std::string summary_of(const Result& result) {
   for (const CaseResult& one : result.cases) {
     const bool expected = one.expectation && one.verdict != Verdict::Skipped;
     if (expected) {
-      ++counts[one.expectation->met ? "as expected" : "unexpected"];
+      const char* met = one.expectation->known_failure ? "known to fail" : "as expected";
+      ++counts[one.expectation->met ? met : "unexpected"];
     } else {
       ++counts[std::string(name_of(one.verdict))];
     }

@@ -2,14 +2,17 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <map>
-#include <regex>
 #include <set>
+#include <sstream>
 
+#include "harness/audit/audit.hpp"
 #include "harness/data/image_files.hpp"
 #include "harness/gpu/gpu.hpp"
+#include "harness/report/terminal.hpp"
 #include "harness/run/ranks.hpp"
 
 namespace lockstep {
@@ -65,12 +68,31 @@ std::int64_t count_replicas(const Job& job, const Options& options, const Fault&
   return options.replicas.value_or(fault.replicas.value_or(usual));
 }
 
-std::string quoted_for_shell(const std::string& word) {
-  if (std::regex_match(word, std::regex(R"([\w./+:=@-]+)"))) return word;
-  return "'" + std::regex_replace(word, std::regex("'"), R"('\'')") + "'";
+/// In the order in which they are installed. The reference has none.
+std::vector<const Mode*> modes_of(const std::string& name) {
+  const std::string joined = name.substr(name.find('/') + 1);
+  std::vector<const Mode*> modes;
+  if (joined == "reference") return modes;
+  std::istringstream parts(joined + "+");
+  for (std::string part; std::getline(parts, part, '+');) {
+    const Mode* mode =
+        &look_up(registry().modes, part, fmt::format("the case '{}' has no known mode '{}'", name, part));
+    if (std::ranges::count(modes, mode) > 0) throw UsageError(fmt::format("the case '{}' names {} twice", name, part));
+    modes.push_back(mode);
+  }
+  std::ranges::sort(modes, {}, [](const Mode* mode) { return std::tie(mode->reach, mode->name); });
+  return modes;
 }
 
 }  // namespace
+
+bool matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+bool selects(const std::string& pattern, const std::string& name) {
+  return matches(pattern, name) || matches(pattern + "/*", name);
+}
 
 const Fault& fault_named(const std::string& name) {
   return look_up(registry().faults, name, fmt::format("there is no fault '{}' for --fault or selftest", name));
@@ -87,31 +109,36 @@ Case Case::make(const std::string& name, const Options& options) {
   Job& job = made.job;
   job.size = options.size == "full" ? Size::Full : Size::Small;
   job.scenario = describe(job.size);
+  defaults.amend(job.scenario.recipe);
+  job.storage = job.arithmetic = precision_of(job.scenario.defaults.dtype);
   job.seed = options.seed;
   job.batch = options.batch.value_or(defaults.batch.value_or(job.scenario.defaults.batch));
   job.members = options.members.value_or(job.scenario.defaults.members);
   job.ensemble = options.members || job.members > 1;
   job.images = images_in(options.data);
 
-  const std::string mode_name = name.substr(slash + 1);
-  if (mode_name == "reference") {
-    choose_device(made, false);
-    return made;
+  const std::vector<const Mode*> modes = modes_of(name);
+  for (const Mode* mode : modes) job.modes.push_back(mode->name);
+  choose_device(made, std::ranges::any_of(modes, &Mode::needs_gpu));
+  const Mode* whole_step = nullptr;
+  for (const Mode* mode : modes) {
+    job.distributed = job.distributed || mode->replicas == Replicas::Processes;
+    if (mode->replicas != Replicas::None) job.replicas = count_replicas(job, options, defaults);
+    mode->declare(job);
+    if (!made.objection) made.objection = mode->needs(job);
+    if (mode->reach == Reach::Step && whole_step != nullptr) {
+      made.objection = fmt::format("{} and {} each take over the whole step", whole_step->name, mode->name);
+    }
+    if (mode->reach == Reach::Step) whole_step = mode;
   }
-  const Mode& mode = look_up(registry().modes, mode_name, fmt::format("the case '{}' has no known mode", name));
-  job.modes = {mode.name};
-  job.distributed = mode.replicas == Replicas::Processes;
-  choose_device(made, mode.needs_gpu);
-  if (mode.replicas != Replicas::None) job.replicas = count_replicas(job, options, defaults);
-  mode.declare(job);
-  made.objection = mode.needs(job);
   return made;
 }
 
 void Case::validate() const {
   const std::int64_t most = job.batch / job.smallest_shard();
+  const char* demand = job.micro_batches == 1 ? "batch norm" : "micro-batches";
   if (most == 0) {
-    throw UsageError(fmt::format("--batch {} is too small for the batch norm in {}; use {} to {}", job.batch,
+    throw UsageError(fmt::format("--batch {} is too small for the {} in {}; use {} to {}", job.batch, demand,
                                  scenario(), job.smallest_shard(), kLargestBatch));
   }
   if (job.replicas > job.batch) {
@@ -120,9 +147,8 @@ void Case::validate() const {
   }
   if (job.replicas > most) {
     throw UsageError(fmt::format(
-        "--replicas {} leaves a shard of the batch of {} with one sample, too few for the batch norm in {}; "
-        "use 1 to {}",
-        job.replicas, job.batch, scenario(), most));
+        "--replicas {} leaves a shard of the batch of {} with under {} samples, too few for the {} in {}; use 1 to {}",
+        job.replicas, job.batch, job.smallest_shard(), demand, scenario(), most));
   }
 }
 
@@ -141,7 +167,7 @@ std::unique_ptr<Trainer> Case::candidate(const Job& variant) const {
   for (const std::string& mode : variant.modes) registry().modes[mode].install(*loop);
   if (fault != nullptr) fault->inject(*loop);
   loop->start();
-  return loop;
+  return variant.audited ? under_audit(std::move(loop)) : std::move(loop);
 }
 
 Settings Case::settings() const {
@@ -172,6 +198,13 @@ std::string Case::replay(std::int64_t steps) const {
   add("--size", options.size, usual.size);
   add("--device", options.device, usual.device);
   add("--data", options.data, usual.data);
+  for (const Tolerance& given : options.tolerances) {
+    if (!selects(given.cases, name)) continue;
+    command += fmt::format(" --tolerance {} {} {} {}", quoted_for_shell(given.cases), quoted_for_shell(given.keys),
+                           given.gap, quoted_for_shell(given.reason));
+  }
+  if (options.learning)
+    command += fmt::format(" --learning --seeds {} --learning-steps {}", options.seeds, options.learning_steps);
   return options.strict ? command + " --strict" : command;
 }
 

@@ -37,6 +37,11 @@ struct Case {
   [[nodiscard]] std::string replay(std::int64_t steps) const;
 };
 
+/// As a shell matches, except that `*` also matches a slash.
+bool matches(const std::string& pattern, const std::string& name);
+/// Whether the pattern matches the case or its scenario.
+bool selects(const std::string& pattern, const std::string& name);
+
 /// Throws UsageError if there is no such fault or harmless change.
 const Fault& fault_named(const std::string& name);
 

@@ -11,6 +11,8 @@
 #include "harness/judge/tolerance.hpp"
 #include "harness/run/kernel_choice.hpp"
 #include "harness/run/records.hpp"
+#include "harness/trace/key.hpp"
+#include "harness/train/stock_draws.hpp"
 #include "harness/train/thread_count.hpp"
 
 namespace lockstep {
@@ -31,15 +33,19 @@ Departure measure_departure(const Job& job) {
   for (const auto& [name, gradient] : plain_gradients) {
     if (const Array* other = gradients.find(name)) whole += measure(gradient, *other);
   }
-  return {.what = fmt::format("batch norm sees each of {} shards alone", job.contract.batch_norm_shards),
+  return {.what = fmt::format("batch norm sees each of {} parts of the batch alone",
+                              job.contract.batch_norm_shards * job.contract.batch_norm_micro_batches),
           .gradient = whole.relative(),
           .loss = measure(plain_loss["loss"], loss["loss"]).relative()};
 }
 
-/// The earliest finding. Within a step, a run that does not repeat explains all else, and then the sharper check wins.
+/// The earliest finding. Within a step, a run that does not repeat explains all else, then a wrong kernel, then the
+/// earlier phase, and then the sharper check wins.
 const Finding* first_finding(const std::vector<Judgement>& checks) {
   const auto order = [](const Finding& finding) {
-    return std::pair{finding.step, finding.cause != Cause::NotRepeatable};
+    const bool kernel = finding.cause == Cause::KernelError;
+    return std::tuple{finding.step, finding.cause != Cause::NotRepeatable, !kernel,
+                      kernel ? Kind::Input : kind_of(finding.tensor)};
   };
   const Finding* first = nullptr;
   for (const Judgement& check : checks) {
@@ -48,16 +54,27 @@ const Finding* first_finding(const std::vector<Judgement>& checks) {
   return first;
 }
 
-void conclude(const Job& job, CaseResult& result) {
+void conclude(const Trial& trial, CaseResult& result) {
+  const Job& job = trial.job;
   const std::vector<Judgement>& checks = result.checks;
   if (const Finding* finding = first_finding(checks)) {
     result.verdict = Verdict::Diverged;
     result.finding = *finding;
+    // The audit knows operators and no tensors. Another check may have seen where the damage shows.
+    for (const Judgement& check : checks) {
+      const bool same_step = check.finding && check.finding->step == finding->step;
+      if (same_step && result.finding->tensor.starts_with("kernel/")) result.finding->tensor = check.finding->tensor;
+    }
     return;
   }
   result.verdict = Verdict::Inconclusive;
   if (const auto open = std::ranges::find(checks, Verdict::Inconclusive, &Judgement::verdict); open != checks.end()) {
     result.reason = open->reason;
+    return;
+  }
+  if (trial.steps < job.least_steps) {
+    result.reason =
+        fmt::format("These steps stop short of what the mode does. Use --steps {} or more.", job.least_steps);
     return;
   }
   const std::optional<double> resolution = checks.front().resolution;
@@ -68,9 +85,12 @@ void conclude(const Job& job, CaseResult& result) {
     return;
   }
   // Float64 says nothing of a mode that only changes the arithmetic.
-  result.resolution = job.arithmetic > Precision::Float32 ? checks.at(1).resolution : resolution;
+  result.resolution = resolution;
+  if (job.arithmetic > job.storage) {
+    result.resolution = std::min(checks.at(1).resolution.value(), checks.at(2).resolution.value_or(INFINITY));
+  }
   const bool identical = !result.departure && std::ranges::all_of(checks, [](const Judgement& check) {
-    return check.verdict == Verdict::Identical;
+    return check.verdict == Verdict::Identical || check.check == kKernelCheck;
   });
   result.verdict = identical ? Verdict::Identical : Verdict::Equivalent;
 }
@@ -83,11 +103,13 @@ void run_each_check(Trial& trial, CaseResult& result) {
     result.checks.push_back(std::move(check));
   };
   {
-    // A narrow model runs faster on one thread. The other two checks keep the threads that production has.
+    // A narrow model runs faster on one thread. The other checks keep the threads that production has.
     const ThreadCount threads(trial.job.size == Size::Small ? 1 : at::get_num_threads());
-    add(check_in_lockstep(trial, "logic", Precision::Float64));
+    add(check_in_lockstep(trial, Question::Logic));
   }
-  add(check_in_lockstep(trial, "end to end", trial.job.storage));
+  add(check_in_lockstep(trial, Question::EndToEnd));
+  if (trial.job.arithmetic > trial.job.storage) add(check_in_lockstep(trial, Question::Backward));
+  if (!trial.job.modes.empty()) add(check_kernels(trial));
 
   Judgement repeatability = check_repeatability(trial);
   if (!determinism.exceptions().empty()) {
@@ -106,6 +128,61 @@ void run_each_check(Trial& trial, CaseResult& result) {
     result.departure = measure_departure(trial.job);
   }
   for (const std::string& warning : determinism.warnings()) trial.notes.push_back("LibTorch warns: " + warning);
+}
+
+/// False if the model draws in a way that the two sides cannot share.
+bool key_stock_draws(Trial& trial, CaseResult& result) {
+  const StockDraws found = find_stock_draws(trial.job);
+  if (found.unkeyed) {
+    result.verdict = Verdict::Inconclusive;
+    result.reason = fmt::format(
+        "The model draws from LibTorch's global generator through {}, so the two sides cannot get the same noise. Draw "
+        "from the Context, or through dropout, rand or randn.",
+        *found.unkeyed);
+    return false;
+  }
+  trial.job.stock_draws = found.axes;
+  if (!found.axes.empty())
+    trial.notes.emplace_back("LibTorch's own dropout, rand and randn were given keyed noise, on both sides.");
+  return true;
+}
+
+/// Free runs never turn a divergence into anything else.
+void add_learning(const Trial& trial, CaseResult& result) {
+  const Determinism determinism;
+  const Learning& learning = result.learning.emplace(check_learning(trial, *trial.learning));
+  if (result.finding || learning.answer == Learning::Answer::Same) return;
+  result.resolution.reset();
+  if (learning.answer == Learning::Answer::Worse) {
+    result.verdict = Verdict::Diverged;
+    result.finding = {.step = trial.learning->steps - 1,
+                      .tensor = "loss",
+                      .phase = "in free runs",
+                      .evidence = {learning.explanation},
+                      .advice =
+                          "No single step is provably wrong. Look at what the mode declares or rounds: batch norm over "
+                          "fewer samples, skipped steps, a narrower format."};
+  } else if (passes(result.verdict)) {
+    result.verdict = Verdict::Inconclusive;
+    result.reason =
+        "Every step agrees with the reference, but the free runs show neither that the mode learns the same nor that "
+        "it learns worse.";
+  }
+}
+
+Trial trial_of(const Case& chosen, const MakeCandidate& make_candidate, const Progress& progress) {
+  const Options& options = chosen.options;
+  Trial trial{.job = chosen.job,
+              .make_candidate = make_candidate,
+              .steps = options.steps,
+              .progress = [&](const std::string& doing) { progress(chosen.name + ": " + doing); }};
+  if (options.learning) trial.learning = {.seeds = options.seeds, .steps = options.learning_steps};
+  for (const Tolerance& given : options.tolerances) {
+    if (!selects(given.cases, chosen.name)) continue;
+    trial.overrides.push_back({.keys = given.keys, .gap = given.gap});
+    trial.notes.push_back(fmt::format("--tolerance allows {} a gap of {}: {}", given.keys, given.gap, given.reason));
+  }
+  return trial;
 }
 
 std::optional<std::string> describe_placement(const Job& job, const Settings& settings) {
@@ -143,12 +220,15 @@ CaseResult run_checks(Trial trial, bool strict) {
   const Contract declared = trial.job.contract;
   if (strict) trial.job.contract = {};
   try {
-    run_each_check(trial, result);
-    conclude(trial.job, result);
+    if (key_stock_draws(trial, result)) {
+      run_each_check(trial, result);
+      conclude(trial, result);
+      if (trial.learning) add_learning(trial, result);
+    }
   } catch (const std::exception& error) {
     // A divergence that was already proved stands, whatever it broke later.
     if (first_finding(result.checks) != nullptr) {
-      conclude(trial.job, result);
+      conclude(trial, result);
       trial.notes.push_back("A later check failed: " + message_of(error));
     } else {
       result.verdict = Verdict::Error;
@@ -184,11 +264,7 @@ CaseResult check_case(const Case& chosen, const Progress& progress) {
     return candidate;
   };
   if (!excuse) {
-    result = run_checks({.job = chosen.job,
-                         .make_candidate = make_candidate,
-                         .steps = chosen.options.steps,
-                         .progress = [&](const std::string& doing) { progress(chosen.name + ": " + doing); }},
-                        chosen.options.strict);
+    result = run_checks(trial_of(chosen, make_candidate, progress), chosen.options.strict);
   }
   if (const auto placement = describe_placement(chosen.job, settings); placed && placement)
     result.notes.push_back(*placement);
@@ -198,7 +274,12 @@ CaseResult check_case(const Case& chosen, const Progress& progress) {
   result.name = chosen.name;
   result.fault = chosen.options.fault;
   result.settings = settings;
-  result.replay = chosen.replay(result.finding ? result.finding->step + 1 : chosen.options.steps);
+  result.replay = chosen.replay(std::min(result.finding ? result.finding->step + 1 : kMostSteps, chosen.options.steps));
+  for (const KnownFailure& known : chosen.options.known_failures) {
+    if (!selects(known.cases, chosen.name)) continue;
+    result.expectation = {
+        .what = "a known failure: " + known.reason, .met = result.verdict == Verdict::Diverged, .known_failure = true};
+  }
   return result;
 }
 

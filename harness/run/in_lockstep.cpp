@@ -1,4 +1,4 @@
-#include <ATen/CPUGeneratorImpl.h>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -8,6 +8,7 @@
 #include "harness/run/narrowing.hpp"
 #include "harness/run/records.hpp"
 #include "harness/run/trial.hpp"
+#include "harness/train/jitter.hpp"
 #include "harness/train/registry.hpp"
 
 namespace lockstep {
@@ -20,43 +21,35 @@ bool holds_state(const std::string& key) { return is_state(kind_of(key)); }
 
 bool has_measured_noise(const std::string& key) { return tolerance::is_measured(kind_of(key)); }
 
-/// Moves each element by a few eps at random, as rounding might have.
-class Jitter {
- public:
-  Jitter(const Job& job, std::int64_t step, Precision precision)
-      : generator_(at::detail::createCPUGenerator(stream_key(job.seed, Purpose::Jitter, step))),
-        size_(tolerance::jitter(precision)) {
-    factors_ = at::empty({2 * kWindow}, job.dtype()).uniform_(1 - size_, 1 + size_, generator_).to(job.device);
-  }
+/// The same as the modes' first loss scale, which keeps float16's small gradients from vanishing.
+constexpr double kLossScale = 128;
+/// No power of two, so that a loss scaled by it makes the backward pass round another way, and nothing else.
+constexpr double kOddScale = 0.73;
 
-  /// Drawing a number for every weight would cost more than the comparison, so tensors take windows of one draw.
-  void apply(const at::Tensor& tensor) {
-    if (!tensor.is_floating_point()) return;
-    const auto start = static_cast<std::int64_t>(generator_.get<at::CPUGeneratorImpl>()->random() % kWindow);
-    const std::int64_t count = tensor.numel();
-    const at::Tensor window = factors_.narrow(0, start, std::min(count, kWindow));
-    const at::Tensor all = count <= kWindow ? window : window.repeat({(count / kWindow) + 1}).narrow(0, 0, count);
-    tensor.detach().mul_(all.view(tensor.sizes()));
-  }
+const char* name_of(Question question) {
+  return std::array{"logic", "end to end", "backward pass"}.at(static_cast<std::size_t>(question));
+}
 
- private:
-  static constexpr std::int64_t kWindow = 20'011;  // a prime, so that no tensor's rows line up with it
-
-  at::Generator generator_;
-  double size_;
-  at::Tensor factors_;
-};
+/// Whether the forward passes are bit-equal, and the reference's gradients of any use.
+bool backward_is_comparable(const Record& reference, const Record& candidate, const Record& probe) {
+  return std::ranges::all_of(reference, [&](const auto& item) {
+    const auto& [key, array] = item;
+    if (kind_of(key) == Kind::Gradient) return measure(array, probe[key]).elements == array.size();
+    return kind_of(key) != Kind::Output || (candidate.find(key) != nullptr && same_bits(array, candidate[key]));
+  });
+}
 
 class Lockstep {
  public:
-  Lockstep(Trial& trial, const Job& job, const std::string& name)
+  Lockstep(Trial& trial, const Job& job, Question question)
       : trial_(&trial),
+        question_(question),
         job_(job),
         candidate_(trial.make_candidate(job)),
         reference_(registry().reference(job)),
-        judge_(name,
+        judge_(name_of(question),
                {.storage = job.storage, .arithmetic = job.storage == Precision::Float64 ? job.storage : job.arithmetic},
-               {.statistics_per_replica = job.contract.batch_norm_shards > 1}) {}
+               {.statistics_per_replica = job.contract.batch_norm_shards > 1, .overrides = trial.overrides}) {}
 
   void step(std::int64_t index) {
     enter(index);
@@ -64,7 +57,17 @@ class Lockstep {
     const Tensors led = watched([&] { return candidate_->step(); });
     const Tensors followed = follow(index, [&] { return reference_->follow(led); });
     const Trial::Overhead overhead(*trial_);
-    judge_.step(index, {state_.record(), as_record(followed), as_record(led), probe_.record()});
+    const Record reference = as_record(followed);
+    const Record candidate = as_record(led);
+    judge_.step(index, {state_.record(), reference, candidate, probe_.record(), job_.may_skip(index)});
+    if (question_ == Question::Backward) {
+      const std::int64_t rows = followed["input/sample"].size(0);
+      // Sides that were bit-equal on such a batch before take the same kernels, so a large gap now is no rounding.
+      const std::optional<Finding> finding = judge_.judgement().finding;
+      const bool proved = equal_on_.contains(rows) && finding && kind_of(finding->tensor) <= Kind::Output;
+      abstains_ = !proved && !backward_is_comparable(reference, candidate, probe_.record());
+      equal_on_.insert(rows);
+    }
     state_.take(led, holds_state);
   }
 
@@ -75,7 +78,15 @@ class Lockstep {
     judge_.evaluation(index, {{}, as_record(followed), as_record(led), probe_.record()});
   }
 
-  [[nodiscard]] const Judge& judge() const { return judge_; }
+  [[nodiscard]] bool done() const { return abstains_ || judge_.done(); }
+  [[nodiscard]] Judgement judgement() const {
+    Judgement result = judge_.judgement();
+    if (!abstains_) return result;
+    return {.check = result.check,
+            .precision = result.precision,
+            .verdict = Verdict::Skipped,
+            .reason = "the mode's forward pass rounds another way than the reference's does in that format"};
+  }
   [[nodiscard]] const Narrowing& narrowing() const { return narrowing_; }
 
  private:
@@ -109,25 +120,33 @@ class Lockstep {
     } while (probed_in != judge_.precision());
     {
       const Trial::Overhead overhead(*trial_);
-      reference_->load(state_.tensors(), index, nullptr);
+      reference_->load(state_.tensors(), index, question_ == Question::Backward ? lowered(1) : Variation());
     }
     return work();
   }
 
+  static Variation lowered(double factor) { return {.lowered = true, .loss_scale = kLossScale * factor}; }
+
   void load_jittered(std::int64_t index) {
     const Trial::Overhead overhead(*trial_);
-    const auto jitter = std::make_shared<Jitter>(job_, index, judge_.precision());
-    reference_->load(state_.tensors(), index, [jitter](const at::Tensor& input) {
+    if (question_ == Question::Backward) return reference_->load(state_.tensors(), index, lowered(kOddScale));
+    const auto jitter =
+        std::make_shared<Jitter>(stream_key(job_.seed, Purpose::Jitter, index), tolerance::jitter(judge_.precision()));
+    const auto jittered = [jitter](const at::Tensor& input) {
       at::Tensor copy = input.clone();
       jitter->apply(copy);
       return copy;
-    });
+    };
+    reference_->load(state_.tensors(), index, {.inputs = jittered});
     for (const auto& [key, tensor] : reference_->enter()) {
       if (kind_of(key) != Kind::Slot) jitter->apply(tensor);
     }
   }
 
   Trial* trial_;
+  Question question_;
+  bool abstains_ = false;
+  std::set<std::int64_t> equal_on_;  ///< sizes of batch
   Job job_;
   std::unique_ptr<Trainer> candidate_;
   std::unique_ptr<Follower> reference_;
@@ -139,20 +158,21 @@ class Lockstep {
 
 }  // namespace
 
-Judgement check_in_lockstep(Trial& trial, const std::string& name, Precision storage) {
+Judgement check_in_lockstep(Trial& trial, Question question) {
   Job job = trial.job;
-  job.storage = storage;
-  Lockstep both(trial, job, name);
-  for (std::int64_t index = 0; index < trial.steps && !both.judge().done(); ++index) {
-    trial.progress(fmt::format("{}, step {} of {}", name, index + 1, trial.steps));
+  if (question == Question::Logic) job.storage = Precision::Float64;
+  Lockstep both(trial, job, question);
+  for (std::int64_t index = 0; index < trial.steps && !both.done(); ++index) {
+    trial.progress(fmt::format("{}, step {} of {}", name_of(question), index + 1, trial.steps));
     both.step(index);
-    if (!both.judge().done() && (index == kEarlyEvaluation || index + 1 == trial.steps)) both.evaluate(index);
+    const bool due = question != Question::Backward && (index == kEarlyEvaluation || index + 1 == trial.steps);
+    if (due && !both.done()) both.evaluate(index);
   }
   if (const Narrowing& found = both.narrowing(); !found.operators().empty()) {
     trial.notes.push_back(fmt::format("The float64 run is narrowed to {} by {}, which lowers the resolution.",
                                       name_of(found.coarsest()), fmt::join(found.operators(), ", ")));
   }
-  return both.judge().judgement();
+  return both.judgement();
 }
 
 }  // namespace lockstep

@@ -2,18 +2,10 @@
 
 #include <algorithm>
 
-#include "harness/run/operator_watch.hpp"
+#include "harness/train/formats.hpp"
+#include "harness/train/operator_watch.hpp"
 
 namespace lockstep {
-namespace {
-
-Precision precision_of(const at::Tensor& tensor) {
-  if (!tensor.is_floating_point() || tensor.scalar_type() == at::kDouble) return Precision::Float64;
-  if (tensor.scalar_type() == at::kFloat) return Precision::Float32;
-  return tensor.scalar_type() == at::kHalf ? Precision::Float16 : Precision::BFloat16;
-}
-
-}  // namespace
 
 Tensors Narrowing::watch(const std::function<Tensors()>& work) {
   const OperatorWatch watch([this](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
@@ -22,12 +14,14 @@ Tensors Narrowing::watch(const std::function<Tensors()>& work) {
       takes_float64 = takes_float64 || input.scalar_type() == at::kDouble;
     });
     op.callBoxed(stack);
-    if (!takes_float64) return;
+    // A factory takes only the shape or the device of its argument.
+    const std::string& name = op.schema().name();
+    if (!takes_float64 || name.starts_with("aten::new_") || name.ends_with("_like")) return;
     for_each_tensor(torch::jit::last(stack, op.schema().returns().size()), [&](const at::Tensor& output) {
-      if (precision_of(output) == Precision::Float64 || output.numel() == 0) return;
+      if (precision_of(output.scalar_type()) == Precision::Float64 || output.numel() == 0) return;
       const std::scoped_lock lock(mutex_);
-      coarsest_ = std::max(coarsest_, precision_of(output));
-      operators_.insert(op.schema().name());
+      coarsest_ = std::max(coarsest_, precision_of(output.scalar_type()));
+      operators_.insert(name);
     });
   });
   return work();

@@ -4,6 +4,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace lockstep {
 
@@ -23,6 +24,23 @@ inline constexpr std::int64_t kLargestBatch = 4096;
 inline constexpr std::int64_t kMostReplicas = 64;
 inline constexpr std::int64_t kMostMembers = 16'384;
 
+inline constexpr std::int64_t kDefaultSeeds = 10;
+inline constexpr std::int64_t kMostSeeds = 1000;
+inline constexpr std::int64_t kDefaultLearningSteps = 100;
+
+struct KnownFailure {
+  std::string cases;
+  std::string reason;
+};
+
+/// A user's own allowance for some tensors of some cases.
+struct Tolerance {
+  std::string cases;
+  std::string keys;
+  double gap = 0;
+  std::string reason;
+};
+
 /// What the user asked for. What is left open, each case decides.
 struct Options {
   std::int64_t seed = 0;
@@ -35,6 +53,11 @@ struct Options {
   std::string data;
   std::string fault;
   bool strict = false;
+  bool learning = false;
+  std::int64_t seeds = kDefaultSeeds;
+  std::int64_t learning_steps = kDefaultLearningSteps;
+  std::vector<KnownFailure> known_failures;
+  std::vector<Tolerance> tolerances;
   bool if_available = false;               ///< a missing device skips the cases
   std::int64_t timeout = kDefaultTimeout;  ///< seconds for the ranks to answer
 };

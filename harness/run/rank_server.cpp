@@ -10,9 +10,11 @@
 #include "harness/distributed/channel.hpp"
 #include "harness/distributed/group.hpp"
 #include "harness/gpu/memory_meter.hpp"
+#include "harness/report/json.hpp"
 #include "harness/run/check.hpp"
 #include "harness/run/joint_record.hpp"
 #include "harness/run/kernel_choice.hpp"
+#include "harness/train/stock_draws.hpp"
 
 namespace lockstep {
 namespace {
@@ -60,6 +62,7 @@ class Server {
     if (what == "train") return train(run, request["steps"]);
     if (what == "enter") return {.tensors = joint_record(group_, run.trainer->enter())};
     if (what == "evaluate") return {.tensors = run.trainer->evaluate()};
+    if (what == "audited") return audited(run);
     if (what == "step") {
       Message record{.tensors = joint_record(group_, run.trainer->step())};
       ++run.steps;
@@ -83,6 +86,8 @@ class Server {
     Job job = chosen.job;
     job.storage = request["storage"];
     job.timed = run.timed;
+    job.audited = request["audited"];
+    if (request["stock_draws"]) job.stock_draws = find_stock_draws(job).axes;
     job.group = &group_;
     if (job.device.is_cuda()) job.device = group_.use_gpu();
     run.name = chosen.name;
@@ -91,6 +96,24 @@ class Server {
     const bool cuda = job.device.is_cuda();
     return {.fields = {{"backend", cuda && group_.uses_nccl() ? "NCCL" : "Gloo"},
                        {"own_devices", cuda ? group_.has_own_gpus() : group_.size() == 1}}};
+  }
+
+  /// What all the ranks' audits found.
+  Message audited(Run& run) {
+    Judgement joint = run.trainer->audited();
+    std::set<std::string> not_audited;
+    const std::vector<Message> all = group_.gather({.fields = joint});
+    joint.tensors = 0;
+    for (const Message& message : all) {
+      const Judgement own = message.fields;
+      joint.tensors += own.tensors;
+      joint.allowance_used = std::max(joint.allowance_used, own.allowance_used);
+      not_audited.insert(own.unjudged.begin(), own.unjudged.end());
+      if (own.finding && !joint.finding) joint.finding = own.finding;
+    }
+    joint.unjudged.assign(not_audited.begin(), not_audited.end());
+    if (joint.finding) joint.verdict = Verdict::Diverged;
+    return {.fields = joint};
   }
 
   /// The job is as slow, and as large, as its worst rank.

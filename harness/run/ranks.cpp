@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 
+#include "harness/report/json.hpp"
 #include "harness/run/rank_server.hpp"
 
 namespace lockstep {
@@ -13,9 +14,15 @@ class RemoteTrainer final : public Trainer {
  public:
   RemoteTrainer(std::shared_ptr<Crew> crew, const Case& chosen, const Job& variant) : crew_(std::move(crew)) {
     Options options = chosen.options;
+    options.seed = variant.seed;
     options.replicas = variant.replicas;
     options.device = c10::DeviceTypeName(variant.device.type(), /*lower_case=*/true);
-    ask("make", {{"case", chosen.name}, {"options", options}, {"storage", variant.storage}, {"timed", variant.timed}});
+    ask("make", {{"case", chosen.name},
+                 {"options", options},
+                 {"storage", variant.storage},
+                 {"timed", variant.timed},
+                 {"audited", variant.audited},
+                 {"stock_draws", !variant.stock_draws.empty()}});
   }
 
   ~RemoteTrainer() override {
@@ -29,6 +36,7 @@ class RemoteTrainer final : public Trainer {
   Tensors step() override { return ask("step").tensors; }
   Tensors evaluate() override { return ask("evaluate").tensors; }
   double train(std::int64_t steps) override { return ask("train", {{"steps", steps}}).fields["seconds"]; }
+  Judgement audited() override { return ask("audited").fields; }
   [[nodiscard]] std::optional<Placement> placement() const override { return placement_; }
 
  private:

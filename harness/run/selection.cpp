@@ -1,7 +1,6 @@
 #include "harness/run/selection.hpp"
 
 #include <fmt/format.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 
@@ -13,9 +12,13 @@ namespace {
 bool is_glob(const std::string& pattern) { return pattern.find_first_of("*?[") != std::string::npos; }
 
 std::vector<std::string> all_pairs() {
-  std::vector<std::string> names;
+  std::vector<std::string> names = registry().combinations;
   for (const auto& scenario : registry().scenarios) {
-    for (const auto& mode : registry().modes) names.push_back(scenario.first + "/" + mode.first);
+    const std::vector<std::string> usual = scenario.second(Size::Small).defaults.modes;
+    for (const auto& mode : registry().modes) {
+      if (usual.empty() || std::ranges::count(usual, mode.first) > 0)
+        names.push_back(scenario.first + "/" + mode.first);
+    }
   }
   std::ranges::sort(names);
   return names;
@@ -51,7 +54,7 @@ std::vector<Case> expand(const std::string& pattern, const Options& options) {
   }
   std::vector<Case> found;
   for (const std::string& name : names) {
-    if (!matches(pattern, name) && !(bare && matches(pattern + "/*", name))) continue;
+    if (!selects(pattern, name)) continue;
     Case chosen = Case::make(name, options);
     if (!chosen.objection && !fault_objection(chosen)) found.push_back(std::move(chosen));
   }
@@ -63,10 +66,6 @@ std::vector<Case> expand(const std::string& pattern, const Options& options) {
 }
 
 }  // namespace
-
-bool matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-}
 
 std::vector<Case> select_cases(const std::vector<std::string>& patterns, const Options& options,
                                References references) {

@@ -19,7 +19,4 @@ std::vector<Case> select_faults(const std::vector<std::string>& patterns, const 
 
 Listing list_everything(const Options& options);
 
-/// As a shell matches, except that `*` also matches a slash.
-bool matches(const std::string& pattern, const std::string& name);
-
 }  // namespace lockstep

@@ -7,7 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "harness/judge/verdict.hpp"
+#include "harness/judge/judge.hpp"
+#include "harness/judge/learning.hpp"
 #include "harness/train/job.hpp"
 #include "harness/train/trainer.hpp"
 
@@ -16,11 +17,18 @@ namespace lockstep {
 using Progress = std::function<void(const std::string& doing)>;
 using MakeCandidate = std::function<std::unique_ptr<Trainer>(const Job&)>;
 
+struct FreeRuns {
+  std::int64_t seeds;
+  std::int64_t steps;
+};
+
 /// What the checks of one case share. They get a way to make the candidate, and never its name.
 struct Trial {
   Job job;
   MakeCandidate make_candidate;
   std::int64_t steps = 0;
+  std::vector<Override> overrides;
+  std::optional<FreeRuns> learning;
   Progress progress = [](const std::string&) {};
 
   std::vector<std::string> notes;
@@ -45,7 +53,22 @@ struct Trial {
 /// Runs one seed twice in the working precision, and demands the same bits.
 Judgement check_repeatability(Trial& trial);
 
-/// Lets the candidate lead in this precision, while the reference takes each step from the candidate's state.
-Judgement check_in_lockstep(Trial& trial, const std::string& name, Precision storage);
+enum class Question : std::uint8_t {
+  Logic,     ///< both sides in float64
+  EndToEnd,  ///< the candidate as in production, and the reference in the format of the weights
+  /// Both in the candidate's arithmetic. Where the forward passes are bit-equal, only the rounding of the backward pass
+  /// can part the gradients, which is far less. Where they are not, the check is skipped, unless
+  /// they were before and now part by far.
+  Backward,
+};
+
+/// Lets the candidate lead, while the reference takes each step from the candidate's state.
+Judgement check_in_lockstep(Trial& trial, Question question);
+
+/// Holds the candidate's kernels, in the working precision, to float64.
+Judgement check_kernels(Trial& trial);
+
+/// Lets the candidate, the reference and a control run free on paired seeds.
+Learning check_learning(const Trial& trial, const FreeRuns& plan);
 
 }  // namespace lockstep

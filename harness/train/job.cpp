@@ -8,6 +8,10 @@ namespace lockstep {
 
 bool Job::uses(const std::string& mode) const { return std::ranges::find(modes, mode) != modes.end(); }
 
+double Job::weight_of(const Batch& samples) const {
+  return scenario.weight ? scenario.weight(samples) : static_cast<double>(samples["sample"].size(0));
+}
+
 at::Device Job::device_of(std::int64_t replica) const {
   if (device.is_cpu()) return device;
   return {at::kCUDA, static_cast<c10::DeviceIndex>(replica % gpu::count())};

@@ -23,16 +23,18 @@ void move_average(Tensors& average, const Tensors& parameters, double decay) {
 
 Loop::Loop(Job settings) : job(std::move(settings)), feed(job) {
   const Recipe& recipe = job.scenario.recipe;
+  make_model = [this](at::Device device) { return Model::build(job, device, job.seed); };
   build = [this] {
-    model = Model::build(job, job.device, job.seed);
+    model = make_model(job.device);
     parameters = model.parameters;
   };
   initialize = [this](const Batch& first) { model.initialize(job, first); };
   wrap_model = [] {};
-  make_optimizer = [this, &recipe] { optimizer = std::make_unique<Optimizer>(recipe, parameters); };
+  make_optimizer = [this, &recipe] { optimizer = plain_optimizer(recipe, parameters); };
 
   between_steps = [] {};
-  sample = [this] { return feed.samples(index, job.seed); };
+  sample = [this] { return feed.samples(batches_taken, job.seed); };
+  weigh = [this](const Batch& batch) { return job.weight_of(batch); };
   zero_gradients = [this] {
     for (const auto& [name, parameter] : parameters) parameter.mutable_grad().reset();
   };
@@ -42,9 +44,18 @@ Loop::Loop(Job settings) : job(std::move(settings)), feed(job) {
     return pass;
   };
   forward = [this](const Piece& piece) {
-    return lockstep::forward(job, *piece.model, piece.batch, piece.occasion, piece.weight);
+    Pass pass;
+    compute([&] { pass = lockstep::forward(job, *piece.model, piece.batch, piece.occasion, piece.weight); });
+    return pass;
   };
+  compute = [](const std::function<void()>& work) { work(); };
   backward = [](const at::Tensor& loss) { loss.backward(); };
+  clip = [this, &recipe] {
+    if (!recipe.clip_norm) return;
+    norm_ = gradient_norm();
+    const std::vector<at::Tensor> gradients = gradients_of(parameters).values();
+    if (!gradients.empty()) at::_foreach_mul_(gradients, (*recipe.clip_norm / (norm_ + kClipGuard)).clamp_max(1));
+  };
   gradient_norm = [this] {
     const std::vector<at::Tensor> gradients = gradients_of(parameters).values();
     return gradients.empty() ? at::zeros({}, job.dtype()) : at::stack(at::_foreach_norm(gradients)).norm();
@@ -55,6 +66,7 @@ Loop::Loop(Job settings) : job(std::move(settings)), feed(job) {
     if (recipe.ema_decay) move_average(average, parameters, *recipe.ema_decay);
   };
   unpack = [](const Tensors& record) { return record; };
+  exported = [this] { return model; };
 }
 
 void Loop::start() {
@@ -65,24 +77,22 @@ void Loop::start() {
 }
 
 Loop::Taken Loop::take_step() {
-  Taken taken{.batch = feed.batch(index, sample())};
+  Taken taken{.batch = feed.batch(batches_taken, sample())};
+  Occasion occasion = Occasion::of_step(job, noise_drawn);
+  occasion.means = &means;
   zero_gradients();
-  taken.pass = differentiate({.model = &model,
-                              .batch = taken.batch,
-                              .occasion = Occasion::of_step(job, index),
-                              .weight = static_cast<double>(feed.samples(index, job.seed).size(0))});
+  taken.pass =
+      differentiate({.model = &model, .batch = taken.batch, .occasion = occasion, .weight = weigh(taken.batch)});
 
   const torch::NoGradGuard no_grad;
-  if (const auto limit = job.scenario.recipe.clip_norm) {
-    taken.norm = gradient_norm();
-    const std::vector<at::Tensor> gradients = gradients_of(parameters).values();
-    if (!gradients.empty()) at::_foreach_mul_(gradients, (*limit / (taken.norm + kClipGuard)).clamp_max(1));
-  }
+  clip();
   schedule();
   update();
   model.after_update(job);
   update_average();
   ++index;
+  ++batches_taken;
+  ++noise_drawn;
   return taken;
 }
 
@@ -107,7 +117,7 @@ Tensors Loop::step() {
   record.merge(taken.pass.rows);
   record.set("loss", taken.pass.loss);
   record.merge(gradients_of(parameters), "grad/");
-  if (taken.norm.defined()) record.set("grad_norm", taken.norm);
+  if (norm_.defined()) record.set("grad_norm", norm_);
   record.set("lr", optimizer->rates());
   record.merge(state());
   return unpack(record);
@@ -115,8 +125,9 @@ Tensors Loop::step() {
 
 Tensors Loop::evaluate() {
   const Batch batch = feed.batch(index, feed.samples(index, job.seed));
-  Tensors results = evaluate_with(job, model, unpack(state()).under("ema/"), batch, index);
-  results.merge(model.parameters, "export/");
+  const Model modules = exported();
+  Tensors results = evaluate_with(job, modules, unpack(state()).under("ema/"), batch, index);
+  results.merge(modules.parameters, "export/");
   return results;
 }
 

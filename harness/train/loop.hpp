@@ -6,6 +6,7 @@
 #include <memory>
 #include <typeindex>
 
+#include "harness/data/means.hpp"
 #include "harness/train/feed.hpp"
 #include "harness/train/optimizer.hpp"
 #include "harness/train/pass.hpp"
@@ -18,7 +19,8 @@ struct Piece {
   const Model* model;
   Batch batch;
   Occasion occasion;
-  double weight;  ///< what the sum of the losses is divided by: the samples of the whole step
+  double weight;     ///< what the sum of the losses is divided by: the weight of the whole step
+  bool last = true;  ///< no more of the step's samples follow on this replica
 };
 
 /// A replaceable function of the loop.
@@ -75,9 +77,13 @@ class Loop final : public Trainer {
   Tensors parameters;  ///< what the optimizer holds: the model's, unless a mode has put others in their place
   std::unique_ptr<Optimizer> optimizer;
   Tensors average;
-  std::int64_t index = 0;  ///< of the step being taken, or else the next
+  std::int64_t index = 0;          ///< of the step being taken, or else the next
+  std::int64_t batches_taken = 0;  ///< the place in the data
+  std::int64_t noise_drawn = 0;    ///< the place in the noise of the forward pass
+  detail::Means means;
 
   // Set-up, in this order.
+  Stage<Model(at::Device)> make_model;  ///< also for any copies of it
   Stage<void()> build;
   Stage<void(const Batch& first)> initialize;
   Stage<void()> wrap_model;
@@ -85,11 +91,14 @@ class Loop final : public Trainer {
 
   // A step, in this order.
   Stage<void()> between_steps;
-  Stage<at::Tensor()> sample;  ///< the indices of the samples that this process takes
+  Stage<at::Tensor()> sample;         ///< the indices of the samples that this process takes
+  Stage<double(const Batch&)> weigh;  ///< the weight of the whole step, given this process's samples
   Stage<void()> zero_gradients;
   Stage<Pass(const Piece&)> differentiate;  ///< `forward` and `backward`, leaving gradients in `parameters`
   Stage<Pass(const Piece&)> forward;
+  Stage<void(const std::function<void()>&)> compute;  ///< runs the model's code, in `forward` and in any recomputation
   Stage<void(const at::Tensor& loss)> backward;
+  Stage<void()> clip;  ///< calls `gradient_norm`, if the recipe clips
   Stage<at::Tensor()> gradient_norm;
   Stage<void()> schedule;
   Stage<void()> update;
@@ -97,17 +106,19 @@ class Loop final : public Trainer {
 
   /// Turns a record that is named after `parameters` into one that is named after the model.
   Stage<Tensors(const Tensors&)> unpack;
+  /// The modules that a user would evaluate and save.
+  Stage<Model()> exported;
 
  private:
   struct Taken {
     Batch batch;
     Pass pass;
-    at::Tensor norm;
   };
 
   Taken take_step();
   [[nodiscard]] Tensors state() const;
 
+  at::Tensor norm_;
   std::map<std::type_index, std::shared_ptr<void>> parts_;
 };
 

@@ -9,6 +9,7 @@
 
 #include "harness/data/hash.hpp"
 #include "harness/train/feed.hpp"
+#include "harness/train/stock_draws.hpp"
 
 namespace lockstep {
 
@@ -21,8 +22,11 @@ Occasion Occasion::of_evaluation(const Job& job, std::int64_t step) {
 }
 
 Pass forward_member(const Job& job, torch::nn::Module& member, const Batch& batch, const Occasion& occasion) {
-  Context context(Noise(occasion.stream, batch["sample"], job.dtype()), occasion.training);
-  const Loss loss = job.scenario.loss(member, batch, context);
+  Context context(Noise(occasion.stream, batch["sample"], job.dtype()), occasion.training, occasion.means);
+  const Loss loss = [&] {
+    const KeyedDraws keyed(job, context);
+    return job.scenario.loss(member, batch, context);
+  }();
   const std::int64_t rows = rows_of(batch);
   if (loss.per_sample.dim() != 1 || loss.per_sample.size(0) != rows) {
     throw std::runtime_error(fmt::format("the loss has the shape [{}]; it must have one value a sample, [{}]",

@@ -17,6 +17,7 @@ struct Pass {
 struct Occasion {
   at::Tensor stream;  ///< the key of its noise, an int64 scalar
   bool training = true;
+  const detail::Means* means = nullptr;
 
   static Occasion of_step(const Job& job, std::int64_t step);
   static Occasion of_evaluation(const Job& job, std::int64_t step);

@@ -27,6 +27,11 @@ bool register_mode(const Mode& mode) {
   return true;
 }
 
+bool register_combinations(const std::vector<std::string>& cases) {
+  registry().combinations.insert(registry().combinations.end(), cases.begin(), cases.end());
+  return true;
+}
+
 bool register_faults(const std::vector<Fault>& faults) {
   for (const Fault& fault : faults) add(registry().faults, fault.name, fault);
   return true;

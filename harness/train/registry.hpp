@@ -24,9 +24,18 @@ inline void declare_batch_norm_per_replica(Job& job) {
   if (job.scenario.has.batch_norm) job.contract.batch_norm_shards = job.replicas;
 }
 
+/// How much of a step a mode wraps. Combined modes are installed from the inside out, whatever order they are named in.
+enum class Reach : std::uint8_t {
+  Part,     ///< a stage or two
+  Shard,    ///< one replica's passes
+  Step,     ///< the passes of the whole batch; two such modes do not combine
+  Process,  ///< settings that all threads share
+};
+
 /// A way to speed training up.
 struct Mode {
   std::string name;
+  Reach reach = Reach::Part;
   Needs needs = [](const Job&) { return Objection(); };
   Replicas replicas = Replicas::None;
   bool needs_gpu = false;
@@ -47,6 +56,8 @@ struct Fault {
   std::function<void(Loop&)> inject = [](Loop&) {};
   std::optional<std::int64_t> batch;     ///< a default of its own
   std::optional<std::int64_t> replicas;  ///< likewise
+  /// A change to the scenario, for both sides, without which the fault would lie dormant.
+  std::function<void(Recipe&)> amend = [](Recipe&) {};
 
   [[nodiscard]] bool harmless() const { return causes.empty(); }
 };
@@ -55,6 +66,7 @@ struct Fault {
 struct Registry {
   Named<std::function<detail::AnyScenario(Size)>> scenarios;
   Named<Mode> modes;
+  std::vector<std::string> combinations;  ///< cases with several modes that run by default
   Named<Fault> faults;
   std::function<std::unique_ptr<Follower>(const Job&)> reference;
 };
@@ -63,6 +75,7 @@ Registry& registry();
 
 /// Call these from the initialiser of a constant at namespace scope.
 bool register_mode(const Mode& mode);
+bool register_combinations(const std::vector<std::string>& cases);
 bool register_faults(const std::vector<Fault>& faults);
 
 }  // namespace lockstep

@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "harness/judge/verdict.hpp"
+
 namespace lockstep {
 
 /// What only the ranks of a distributed training can know.
@@ -34,17 +36,24 @@ class Trainer {
   virtual double train(std::int64_t steps) = 0;
   /// Nothing, if it trains in this process.
   [[nodiscard]] virtual std::optional<Placement> placement() const { return std::nullopt; }
+  /// What the audit has found so far, if the job has one.
+  [[nodiscard]] virtual Judgement audited() { return {}; }
 };
 
-/// A change to each input that a follower draws.
-using Disturbance = std::function<at::Tensor(const at::Tensor&)>;
+/// How a follower departs from its plain step.
+struct Variation {
+  std::function<at::Tensor(const at::Tensor&)> inputs;  ///< a change to each input that it draws
+  bool lowered = false;                                 ///< its passes are in the job's arithmetic
+  double loss_scale = 1;                                ///< undone before clipping
+};
 
 /// A trainer that can take another's values, though never its settings.
 class Follower : public Trainer {
  public:
-  /// Takes a state as its own before `step`. Until the next load, `disturb` applies to its inputs.
-  virtual void load(const Tensors& state, std::int64_t step, Disturbance disturb) = 0;
-  /// As `step`, with its own gradients in the record. Its optimizer, though, gets those in the leader's record.
+  /// Takes a state as its own before `step`. The variation holds until the next load.
+  virtual void load(const Tensors& state, std::int64_t step, Variation variation) = 0;
+  /// As `step`, with its own gradients in the record. Its optimizer, though, gets those in the leader's record,
+  /// and skips a step that the job allows it to if they are not finite.
   virtual Tensors follow(const Tensors& leader) = 0;
 };
 

@@ -97,9 +97,7 @@ const bool kRegistered = register_faults({
      .summary = "each rank clips by the norm of its own slice (sgl-project/SpecForge#663)",
      .shown_on = "flow/sharded-optimizer",
      .causes = {Cause::GradientDiffers},
-     .needs =
-         needs::both(sharded(), needs::that([](const Job& job) { return job.scenario.recipe.clip_norm.has_value(); },
-                                            "a scenario that clips")),
+     .needs = needs::both(sharded(), needs::clipping()),
      .inject =
          [](Loop& loop) { loop.part<ShardedOptimizer>().global_norm = [](const at::Tensor& own) { return own; }; }},
     {.name = "empty-shard-skips-update",

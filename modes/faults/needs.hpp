@@ -31,7 +31,8 @@ inline Needs any_mode() {
 }
 
 inline Needs replicas() {
-  return that([](const Job& job) { return job.replicas > 1; }, "two or more replicas");
+  return that([](const Job& job) { return job.replicas > 1 && job.splits_batch; },
+              "two or more replicas that split the batch");
 }
 
 inline Needs trait(bool Traits::* trait, const std::string& what) {
@@ -40,6 +41,13 @@ inline Needs trait(bool Traits::* trait, const std::string& what) {
 
 inline Needs noise() { return trait(&Traits::noise, "noise in its forward pass"); }
 
+inline Needs ema() {
+  return that([](const Job& job) { return job.scenario.recipe.ema_decay.has_value(); }, "a scenario with an EMA");
+}
+
+inline Needs clipping() {
+  return that([](const Job& job) { return job.scenario.recipe.clip_norm.has_value(); }, "a scenario that clips");
+}
 inline Needs batch_norm() { return trait(&Traits::batch_norm, "batch norm"); }
 
 }  // namespace lockstep::needs

@@ -3,20 +3,11 @@
 #include <random>
 
 #include "harness/train/thread_count.hpp"
+#include "modes/faults/alter_piece.hpp"
 #include "modes/faults/needs.hpp"
 
 namespace lockstep {
 namespace {
-
-/// Changes each piece on its way into the forward pass.
-std::function<void(Loop&)> alter_piece(std::function<void(const Job&, Piece&)> alter) {
-  return [alter = std::move(alter)](Loop& loop) {
-    loop.forward.wrap([&loop, alter](const auto& forward, Piece piece) {
-      alter(loop.job, piece);
-      return forward(piece);
-    });
-  };
-}
 
 void use_three_threads(Loop& loop) {
   loop.forward.wrap([](const auto& forward, const Piece& piece) {
@@ -31,7 +22,9 @@ const bool kRegistered = register_faults({
      .shown_on = "vgg16/data-parallel",
      .causes = {Cause::GradientScale},
      .needs = needs::replicas(),
-     .inject = alter_piece([](const Job&, Piece& piece) { piece.weight = static_cast<double>(rows_of(piece.batch)); })},
+     .inject = alter_piece([](const Job& job, Piece& piece) {
+       piece.weight = job.weight_of(piece.batch) * static_cast<double>(job.micro_batches);
+     })},
     {.name = "shard-losses-divided-twice",
      .summary = "losses that are divided by the whole batch are averaged again (huggingface/transformers#37474)",
      .shown_on = "vgg16/data-parallel",

@@ -17,7 +17,7 @@ void average_members(Loop& loop) {
 /// Stacked weight matrices keep the values that they were allocated with.
 void skip_initialiser(Loop& loop) {
   loop.part<Vmap>().stack.wrap([](const auto& stack, const std::vector<at::Tensor>& each) {
-    const at::Tensor stacked = stack(each);
+    at::Tensor stacked = stack(each);
     if (stacked.dim() < 3) return stacked;
     const at::Tensor placeholder = at::randn(stacked.sizes(), at::detail::createCPUGenerator(1)) * 0.02;
     return placeholder.to(stacked.options());

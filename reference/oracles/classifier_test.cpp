@@ -41,7 +41,7 @@ TEST_P(Classifier, GradientsMatchFiniteDifferences) {
   const auto loss_at = [&](double distance) {
     Tensors moved = start;
     for (const auto& [name, way] : direction) moved.set("param/" + name, start["param/" + name] + distance * way);
-    trainer->load(moved, 0, nullptr);
+    trainer->load(moved, 0, {});
     return trainer->step()["loss"].item<double>();
   };
 

@@ -157,6 +157,18 @@ TEST_F(Judging, InFloat32AMissingGradientMustLast) {
   EXPECT_EQ(lasting.finding->step, 0);
 }
 
+TEST_F(Judging, AnOverflowSkipsOnlyWhereItMayAndIsNoPassAlone) {
+  const Record overflowed = with(reference, {{"grad/a", {kInfinity, kNan}}, {"grad/b", {7, 7}}});
+  Judge judge("test", {});
+  judge.step(0, {before, reference, overflowed, reference, /*may_overflow=*/true});
+  EXPECT_EQ(judge.judgement().verdict, Verdict::Inconclusive);
+  judge.step(1, {before, reference, reference, reference, /*may_overflow=*/true});
+  EXPECT_EQ(judge.judgement().verdict, Verdict::Equivalent);
+  EXPECT_EQ(judge.judgement().skipped_steps, std::vector<std::int64_t>{0});
+  judge.step(2, {before, reference, overflowed, reference});
+  EXPECT_EQ(outcome_of(judge.judgement()), "non-finite at grad/a");
+}
+
 TEST_F(Judging, NansOnBothSidesAreNoPass) {
   reference = with(reference, {{"loss", {kNan}}});
   EXPECT_EQ(outcome({}), "inconclusive");

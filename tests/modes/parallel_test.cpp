@@ -2,7 +2,7 @@
 
 #include <latch>
 
-#include "harness/run/operator_watch.hpp"
+#include "harness/train/operator_watch.hpp"
 #include "modes/replica_threads.hpp"
 #include "tests/run/trials.hpp"
 

@@ -122,6 +122,31 @@ TEST(Check, NamesAnOperatorWithNoDeterministicKernelAndGoesOn) {
   EXPECT_EQ(result.notes.at(0), "put_ has no deterministic kernel.");
 }
 
+TEST(Check, StockNoiseGetsASharpVerdictWhateverItsLayout) {
+  for (const Middle& middle : std::vector<Middle>{
+           [](const at::Tensor& x) { return at::dropout(x, 0.5, true); },
+           // As long as a shard, and before the samples.
+           [](const at::Tensor& x) { return at::dropout(x.expand({6, -1, -1}), 0.5, true).mean(0); },
+           [](const at::Tensor& x) { return at::feature_dropout(x.view({-1, 2, 2}), 0.5, true).view({-1, 16}); },
+           [](const at::Tensor& x) { return x + at::randn_like(x) * at::rand({16}, x.options()); }}) {
+    const CaseResult result = check_job(small_job(middle));
+    ASSERT_EQ(outcome_of(result), "pass");
+    EXPECT_LT(*result.resolution, 1e-10);
+  }
+}
+
+TEST(Check, StockDropoutThatRepeatsAcrossStepsIsFound) {
+  const Job job = small_job([](const at::Tensor& x) { return at::dropout(x, 0.5, true); });
+  const auto reseed = [](Loop& loop) { loop.between_steps.then([&loop] { loop.noise_drawn = 0; }); };
+  EXPECT_EQ(outcome_of(check_changed(job, reseed)), "random-stream at step 1 in noise/0");
+}
+
+TEST(Check, AnyOtherDrawIsNamedAndNoAlarm) {
+  const Job job = small_job([](const at::Tensor& x) { return x * at::empty_like(x).exponential_(); });
+  EXPECT_SAYS(outcome_of(check_job(job)),
+              "inconclusive: The model draws from LibTorch's global generator through aten::exponential_");
+}
+
 TEST(Check, AModelThatMixesSamplesDivergesUnderReplicas) {
   const Job job = small_job([](const at::Tensor& x) { return x - x.mean(0); });
   EXPECT_EQ(outcome_of(check_job(job)), "forward-differs at step 0 in output/sample_loss");

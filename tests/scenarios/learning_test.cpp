@@ -43,6 +43,13 @@ TEST(Learning, TheFlowsBitsPerDimensionFall) {
   EXPECT_LT(mean_loss(), first - 0.1);
 }
 
+TEST(Learning, TheTransformerLearnsToCount) {
+  const auto trainer = reference_of("transformer");
+  EXPECT_GT(trainer->step()["loss"].item<double>(), 3);
+  trainer->train(200);
+  EXPECT_LT(trainer->step()["loss"].item<double>(), 1);  // guessing among the three strides gives 1.1
+}
+
 TEST(Learning, TheSyntheticImagesCanBeLearned) {
   const auto trainer = reference_of("vgg16-bn");
   trainer->train(100);

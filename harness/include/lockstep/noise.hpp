@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <lockstep/named.hpp>
 #include <vector>
 
@@ -28,6 +29,7 @@ class Noise {
   /// One number in [0, 1) for the whole step, the same on every replica.
   double shared_uniform();
 
+  [[nodiscard]] std::int64_t rows() const { return samples_.size(0); }
   /// The format of the model's weights, which floating-point inputs must have too.
   [[nodiscard]] at::ScalarType dtype() const { return dtype_; }
 
@@ -47,18 +49,36 @@ class Noise {
   std::vector<at::Tensor> draws_;
 };
 
+namespace detail {
+struct Means;
+}
+
 /// What a forward pass may ask of the mode that runs it.
 class Context : public Noise {
  public:
-  Context(Noise noise, bool training) : Noise(std::move(noise)), training_(training) {}
+  using Region = std::function<at::Tensor(const at::Tensor& x, Context& context)>;
+
+  Context(Noise noise, bool training, const detail::Means* means = nullptr)
+      : Noise(std::move(noise)), training_(training), means_(means) {}
 
   [[nodiscard]] bool training() const { return training_; }
 
   /// Dropout with keyed noise. It does nothing in an evaluation.
   at::Tensor dropout(const at::Tensor& x, double probability);
 
+  /// `work(x, context)`, which a mode may checkpoint. It may then run again after the forward pass has returned, so it
+  /// must capture by value. Gradients flow to `x` and to parameters, and to nothing else that it captures.
+  at::Tensor region(const at::Tensor& x, const Region& work);
+
+  /// Each position attends to itself and those before it. All are samples × heads × length × features.
+  at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value);
+  /// A dense layer that a mode may split over its replicas. Nothing else may use these two parameters. `bias` may be
+  /// undefined.
+  at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
+
  private:
   bool training_;
+  const detail::Means* means_;
 };
 
 /// Labelled 3×32×32 images of 10 classes.

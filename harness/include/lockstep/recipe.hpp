@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 #include <variant>
 
 namespace lockstep {
@@ -18,12 +19,15 @@ struct Adam {
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
-  double weight_decay = 0;  ///< added to the gradient
+  double weight_decay = 0;
+  bool decoupled = false;  ///< AdamW: the decay shrinks the weights, instead of being added to the gradient
 };
 
 /// What happens between a gradient and the next step. An ensemble counts as one model.
 struct Recipe {
   std::variant<Sgd, Adam> optimizer;
+  /// Optional: the parameters, by name, that form a second group with no weight decay.
+  std::function<bool(const std::string& name)> exempt_from_decay;
   /// The factor on the rate at each step, from step 0.
   std::function<double(std::int64_t step)> schedule = [](std::int64_t) { return 1.0; };
   /// The largest length of the whole gradient.

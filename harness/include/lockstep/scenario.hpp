@@ -13,7 +13,7 @@ namespace lockstep {
 
 enum class Size : std::uint8_t { Small, Full };
 
-/// The result of a forward pass. The step's loss is the sum over the samples, divided by their number.
+/// The result of a forward pass. The step's loss is the sum over the samples, divided by the batch's weight.
 struct Loss {
   at::Tensor per_sample;  ///< one value a sample
   Tensors outputs;        ///< further results to compare; the first dimension runs over the samples
@@ -24,12 +24,17 @@ struct Traits {
   bool images = false;          ///< its batches come from Draw::images, so --data applies
   bool noise = false;           ///< its forward pass draws from the Context
   bool batch_norm = false;      ///< so a sample's output depends on the shard that it is in
+  bool regions = false;         ///< it calls Context::region
+  bool attention = false;       ///< it calls Context::causal_attention
+  bool linear = false;          ///< it calls Context::linear
   bool inner_backward = false;  ///< its forward pass calls autograd, on weights that it finds through parameters()
 };
 
 struct Defaults {
   std::int64_t batch = 24;
-  std::int64_t members = 1;  ///< more than one makes an ensemble: independent models that see the same batches
+  std::int64_t members = 1;           ///< more than one makes an ensemble: independent models that see the same batches
+  at::ScalarType dtype = at::kFloat;  ///< of the weights in production: float32 or bfloat16
+  std::vector<std::string> modes;     ///< those that run unless others are named; if empty, all that fit
 };
 
 /// A training, described. `Model` is a torch::nn::Module.
@@ -39,6 +44,9 @@ struct Scenario {
   std::function<std::shared_ptr<Model>()> model;
   std::function<Batch(Draw&)> batch;
   std::function<Loss(Model&, const Batch&, Context&)> loss;
+  /// Optional: what a batch counts for, such as its tokens; by default its samples. It must add up over a batch's
+  /// parts.
+  std::function<double(const Batch&)> weight;
   Recipe recipe;
   /// Optional: an initialisation from the whole first batch.
   std::function<void(Model&, const Batch&)> initialize;
@@ -53,7 +61,8 @@ namespace detail {
 using AnyScenario = Scenario<torch::nn::Module>;
 
 template <class Model, class Result, class... Arguments>
-std::function<Result(torch::nn::Module&, Arguments...)> erase(std::function<Result(Model&, Arguments...)> typed) {
+std::function<Result(torch::nn::Module&, Arguments...)> erase(
+    const std::function<Result(Model&, Arguments...)>& typed) {
   if (!typed) return nullptr;
   return [typed](torch::nn::Module& model, Arguments... arguments) {
     return typed(dynamic_cast<Model&>(model), arguments...);
@@ -65,6 +74,7 @@ AnyScenario erase(const Scenario<Model>& typed) {
   return {.model = typed.model,
           .batch = typed.batch,
           .loss = erase(typed.loss),
+          .weight = typed.weight,
           .recipe = typed.recipe,
           .initialize = erase(typed.initialize),
           .after_update = erase(typed.after_update),

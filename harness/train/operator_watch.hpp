@@ -13,14 +13,24 @@ namespace lockstep {
 class OperatorWatch {
  public:
   using Handler = std::function<void(const c10::OperatorHandle&, torch::jit::Stack&)>;
+  enum class Depth : std::uint8_t {
+    Calls,    ///< operators as the model calls them
+    Kernels,  ///< what is left of them after autocast, vmap, interceptors and decomposition
+  };
 
-  explicit OperatorWatch(Handler handler);
+  explicit OperatorWatch(Handler handler, Depth depth = Depth::Calls);
   OperatorWatch(const OperatorWatch&) = delete;
   OperatorWatch& operator=(const OperatorWatch&) = delete;
   ~OperatorWatch();
 
+  /// Runs `work` out of sight of any watch.
+  static void unseen(const std::function<void()>& work);
+  /// The dispatcher's way in.
+  static void dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+
  private:
   Handler handler_;
+  Depth depth_;
   c10::impl::IncludeDispatchKeyGuard watching_;
 };
 

@@ -1,0 +1,84 @@
+#include "modes/amp.hpp"
+
+#include <c10/util/ScopeExit.h>
+
+#include "harness/distributed/group.hpp"
+#include "harness/train/autocast.hpp"
+#include "harness/train/registry.hpp"
+
+namespace lockstep {
+namespace {
+
+/// GradScaler starts at 65,536, and would spend all the steps of a short check on coming down from there.
+constexpr double kFirstScale = 128;
+constexpr std::int64_t kGrowthInterval = 2000;
+
+void install_autocast(Loop& loop) {
+  Amp& amp = loop.part<Amp>();
+  amp.leave = at::autocast::clear_cache;
+  // A graph would keep the casts that it recorded, and threads would clear each other's.
+  const bool cached = !loop.job.uses("cuda-graph") && !loop.job.uses("data-parallel");
+  loop.compute.wrap([&loop, &amp, cached](const auto& compute, const std::function<void()>& work) {
+    const Autocast region(loop.job, cached);
+    const auto leave = c10::make_scope_exit([&] { amp.leave(); });
+    compute(work);
+  });
+}
+
+void install_scaler(Loop& loop) {
+  const Job& job = loop.job;
+  LossScaler& scaler = loop.part<LossScaler>();
+  scaler.scale = at::full({1}, kFirstScale, at::TensorOptions(job.device).dtype(at::kFloat));
+  scaler.overflowed = at::zeros_like(scaler.scale);
+  scaler.unscale = [&] {
+    scaler.overflowed.zero_();
+    at::_amp_foreach_non_finite_check_and_unscale_(gradients_of(loop.parameters).values(), scaler.overflowed,
+                                                   scaler.scale.reciprocal());
+    if (job.group != nullptr) job.group->all_reduce(scaler.overflowed);  // a rank may hold only a slice
+  };
+  scaler.unscale_and_clip = [&](const std::function<void()>& clip) {
+    scaler.unscale();
+    clip();
+  };
+
+  // On the device, so that a recorded graph sees it change.
+  const at::Tensor factor = at::ones({}, scaler.scale.options());
+  loop.between_steps.then([&, factor] {
+    factor.copy_(scaler.scale[0]);
+    if (!job.timed && loop.index == job.planted_overflow) factor.fill_(std::numeric_limits<double>::infinity());
+  });
+  loop.backward.wrap(
+      [factor](const auto& backward, const at::Tensor& loss) { backward(loss * factor.to(loss.device())); });
+  loop.clip.wrap([&](const auto& clip) { scaler.unscale_and_clip(clip); });
+  loop.update.wrap([&, since_overflow = scaler.scale.new_zeros({1}, at::kInt)](const auto& update) mutable {
+    scaler.overflowed.item<bool>() ? scaler.skip() : update();
+    at::_amp_update_scale_(scaler.scale, since_overflow, scaler.overflowed, /*scale_growth_factor=*/2,
+                           /*scale_backoff_factor=*/0.5, kGrowthInterval);
+  });
+}
+
+Objection needs(const Job& job) {
+  if (job.uses("tf32") || (job.uses("amp-bf16") && job.uses("amp-fp16"))) return "each sets the format of the passes";
+  if (job.storage != Precision::Float32) return "its weights are not in float32";
+  return std::nullopt;
+}
+
+const bool kRegistered = register_mode({.name = "amp-bf16",
+                                        .needs = needs,
+                                        .declare = [](Job& job) { job.arithmetic = Precision::BFloat16; },
+                                        .install = install_autocast}) &&
+                         register_mode({.name = "amp-fp16",
+                                        .needs = needs,
+                                        .declare =
+                                            [](Job& job) {
+                                              job.arithmetic = Precision::Float16;
+                                              job.planted_overflow = LossScaler::kPlantedOverflow;
+                                            },
+                                        .install =
+                                            [](Loop& loop) {
+                                              install_autocast(loop);
+                                              install_scaler(loop);
+                                            }});
+
+}  // namespace
+}  // namespace lockstep

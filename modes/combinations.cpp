@@ -1,0 +1,19 @@
+// Any modes that fit each other can be combined by name. These are the combinations that run by default.
+
+#include "harness/train/registry.hpp"
+
+namespace lockstep {
+namespace {
+
+const bool kRegistered = register_combinations({
+    "resnet50/ddp+amp-bf16+accumulate",
+    "transformer/sharded-optimizer+amp-fp16+fused-optimizer",
+    "transformer/tensor-parallel+amp-bf16+checkpoint",
+    "transformer/ddp+fused-optimizer+resume",
+    "transformer/sharded-optimizer+accumulate+checkpoint+fused-attention",
+    "vgg16-bn/ddp-sync-bn+checkpoint",
+    "vgg16/data-parallel+channels-last+fused-optimizer",
+});
+
+}  // namespace
+}  // namespace lockstep

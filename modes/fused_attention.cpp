@@ -1,0 +1,23 @@
+// The `fused-attention` mode: one kernel for the whole of attention, which never stores the scores.
+
+#include <ATen/ATen.h>
+
+#include "harness/train/registry.hpp"
+
+namespace lockstep {
+namespace {
+
+void install(Loop& loop) {
+  loop.means.causal_attention = [](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+    return at::scaled_dot_product_attention(query, key, value, {}, /*dropout_p=*/0, /*is_causal=*/true);
+  };
+}
+
+const bool kRegistered = register_mode({
+    .name = "fused-attention",
+    .needs = [](const Job& job) { return job.scenario.has.attention ? Objection() : "it has no attention"; },
+    .install = install,
+});
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,100 @@
+// A stated resolution is a promise: in every mode, a gradient error of twice its size is caught wherever it is.
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <regex>
+
+#include "harness/run/ranks.hpp"
+#include "tests/run/trials.hpp"
+
+namespace lockstep {
+namespace {
+
+struct Plant {
+  std::int64_t step;
+  std::uint64_t pick;
+  double size;
+  std::string* key;
+};
+
+/// A trainer with one wrong gradient.
+class Planted final : public Trainer {
+ public:
+  Planted(std::unique_ptr<Trainer> right, Plant plant) : right_(std::move(right)), plant_(plant) {}
+
+  Tensors enter() override { return right_->enter(); }
+  Tensors evaluate() override { return right_->evaluate(); }
+  double train(std::int64_t steps) override { return right_->train(steps); }
+  Judgement audited() override { return right_->audited(); }
+
+  Tensors step() override {
+    Tensors record = right_->step();
+    if (taken_++ != plant_.step) return record;
+    const Tensors gradients = record.under("grad/");
+    const auto& [name, gradient] =
+        *std::next(gradients.begin(), static_cast<std::ptrdiff_t>(plant_.pick % gradients.size()));
+    const at::Tensor all = at::cat(gradients.map([](const at::Tensor& each) { return each.flatten(); }).values());
+    const at::Tensor scale = at::max(gradient.norm(), (all.square().mean() * gradient.numel()).sqrt());
+    const at::Tensor direction =
+        at::randn(gradient.sizes(), at::detail::createCPUGenerator(plant_.pick)).to(gradient.options());
+    *plant_.key = "grad/" + name;
+    record.set(*plant_.key, gradient + direction * (plant_.size * scale / direction.norm()));
+    return record;
+  }
+
+ private:
+  std::unique_ptr<Trainer> right_;
+  Plant plant_;
+  std::int64_t taken_ = 0;
+};
+
+std::vector<std::string> modes() {
+  std::vector<std::string> names;
+  for (const auto& mode : registry().modes) names.push_back(mode.first);
+  return names;
+}
+
+/// The cheapest scenario with many tensors that the mode fits.
+Case case_for(const std::string& mode) {
+  for (const char* scenario : {"transformer/", "vgg16/", "vgg16-bn/"}) {
+    Case chosen = Case::make(scenario + mode,
+                             {.seed = 11, .batch = 8, .members = mode == "vmap" ? std::optional(2) : std::nullopt});
+    if (!chosen.objection) return chosen;
+  }
+  throw std::logic_error("no scenario fits " + mode);
+}
+
+class Resolution : public testing::TestWithParam<std::string> {};
+
+TEST_P(Resolution, TwiceThatErrorIsCaughtInAnyTensorAndStep) {
+  const Ranks ranks({});
+  const Case chosen = case_for(GetParam());
+  if (chosen.lack) GTEST_SKIP() << *chosen.lack;
+  const CaseResult correct = check_case(chosen, [](const std::string&) {});
+  ASSERT_EQ(outcome_of(correct), "pass");
+
+  std::mt19937_64 random(std::hash<std::string>()(GetParam()));
+  for (int planted = 0; planted < 3;) {
+    std::string key;
+    const Plant plant{.step = static_cast<std::int64_t>(random() % kDefaultSteps),
+                      .pick = random(),
+                      .size = 2 * correct.resolution.value(),
+                      .key = &key};
+    if (std::ranges::count(correct.checks.at(1).skipped_steps, plant.step) > 0) continue;
+    ++planted;
+    const auto make = [&](const Job& job) -> std::unique_ptr<Trainer> {
+      // The resolution of a mode that lowers the precision is about errors that float64 does not show.
+      if (job.storage == Precision::Float64 && chosen.job.arithmetic > chosen.job.storage) return chosen.candidate(job);
+      return std::make_unique<Planted>(chosen.candidate(job), plant);
+    };
+    const CaseResult result = run_checks({.job = chosen.job, .make_candidate = make, .steps = plant.step + 1}, false);
+    EXPECT_EQ(outcome_of(result), fmt::format("gradient-differs at step {} in {}", plant.step, key));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(EveryMode, Resolution, testing::ValuesIn(modes()),
+                         [](const auto& mode) { return std::regex_replace(mode.param, std::regex("-"), "_"); });
+
+}  // namespace
+}  // namespace lockstep
