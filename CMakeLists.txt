@@ -19,8 +19,9 @@ include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
 
 # Each layer may use only those that it names.
-lockstep_layer(trace harness/trace)
+lockstep_layer(trace harness/trace USES nlohmann_json::nlohmann_json)
 lockstep_layer(judge harness/judge USES lockstep_trace)
+lockstep_layer(stored harness/stored USES lockstep_report Threads::Threads)
 lockstep_layer(report harness/report USES lockstep_judge nlohmann_json::nlohmann_json)
 lockstep_layer(data harness/data TORCH USES ZLIB::ZLIB)
 lockstep_layer(gpu harness/gpu TORCH)
@@ -29,7 +30,8 @@ lockstep_layer(train harness/train TORCH USES lockstep_data lockstep_gpu lockste
 lockstep_layer(audit harness/audit TORCH USES lockstep_train)
 lockstep_layer(run harness/run TORCH USES lockstep_audit lockstep_distributed lockstep_report)
 lockstep_layer(bench bench TORCH USES lockstep_run benchmark::benchmark)
-lockstep_layer(cli harness/cli TORCH USES lockstep_bench CLI11::CLI11)
+lockstep_layer(upgrade harness/upgrade TORCH USES lockstep_run lockstep_stored)
+lockstep_layer(cli harness/cli TORCH USES lockstep_bench lockstep_upgrade CLI11::CLI11)
 
 set_source_files_properties(harness/distributed/group.cpp PROPERTIES
                             COMPILE_OPTIONS "-isystem${PROJECT_SOURCE_DIR}/harness/distributed/gloo_declarations")

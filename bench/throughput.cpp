@@ -99,6 +99,15 @@ void race(std::vector<Entrant>& entrants, const Progress& progress) {
 
 }  // namespace
 
+double measure_rate(const Case& chosen) {
+  const Production production;
+  const Entrant entrant = warmed_up(chosen);
+  std::vector<double> rates(3);
+  for (double& rate : rates)
+    rate = static_cast<double>(entrant.batch * entrant.steps) / entrant.trainer->train(entrant.steps);
+  return Spread::of(rates).median;
+}
+
 std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, const Progress& progress) {
   const Production production;
   std::vector<Entrant> entrants;

@@ -11,4 +11,7 @@ namespace lockstep {
 /// Benchmark interleaves at random. Returns one speed for each case.
 std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, const Progress& progress);
 
+/// The median of a few repetitions of one case alone, in samples a second.
+double measure_rate(const Case& chosen);
+
 }  // namespace lockstep

@@ -5,10 +5,11 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${LOCKSTEP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/lockstep}
 
 conda_tools=(lld cmake ninja ccache gtest benchmark cli11 nlohmann_json zlib fmt jq)
-conda_cpu=('libtorch=2.14.1=cpu_mkl*' clangxx=22 "${conda_tools[@]}")
-conda_cuda=('libtorch=2.10.0=cuda130_mkl*' cuda-version=13.0 cuda-nvcc cuda-nvrtc-dev cuda-nvtx-dev cuda-libraries-dev
-  nccl gxx_linux-64=14 "${conda_tools[@]}")
-pypi_torch=torch==2.11.0
+conda_cpu=(clangxx=22 "${conda_tools[@]}")
+conda_cuda=(cuda-nvcc cuda-nvrtc-dev cuda-nvtx-dev cuda-libraries-dev nccl gxx_linux-64=14 "${conda_tools[@]}")
+cpu_version=2.14.1
+cuda_version=2.10.0
+pypi_version=2.11.0
 
 say() { echo "lockstep: $*" >&2; }
 
@@ -67,17 +68,23 @@ libtorch_of() {
   "$python" -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])' 2>/dev/null
 }
 
+is_version() {
+  [[ $1 =~ ^([0-9]+)\.([0-9]+)(\.[0-9]+)?$ ]] || return 1
+  ((10#${BASH_REMATCH[1]} * 1000 + 10#${BASH_REMATCH[2]} >= 2008)) || fail "PyTorch $1 is too old; use 2.8 or later"
+}
+
+# use_conda [VERSION] fails if conda-forge has no such LibTorch.
 use_conda() {
   if has_gpu; then
-    toolchain=$(CONDA_OVERRIDE_CUDA=${CONDA_OVERRIDE_CUDA:-13.0} installed cuda-toolchain from_conda "${conda_cuda[@]}") ||
-      exit 2
-    flavour=conda-cuda
+    toolchain=$(CONDA_OVERRIDE_CUDA=${CONDA_OVERRIDE_CUDA:-13.0} installed cuda-toolchain from_conda \
+      "libtorch=${1:-$cuda_version}=cuda*_mkl*" "${conda_cuda[@]}") || return
+    flavour=conda-cuda-${1:-$cuda_version}
     local compiler=$toolchain/bin/x86_64-conda-linux-gnu-g++ toolkit=$toolchain/targets/x86_64-linux
     configure=(-DLOCKSTEP_CUDA=ON -DCMAKE_CXX_COMPILER="$compiler" -DCMAKE_CUDA_HOST_COMPILER="$compiler"
       -DCMAKE_CUDA_COMPILER="$toolchain/bin/nvcc" -DCUDA_TOOLKIT_ROOT_DIR="$toolkit")
   else
-    toolchain=$(installed toolchain from_conda "${conda_cpu[@]}") || exit 2
-    flavour=conda
+    toolchain=$(installed toolchain from_conda "libtorch=${1:-$cpu_version}=cpu_mkl*" "${conda_cpu[@]}") || return
+    flavour=conda-${1:-$cpu_version}
     configure=(-DCMAKE_CXX_COMPILER="$toolchain/bin/clang++" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache
       -DCMAKE_LINKER_TYPE=LLD "-DCMAKE_CXX_FLAGS=-Xclang -fno-pch-timestamp")
   fi
@@ -101,23 +108,45 @@ use_libtorch() {
   configure=(-DCMAKE_PREFIX_PATH="$1;$libraries/usr" -DLOCKSTEP_CUDA="${LOCKSTEP_CUDA:-AUTO}")
 }
 
+# The folder of a Python environment with PyPI's torch.
+wheel_of() { installed wheel from_pypi "torch==$1"; }
+
+use_wheel() {
+  local wheel
+  wheel=$(wheel_of "$1") || exit 2
+  use_libtorch "$(libtorch_of "$wheel")"
+}
+
 # Decides on a LibTorch, in the order that docs/building.md gives. Sets `build`, and in `configure` CMake's arguments.
 set_up() {
-  local libtorch wheel
-  if [[ -n ${LOCKSTEP_TORCH:-} ]]; then
-    libtorch=$(libtorch_of "$LOCKSTEP_TORCH") ||
-      fail "LOCKSTEP_TORCH=$LOCKSTEP_TORCH is no LibTorch folder, and no Python that has torch"
+  local libtorch wanted=${LOCKSTEP_TORCH:-}
+  # The libraries of a conda environment need conda's compiler, so the same package is installed beside that.
+  for libtorch in "$wanted"/conda-meta/libtorch-[0-9]*.json; do
+    if [[ -e $libtorch && ${libtorch##*/} =~ libtorch-([0-9.]+)- ]]; then wanted=${BASH_REMATCH[1]}; fi
+  done
+  if is_version "$wanted"; then
+    { conda_client >/dev/null && use_conda "$wanted"; } || { say "taking $wanted from PyPI" && use_wheel "$wanted"; }
+  elif [[ -n $wanted ]]; then
+    libtorch=$(libtorch_of "$wanted") || fail "$wanted is no version, no LibTorch folder, and no Python that has torch"
     use_libtorch "$libtorch"
   elif conda_client >/dev/null; then
-    use_conda
+    use_conda || exit 2
   elif libtorch=$(libtorch_of python3); then
     use_libtorch "$libtorch"
   else
-    wheel=$(installed wheel from_pypi "$pypi_torch") || exit 2
-    use_libtorch "$(libtorch_of "$wheel")"
+    use_wheel "$pypi_version"
   fi
-  configure+=("-DCMAKE_CXX_FLAGS_RELEASE=-O2 -DNDEBUG")
+  configure+=("-DCMAKE_CXX_FLAGS_RELEASE=${LOCKSTEP_OPTIMIZE:--O2} -DNDEBUG")
   build=${LOCKSTEP_BUILD:-$root/build/$flavour}
+}
+
+# The folder of the Python environment in which the recorder is tested.
+test_python() {
+  if conda_client >/dev/null; then
+    installed python from_conda 'pytorch=2.13.0=cpu_mkl*' torchvision transformers safetensors pytest
+  else
+    installed python from_pypi "torch==$pypi_version" torchvision transformers safetensors pytest
+  fi
 }
 
 # build_target TARGET brings it up to date, and is silent if it was.

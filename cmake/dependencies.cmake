@@ -1,4 +1,5 @@
 include("${CMAKE_CURRENT_LIST_DIR}/libtorch.cmake")
+find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(benchmark REQUIRED)
 find_package(CLI11 REQUIRED)

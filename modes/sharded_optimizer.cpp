@@ -75,6 +75,22 @@ Tensors unshard(const Tensors& record, const Model& model, const Group& group) {
   return whole;
 }
 
+/// Undoes `unshard`.
+void load(Loop& loop, const ShardedOptimizer& mode, const Tensors& whole) {
+  assign(loop.model.parameters, whole.under("param/"));
+  Tensors own = whole;
+  const at::Tensor flat = at::zeros_like(mode.weights);
+  std::unordered_map<std::string, std::int64_t> starts;
+  lay_out(loop.model, [&](const std::string& name, const at::Tensor&, std::int64_t start) { starts[name] = start; });
+  for (const auto& [text, tensor] : whole) {
+    const Key key = Key::parse(text);
+    if (key.kind == Kind::Buffer || key.part == "step" || !starts.contains(key.name)) continue;
+    flat.narrow(0, starts[key.name], tensor.numel()).copy_(tensor.flatten());
+    own.set(text, piece_of(slice_of(flat, *loop.job.group), *loop.job.group, tensor, starts[key.name]).clone());
+  }
+  assign(loop.state(), own);
+}
+
 void install(Loop& loop) {
   install_ranks(loop);
   const Group& group = *loop.job.group;
@@ -97,6 +113,7 @@ void install(Loop& loop) {
     mode.update_slice();
     group.all_gather(mode.weights, slice_of(mode.weights, group).clone());
   };
+  loop.load = [&](const Tensors& whole) { load(loop, mode, whole); };
   loop.unpack = [&](const Tensors& record) { return unshard(record, loop.model, group); };
 }
 

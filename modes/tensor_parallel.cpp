@@ -115,6 +115,13 @@ at::Tensor whole_norm(const Loop& loop, const TensorParallel& mode) {
   return summed(squares, group).sqrt();
 }
 
+/// How a parameter, its gradient, a slot or its average is split, if it is.
+const Cut* cut_under(const Key& key, const at::Tensor& tensor, const Loop& loop, const TensorParallel& mode) {
+  const at::Tensor* parameter =
+      key.kind == Kind::Gradient || is_state(key.kind) ? loop.parameters.find(key.name) : nullptr;
+  return parameter != nullptr && tensor.dim() > 0 ? mode.cut_of(*parameter) : nullptr;
+}
+
 /// Whole parameters. Of the rows, which all ranks have, each reports a shard, so that every rank's are judged.
 Tensors unsplit(const Tensors& record, const Loop& loop, const TensorParallel& mode) {
   const Group& group = *loop.job.group;
@@ -124,9 +131,7 @@ Tensors unsplit(const Tensors& record, const Loop& loop, const TensorParallel& m
     const Key key = Key::parse(text);
     if (key.kind < Kind::Loss) whole.set(text, shard_of(tensor, group));
     if (key.kind == Kind::Loss && group.rank() > 0) whole.set(text, at::zeros_like(tensor));
-    const at::Tensor* parameter =
-        key.kind == Kind::Gradient || is_state(key.kind) ? loop.parameters.find(key.name) : nullptr;
-    if (const Cut* cut = parameter != nullptr && tensor.dim() > 0 ? mode.cut_of(*parameter) : nullptr) {
+    if (const Cut* cut = cut_under(key, tensor, loop, mode)) {
       slices.set(text, in_place(tensor.detach(), *cut, group));
     }
   }
@@ -149,6 +154,14 @@ void install(Loop& loop) {
   };
   loop.gradient_norm = [&] { return whole_norm(loop, mode); };
   loop.unpack = [&](const Tensors& record) { return unsplit(record, loop, mode); };
+  loop.load = [&](const Tensors& whole) {
+    Tensors own = whole;
+    for (const auto& [text, tensor] : whole) {
+      if (const Cut* cut = cut_under(Key::parse(text), tensor, loop, mode))
+        own.set(text, own_slice(tensor, cut->axis, group));
+    }
+    assign(loop.state(), own);
+  };
   loop.exported = [&] {
     Tensors own;
     own.merge(loop.parameters, "param/");

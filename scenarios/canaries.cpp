@@ -63,9 +63,37 @@ Scenario<TwoLayers> stock_dropout(Size /*size*/) {
   return scenario;
 }
 
-const bool kRegistered = register_scenario("canary-bf16-sgd", bf16_sgd) &&
-                         register_scenario("canary-bf16-adam", bf16_adam) &&
-                         register_scenario("canary-stock-dropout", stock_dropout);
+/// Whole numbers, with the gradient passed straight through. They land exactly on bounds, and on each other.
+at::Tensor quantised(const at::Tensor& x) { return x.detach().round() + (x - x.detach()); }
+
+Scenario<TwoLayers> clamp(Size /*size*/) {
+  return canary([](const at::Tensor& hidden, Context&) { return quantised(hidden).clamp(-1, 1); }, {"fused-optimizer"});
+}
+
+Scenario<TwoLayers> tied_maxima(Size /*size*/) {
+  const Between maxima = [](const at::Tensor& hidden, Context&) {
+    const at::Tensor fours = quantised(hidden).unflatten(1, {4, 4});
+    return at::cat({fours.amax(2), std::get<0>(fours.max(2)), at::max_pool1d(fours, 4).squeeze(2),
+                    at::maximum(fours.select(2, 0), fours.select(2, 1))},
+                   1);
+  };
+  return canary(maxima, {"fused-optimizer"});
+}
+
+/// The first query may attend to nothing.
+Scenario<TwoLayers> masked_rows(Size /*size*/) {
+  const Between attend = [](const at::Tensor& hidden, Context&) {
+    const at::Tensor x = hidden.tanh().unflatten(1, {1, 4, 4});
+    return at::scaled_dot_product_attention(x, x, x, at::ones({4, 4}, x.options().dtype(at::kBool)).tril(-1))
+        .flatten(1);
+  };
+  return canary(attend, {"fused-optimizer"});
+}
+
+const bool kRegistered =
+    register_scenario("canary-clamp", clamp) && register_scenario("canary-tied-maxima", tied_maxima) &&
+    register_scenario("canary-masked-rows", masked_rows) && register_scenario("canary-bf16-sgd", bf16_sgd) &&
+    register_scenario("canary-bf16-adam", bf16_adam) && register_scenario("canary-stock-dropout", stock_dropout);
 
 }  // namespace
 }  // namespace lockstep

@@ -11,7 +11,7 @@ function(lockstep_tests name label)
                        PROPERTIES LABELS ${label} ENVIRONMENT OMP_NUM_THREADS=1 TIMEOUT 900)
 endfunction()
 
-lockstep_layer(judge_tests "judge;report" OBJECT USES lockstep_report GTest::gtest)
+lockstep_layer(judge_tests "judge;report;stored" OBJECT USES lockstep_stored GTest::gtest)
 lockstep_layer(training_tests "audit;data;gpu;run;modes;scenarios" OBJECT TORCH USES lockstep_run GTest::gtest)
 lockstep_layer(oracles ../reference/oracles OBJECT TORCH USES lockstep_run GTest::gtest)
 lockstep_layer(command_tests cli OBJECT USES nlohmann_json::nlohmann_json GTest::gtest)
@@ -39,14 +39,26 @@ set_tests_properties(Build.NeedsNoSymbolOfGloo PROPERTIES LABELS unit PASS_REGUL
 add_test(NAME Ranks.SpanTwoNetworkNamespaces COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/cli/two_hosts" $<TARGET_FILE:lockstep>)
 set_tests_properties(Ranks.SpanTwoNetworkNamespaces PROPERTIES LABELS command SKIP_RETURN_CODE 77 TIMEOUT 300)
 
+set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
+foreach(file recorder real_models)
+  add_test(NAME Python.${file} COMMAND "${python_tests}/run" -m pytest -p no:cacheprovider "${python_tests}/test_${file}.py")
+  set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
+                                                 ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
+endforeach()
+
+# Only compiled here, so that the linters know it. ci/fuzz runs it.
+lockstep_layer(fuzzer fuzz OBJECT USES lockstep_stored)
+
 # These run only under `ctest -C Nightly`.
 function(nightly_test name)
   add_test(NAME Nightly.${name} CONFIGURATIONS Nightly COMMAND ${ARGN})
-  set_tests_properties(Nightly.${name} PROPERTIES LABELS nightly RUN_SERIAL ON TIMEOUT 14400
+  set_tests_properties(Nightly.${name} PROPERTIES LABELS nightly RUN_SERIAL ON TIMEOUT 14400 SKIP_RETURN_CODE 77
                                                   ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
 endfunction()
 nightly_test(CorrectCasesPassOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 13 check)
 nightly_test(FaultsAreCaughtOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 5 selftest)
+nightly_test(FreeRunningTracesRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep.py")
+nightly_test(TraceReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")
 
 include(../cmake/discover_cases.cmake)
 lockstep_discover_cases(lockstep)

@@ -190,18 +190,19 @@ Accuracy worst_result(const Call& call, c10::ArrayRef<c10::IValue> after, c10::A
 
 }  // namespace
 
-bool rounds(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+bool computes(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   const c10::FunctionSchema& schema = op.schema();
   const bool views = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
     return result.alias_info() != nullptr && !result.alias_info()->isWrite();
   });
   const std::string& name = schema.name();
-  if (views || op.hasTag(at::Tag::inplace_view) || name.find("empty") != std::string::npos ||
-      name == "aten::_unsafe_view" || name == "aten::_local_scalar_dense" || name == "aten::record_stream" ||
-      draws(op, arguments)) {
-    return false;
-  }
-  return coarsest(tensors_in(arguments)) > Precision::Float64;
+  return !(views || op.hasTag(at::Tag::inplace_view) || name.find("empty") != std::string::npos ||
+           name == "aten::_unsafe_view" || name == "aten::_local_scalar_dense" || name == "aten::record_stream" ||
+           draws(op, arguments));
+}
+
+bool rounds(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  return computes(op, arguments) && coarsest(tensors_in(arguments)) > Precision::Float64;
 }
 
 std::optional<Accuracy> rerun(const Call& call, c10::ArrayRef<c10::IValue> after, c10::ArrayRef<c10::IValue> returned) {

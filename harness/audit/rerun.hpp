@@ -13,7 +13,10 @@ struct Accuracy {
   double bound = 1;
 };
 
-/// Whether the call computes anything in a format narrower than float64. Views, allocations and draws do not.
+/// Whether its results follow from its arguments. Those of views, allocations and draws do not count.
+bool computes(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
+
+/// Whether it does so in a format narrower than float64.
 bool rounds(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 /// Does the call again in float64, and holds to that what it returned and what it changed. `after` are its arguments

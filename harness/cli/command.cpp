@@ -82,6 +82,93 @@ void add_run_flags(CLI::App& verb, Options& options) {
   add_path(verb, "--data", options.data, "DIR", "CIFAR-10 binary or IDX files, in place of synthetic images");
 }
 
+void add_require(CLI::App& verb, Command& command) {
+  verb.add_option("--require", command.required, "A skip of a matching case is an error; may be repeated")
+      ->type_name("GLOB")
+      ->allow_extra_args(false);
+}
+
+void add_strict(CLI::App& verb, Options& options) {
+  verb.add_flag("--strict", options.strict, "Count a declared difference as a divergence");
+}
+
+void add_fault(CLI::App& verb, Options& options) {
+  add_path(verb, "--fault", options.fault, "NAME", "Plant this fault in the cases that it fits");
+}
+
+/// What the verbs that judge cases share.
+CLI::App* add_judging(CLI::App& app, const std::string& name, const std::string& summary, Command& command) {
+  CLI::App* verb = app.add_subcommand(name, summary);
+  verb->add_option("CASE", command.patterns, "scenario/mode, a scenario or a glob (all that fit)");
+  add_run_flags(*verb, command.options);
+  add_waivers(*verb, command.options);
+  add_require(*verb, command);
+  return verb;
+}
+
+CLI::App* add_check(CLI::App& app, Command& command) {
+  Options& options = command.options;
+  CLI::App* verb = add_judging(app, "check", "Hold each case to its reference", command);
+  add_fault(*verb, options);
+  add_strict(*verb, options);
+  CLI::Option* learning =
+      verb->add_flag("--learning", options.learning, "Also let both sides run free on paired seeds");
+  add_number(*verb, "--seeds", options.seeds, 1, kMostSeeds, fmt::format("Seeds for --learning ({})", kDefaultSeeds));
+  add_number(*verb, "--learning-steps", options.learning_steps, 1, kMostSteps,
+             fmt::format("Steps of each free run (--steps if given, or else {})", kDefaultLearningSteps));
+  for (const char* flag : {"--seeds", "--learning-steps"}) verb->get_option(flag)->needs(learning);
+  return verb;
+}
+
+void add_selftest(CLI::App& app, Command& command) {
+  CLI::App* verb = app.add_subcommand("selftest", "Prove that each fault is caught and each harmless change passes");
+  verb->add_option("FAULT", command.patterns, "A fault, a harmless change or a glob (all)");
+  add_run_flags(*verb, command.options);
+  add_require(*verb, command);
+}
+
+void add_bench(CLI::App& app, Command& command) {
+  CLI::App* verb = add_judging(app, "bench", "Time the cases that pass", command);
+  add_fault(*verb, command.options);
+  add_strict(*verb, command.options);
+}
+
+void add_record(CLI::App& app, Command& command) {
+  Options& options = command.options;
+  CLI::App* verb = app.add_subcommand("record", "Write one case's steps as a trace");
+  verb->add_option("CASE", command.patterns, "scenario/mode or scenario/reference")->required()->expected(1);
+  add_path(*verb, "--out", command.out, "DIR", "A new or empty folder");
+  verb->get_option("--out")->required();
+  verb->add_flag("--overwrite", command.overwrite, "Replace a trace that is there");
+  verb->add_option_function<std::string>(
+          "--precision", [&options](const std::string& name) { options.float64 = name == "float64"; },
+          "The format of the weights (the scenario's own)")
+      ->check(CLI::IsMember({"working", "float64"}));
+  add_run_flags(*verb, options);
+  add_fault(*verb, options);
+  // How `upgrade` drives the two builds. The empty group keeps them out of the help.
+  verb->add_option("--follow", options.follow)->group("");
+  verb->add_option("--operator-log", options.operator_log)->group("");
+  verb->add_flag("--time", command.time)->group("");
+}
+
+void add_compare(CLI::App& app, Command& command) {
+  CLI::App* verb = app.add_subcommand("compare", "Hold one trace to another");
+  verb->add_option("REFERENCE", command.from, "The folder of the plain run's trace")->required();
+  verb->add_option("CANDIDATE", command.to, "The folder of the fast run's trace, which names the case")->required();
+  add_strict(*verb, command.options);
+  add_waivers(*verb, command.options);
+}
+
+void add_upgrade(CLI::App& app, Command& command) {
+  CLI::App* verb = add_judging(app, "upgrade", "Hold each case on a new PyTorch to itself on an old one", command);
+  add_path(*verb, "--from", command.from, "VERSION|PATH", "The old one: a version from 2.8 on, or an installation");
+  add_path(*verb, "--to", command.to, "VERSION|PATH", "The new one");
+  for (const char* flag : {"--from", "--to"}) verb->get_option(flag)->required();
+  verb->add_option("--script", command.script, "Run this recorded Python script instead; its arguments follow --")
+      ->check(CLI::ExistingFile);
+}
+
 }  // namespace
 
 std::optional<Command> parse_command(int argc, char** argv) {
@@ -91,37 +178,20 @@ std::optional<Command> parse_command(int argc, char** argv) {
   app.footer("Exit status: 0 passed, 1 diverged, 2 error, 3 inconclusive, 77 all skipped.");
 
   app.add_subcommand("list", "Show the cases and faults");
-  CLI::App* check = app.add_subcommand("check", "Hold each case to its reference");
-  CLI::App* selftest =
-      app.add_subcommand("selftest", "Prove that each fault is caught and each harmless change passes");
-  CLI::App* bench = app.add_subcommand("bench", "Time the cases that pass");
-  for (CLI::App* verb : {check, bench}) {
-    verb->add_option("CASE", command.patterns, "scenario/mode, a scenario or a glob (all that fit)");
-    add_path(*verb, "--fault", command.options.fault, "NAME", "Plant this fault in the cases that it fits");
-    verb->add_flag("--strict", command.options.strict, "Count a mode's declared differences as divergences");
-    add_waivers(*verb, command.options);
-  }
-  CLI::Option* learning =
-      check->add_flag("--learning", command.options.learning, "Also let both sides run free on paired seeds");
-  add_number(*check, "--seeds", command.options.seeds, 1, kMostSeeds,
-             fmt::format("Seeds for --learning ({})", kDefaultSeeds));
-  add_number(*check, "--learning-steps", command.options.learning_steps, 1, kMostSteps,
-             fmt::format("Steps of each free run (--steps if given, or else {})", kDefaultLearningSteps));
-  for (const char* flag : {"--seeds", "--learning-steps"}) check->get_option(flag)->needs(learning);
+  CLI::App* check = add_check(app, command);
+  add_selftest(app, command);
+  add_bench(app, command);
+  add_record(app, command);
+  add_compare(app, command);
+  add_upgrade(app, command);
   app.add_subcommand("replay", "Judge one operator call that the audit saved")
       ->add_option("FILE", command.patterns)
       ->required()
       ->expected(1);
-  selftest->add_option("FAULT", command.patterns, "A fault, a harmless change or a glob (all)");
-  for (CLI::App* verb : {check, selftest, bench}) {
-    add_run_flags(*verb, command.options);
-    verb->add_option("--require", command.required, "A skip of a matching case is an error; may be repeated")
-        ->type_name("GLOB")
-        ->allow_extra_args(false);
-    add_path(*verb, "--junit", command.junit, "FILE", "Write the result as JUnit XML");
-  }
   for (CLI::App* verb : app.get_subcommands({})) {
+    if (verb->get_name() == "record") continue;
     add_path(*verb, "--json", command.json, "FILE", "Write the result as JSON; - prints only that");
+    if (verb->get_name() != "list") add_path(*verb, "--junit", command.junit, "FILE", "Write the result as JUnit XML");
   }
 
   const auto verbs = [&] {

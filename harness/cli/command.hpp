@@ -11,10 +11,16 @@ namespace lockstep {
 /// A command line, read.
 struct Command {
   std::string verb;
-  std::vector<std::string> patterns;
+  std::vector<std::string> patterns;  ///< or whatever else follows the verb
   Options options;
   std::string json;  ///< a file, or "-" for standard output
   std::string junit;
+  std::string out;
+  bool overwrite = false;
+  bool time = false;
+  std::string from;
+  std::string to;
+  std::string script;
   std::vector<std::string> required;  ///< globs of the cases that must not be skipped
 };
 

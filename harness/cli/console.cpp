@@ -24,6 +24,17 @@ void require_writable(const std::string& flag, const std::string& file) {
 
 }  // namespace
 
+std::string inert(std::string text) {
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    if ((byte < ' ' && byte != '\n' && byte != '\t') || byte == 0x7f) text[i] = '?';
+    // The second block of control characters, in UTF-8.
+    if (byte == 0xc2 && i + 1 < text.size() && (static_cast<unsigned char>(text[i + 1]) & 0xe0) == 0x80)
+      text.replace(i, 2, "?");
+  }
+  return text;
+}
+
 Console::Console(const Command& command)
     : quiet_(command.json == "-" || command.junit == "-"), terminal_(isatty(STDERR_FILENO) != 0) {
   require_writable("--json", command.json);
@@ -40,7 +51,7 @@ void Console::progress(const std::string& doing) const {
 }
 
 void Console::print(const std::string& text) const {
-  if (!quiet_) write("-", text);
+  if (!quiet_) write("-", inert(text));
 }
 
 void Console::write(const std::string& file, const std::string& text) const {

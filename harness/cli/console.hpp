@@ -6,6 +6,9 @@
 
 namespace lockstep {
 
+/// Without control characters. Names come from users' files, and must not steer a terminal.
+std::string inert(std::string text);
+
 /// Where a command's output goes.
 class Console {
  public:

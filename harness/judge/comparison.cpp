@@ -6,6 +6,7 @@
 #include <set>
 #include <span>
 
+#include "harness/judge/rows.hpp"
 #include "harness/judge/tolerance.hpp"
 
 namespace lockstep {
@@ -13,33 +14,12 @@ namespace {
 
 bool is_updated(Kind kind) { return kind == Kind::Parameter || kind == Kind::Slot || kind == Kind::Ema; }
 
-/// Settles all that needs no allowance. `Differs` is provisional until `allow` has been called.
-Comparison first_look(const std::string& key, const Array* reference, const Array* candidate, const Array* before) {
-  Comparison row{.key = key, .kind = kind_of(key)};
-  if (reference == nullptr || candidate == nullptr) {
-    row.standing = reference != nullptr ? Standing::OnlyInReference : Standing::OnlyInCandidate;
-    const Array& present = reference != nullptr ? *reference : *candidate;
-    const Gap alone = measure(present, present);
-    row.gap = {.difference_squares = alone.reference_squares, .elements = alone.elements};
-    (reference != nullptr ? row.gap.reference_squares : row.gap.candidate_squares) = alone.reference_squares;
-    if (row.kind == Kind::Gradient && alone.elements < present.size()) row.standing = Standing::NonFinite;
-    return row;
-  }
-  if (reference->shape != candidate->shape) {
-    row.standing = Standing::Reshaped;
-    return row;
-  }
-  row.gap = measure(*reference, *candidate, before != nullptr && before->shape == reference->shape ? before : nullptr);
-  row.relative = row.gap.relative();
-  const bool exact = reference->type == Array::Type::Int64 && candidate->type == Array::Type::Int64;
-  if (row.gap.non_finite_on_one_side > 0) {
-    row.standing = Standing::NonFinite;
-  } else if (row.gap.nan_on_both_sides > 0 || !std::isfinite(row.gap.reference_squares)) {
-    row.standing = Standing::Invalid;
-  } else if (exact ? !same_bits(*reference, *candidate) : row.gap.difference_squares > 0) {
-    row.standing = Standing::Differs;
-  }
-  return row;
+/// Measures state by its increment. The result refers to `before`.
+Measure from(const Record& before) {
+  return [&before](const std::string& key, const Array& reference, const Array& candidate) {
+    const Array* origin = before.find(key);
+    return measure(reference, candidate, origin != nullptr && origin->shape == reference.shape ? origin : nullptr);
+  };
 }
 
 void allow(Comparison& row, const Record& reference, double allowance) {
@@ -47,37 +27,6 @@ void allow(Comparison& row, const Record& reference, double allowance) {
   if (array == nullptr || array->type == Array::Type::Int64) return;
   row.allowance = allowance;
   if (row.standing == Standing::Differs && row.relative <= allowance) row.standing = Standing::Agrees;
-}
-
-Comparisons pair_up(const Record& reference, const Record& candidate, const Record& before) {
-  Comparisons rows;
-  rows.reserve(reference.size());
-  for (const auto& [key, array] : reference) {
-    if (kind_of(key) != Kind::Replica) rows.push_back(first_look(key, &array, candidate.find(key), before.find(key)));
-  }
-  for (const auto& [key, array] : candidate) {
-    if (reference.find(key) == nullptr && kind_of(key) != Kind::Replica) {
-      rows.push_back(first_look(key, nullptr, &array, nullptr));
-    }
-  }
-  std::ranges::stable_sort(rows, {}, &Comparison::kind);
-  std::ranges::reverse(std::ranges::equal_range(rows, Kind::Gradient, {}, &Comparison::kind));
-  return rows;
-}
-
-/// The rows from kind `first` to kind `last`.
-std::span<Comparison> rows_of(Comparisons& rows, Kind first, Kind last) {
-  return {std::ranges::lower_bound(rows, first, {}, &Comparison::kind),
-          std::ranges::upper_bound(rows, last, {}, &Comparison::kind)};
-}
-
-/// The root mean square of the whole gradient.
-double typical_element(std::span<const Comparison> rows) {
-  Gap whole;
-  for (const Comparison& row : rows) {
-    if (row.kind == Kind::Gradient) whole += row.gap;
-  }
-  return whole.elements > 0 ? whole.reference() / std::sqrt(static_cast<double>(whole.elements)) : 0;
 }
 
 /// Puts the row on its scale, and returns its noise on that scale.
@@ -120,27 +69,10 @@ void judge_computed(std::span<Comparison> rows, const Step& step, Precision prec
   }
 }
 
-/// Zeros and no gradient mean the same. Returns the names of the parameters that have one on each side.
-std::set<std::string> equate_zeros_with_none(std::span<Comparison> gradients) {
-  std::set<std::string> unused;
-  for (Comparison& row : gradients) {
-    const bool one_sided = row.standing == Standing::OnlyInReference || row.standing == Standing::OnlyInCandidate;
-    if (one_sided && row.gap.difference_squares == 0) {
-      row.standing = Standing::Agrees;
-      unused.insert(Key::parse(row.key).name);
-    } else if (row.standing == Standing::Differs && row.gap.candidate_squares == 0) {
-      row.standing = Standing::OnlyInReference;
-    } else if (row.standing == Standing::Differs && row.gap.reference_squares == 0) {
-      row.standing = Standing::OnlyInCandidate;
-    }
-  }
-  return unused;
-}
-
 }  // namespace
 
 Comparisons compare_step(const Step& step, Formats formats) {
-  Comparisons rows = pair_up(step.reference, step.candidate, step.before);
+  Comparisons rows = pair_up(step.reference, step.candidate, from(step.before));
 
   double forward_gap = 0;
   for (const Comparison& row : rows_of(rows, Kind::Output, Kind::Output)) {
@@ -169,7 +101,7 @@ Comparisons compare_step(const Step& step, Formats formats) {
 }
 
 Comparisons compare_states(const Record& reference, const Record& candidate, double allowance) {
-  Comparisons rows = pair_up(reference, candidate, {});
+  Comparisons rows = pair_up(reference, candidate, from({}));
   for (Comparison& row : rows) allow(row, reference, allowance);
   return rows;
 }
@@ -178,7 +110,7 @@ Comparisons compare_replicas(const Record& record, bool with_statistics) {
   Comparisons rows;
   for (const auto& [key, array] : record) {
     if (kind_of(key) != Kind::Replica || (!with_statistics && is_statistic(key))) continue;
-    rows.push_back(first_look(key, record.find(Key::parse(key).name), &array, nullptr));
+    rows.push_back(first_look(key, record.find(Key::parse(key).name), &array, from({})));
   }
   return rows;
 }

@@ -15,6 +15,7 @@ enum class Standing : std::uint8_t {
   Agrees,
   Unjudged,  ///< too noisy to say
   Invalid,   ///< NaN on both sides, or too large to measure
+  Open,      ///< further apart than rounding should leave them, but drift or a flipped decision could explain it
   // The rest part.
   Differs,
   OnlyInReference,  ///< of a gradient, also zeros against values

@@ -61,6 +61,8 @@ std::string describe(const Comparison& row) {
     case Standing::NonFinite:
       return fmt::format("{} has NaN or infinity on one side only.", row.key);
     default:
+      if (row.kind == Kind::Draw)
+        return fmt::format("{} is the same mask on two replicas, micro-batches or steps.", row.key);
       if (row.kind == Kind::Noise) return fmt::format("{} is another draw.", row.key);
       if (row.allowance == 0) return fmt::format("{} differs by {:.2g}, and should be equal.", row.key, row.relative);
       return fmt::format("{} differs by {:.2g}, where rounding explains {:.1g}.", row.key, row.relative, row.allowance);
@@ -80,7 +82,10 @@ std::string phase_of(Kind kind) {
 /// What agrees before the phase of `kind`.
 std::optional<std::string> agreement_before(const Comparisons& rows, Kind kind) {
   if (kind == Kind::Input || kind >= Kind::Evaluation) return std::nullopt;
-  if (kind <= Kind::Output) return "Both sides had the same state and inputs.";
+  if (kind <= Kind::Output) return "The state and the inputs agree.";
+  if (std::ranges::any_of(rows,
+                          [&](const Comparison& row) { return row.kind < kind && row.standing == Standing::Open; }))
+    return std::nullopt;
   double worst = 0;
   for (const Comparison& row : rows) {
     const bool earlier = row.kind < kind && row.kind <= Kind::Gradient;
@@ -95,10 +100,10 @@ Finding blame(Cause cause, const Comparison& row) {
   return {.tensor = row.key, .cause = cause, .evidence = {describe(row)}};
 }
 
-Finding missing_gradient(const Comparisons& missing, const Comparisons& gradients) {
+Finding missing_gradient(const Comparisons& missing, const Comparisons& gradients, std::size_t parameters) {
   Finding finding{.tensor = missing.front().key, .cause = Cause::MissingGradient};
   finding.evidence = {
-      fmt::format("{} of {} parameters got no gradient: {}.", missing.size(), gradients.size(),
+      fmt::format("{} of {} parameters got no gradient: {}.", missing.size(), std::max(parameters, gradients.size()),
                   names(missing, gradients)),
       fmt::format("The reference gives them one (norm {:.2g}), so they will never train.", total(missing).reference())};
   const bool some_arrive = total(gradients).candidate_squares > 0;
@@ -118,7 +123,7 @@ Finding diagnose_gradients(const Comparisons& rows) {
   const Comparisons gradients = of_kind(rows, Kind::Gradient);
   const Comparisons wrong = parted(rows, Kind::Gradient);
   if (const Comparisons missing = standing(wrong, Standing::OnlyInReference); !missing.empty()) {
-    return missing_gradient(missing, gradients);
+    return missing_gradient(missing, gradients, of_kind(rows, Kind::Parameter).size());
   }
   if (const Comparisons extra = standing(wrong, Standing::OnlyInCandidate); !extra.empty()) {
     return {.tensor = extra.front().key,
@@ -160,7 +165,8 @@ Finding diagnose_forward(const Comparisons& rows, const Comparison& first) {
   // first ones part, or where they stand still.
   const Comparisons statistics =
       where(rows, [](const Comparison& row) { return row.kind == Kind::Buffer && is_statistic(row.key); });
-  const auto moved = std::ranges::find_if(statistics, &Comparison::parts);
+  const auto moved =
+      std::ranges::find_if(statistics, [](const Comparison& row) { return row.standing >= Standing::Open; });
   if (moved == statistics.end()) return finding;
   const auto layer = [](const Comparison& row) { return row.key.substr(0, row.key.rfind('.')); };
   if (layer(*moved) == layer(statistics.front()) || stood_still(*moved)) {
@@ -181,6 +187,13 @@ Finding diagnose_update(const Comparisons& rows) {
             .cause = Cause::NoUpdate,
             .evidence = {fmt::format("{} of {} parameters have a gradient and did not move: {}.", still.size(),
                                      parameters.size(), names(still, parameters))}};
+  }
+  for (const Comparison& slot : parted(rows, Kind::Slot)) {
+    if (!slot.key.ends_with("/step")) continue;
+    return {.tensor = wrong.front().key,
+            .cause = Cause::StaleState,
+            .evidence = {describe(wrong.front()),
+                         fmt::format("The optimizers have counted other numbers of steps in {}.", slot.key)}};
   }
   Finding finding = blame(Cause::UpdateDiffers, wrong.front());
   finding.factor = total(wrong).factor();
@@ -209,6 +222,7 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
     case Kind::Input:
       return blame(Cause::InputsDiffer, first);
     case Kind::Noise:
+    case Kind::Draw:
       return blame(Cause::RandomStream, first);
     case Kind::Output:
     case Kind::Loss:
@@ -227,7 +241,8 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
     case Kind::Buffer:
       return diagnose_state(is_statistic(first.key) ? Cause::BatchStatistics : Cause::StaleState, first);
     case Kind::Slot:
-      return diagnose_state(stood_still(first) ? Cause::StaleState : Cause::UpdateDiffers, first);
+      return diagnose_state(
+          stood_still(first) || first.key.ends_with("/step") ? Cause::StaleState : Cause::UpdateDiffers, first);
     case Kind::Ema:
       return diagnose_state(Cause::StaleState, first);
     case Kind::Evaluation:

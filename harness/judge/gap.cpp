@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "harness/judge/vector_units.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -13,14 +15,9 @@ const T* elements(const Array& array) {
   return static_cast<const T*>(array.data.get());
 }
 
-double element(const Array& array, std::size_t index) {
-  if (array.type == Array::Type::Float64) return elements<double>(array)[index];
-  if (array.type == Array::Type::Float32) return elements<float>(array)[index];
-  return static_cast<double>(elements<std::int64_t>(array)[index]);
-}
-
 template <class T, bool kFromOrigin>
-Gap measure_vectorised(const T* reference, const T* candidate, const T* origin, std::size_t size) {
+[[gnu::always_inline]] inline Gap measure_vectorised(const T* reference, const T* candidate, const T* origin,
+                                                     std::size_t size) {
   double rr = 0;
   double cc = 0;
   double dd = 0;
@@ -47,19 +44,27 @@ Gap measure_vectorised(const T* reference, const T* candidate, const T* origin, 
 }
 
 template <class T>
-Gap measure_as(const Array& reference, const Array& candidate, const Array* origin) {
-  const T* r = elements<T>(reference);
-  const T* c = elements<T>(candidate);
-  return origin != nullptr ? measure_vectorised<T, true>(r, c, elements<T>(*origin), reference.size())
-                           : measure_vectorised<T, false>(r, c, r, reference.size());
+[[gnu::always_inline]] inline Gap measure_as(const Array& reference, const Array& candidate, const Array* origin,
+                                             Range range) {
+  const T* r = elements<T>(reference) + range.begin;
+  const T* c = elements<T>(candidate) + range.begin;
+  return origin != nullptr ? measure_vectorised<T, true>(r, c, elements<T>(*origin) + range.begin, range.count)
+                           : measure_vectorised<T, false>(r, c, r, range.count);
 }
 
-Gap measure_each(const Array& reference, const Array& candidate, const Array* origin) {
+Gap measure_floats(const Array& reference, const Array& candidate, const Array* origin, Range range) {
+  return vectorised([&] {
+    return reference.type == Array::Type::Float64 ? measure_as<double>(reference, candidate, origin, range)
+                                                  : measure_as<float>(reference, candidate, origin, range);
+  });
+}
+
+Gap measure_each(const Array& reference, const Array& candidate, const Array* origin, Range range) {
   Gap gap;
-  for (std::size_t i = 0, size = reference.size(); i < size; ++i) {
-    const double r = element(reference, i);
-    const double c = element(candidate, i);
-    const double o = origin != nullptr && std::isfinite(element(*origin, i)) ? element(*origin, i) : 0;
+  for (std::size_t i = range.begin; i < range.begin + range.count; ++i) {
+    const double r = reference.element(i);
+    const double c = candidate.element(i);
+    const double o = origin != nullptr && std::isfinite(origin->element(i)) ? origin->element(i) : 0;
     if (std::isfinite(r) && std::isfinite(c)) {
       gap += measure_vectorised<double, true>(&r, &c, &o, 1);
     } else if (std::isnan(r) && std::isnan(c)) {
@@ -83,7 +88,9 @@ std::optional<double> Gap::factor() const {
   // Fitted on the difference, so that a factor of 1 + 1e-12 does not cancel away.
   const double excess = along / reference_squares;
   const double residual_squares = difference_squares - (excess * along);
-  if (excess <= -1 || residual_squares > kResidualShare * kResidualShare * difference_squares) return std::nullopt;
+  if (excess <= -1 ||
+      residual_squares > std::max(kResidualShare * kResidualShare * difference_squares, rounding_squares))
+    return std::nullopt;
   return 1 + excess;
 }
 
@@ -93,6 +100,7 @@ Gap& Gap::operator+=(const Gap& other) {
   difference_squares += other.difference_squares;
   along += other.along;
   origin_squares += other.origin_squares;
+  rounding_squares += other.rounding_squares;
   elements += other.elements;
   non_finite_on_one_side += other.non_finite_on_one_side;
   nan_on_both_sides += other.nan_on_both_sides;
@@ -100,13 +108,16 @@ Gap& Gap::operator+=(const Gap& other) {
 }
 
 Gap measure(const Array& reference, const Array& candidate, const Array* origin) {
+  return measure(reference, candidate, origin, {.begin = 0, .count = reference.size()});
+}
+
+Gap measure(const Array& reference, const Array& candidate, const Array* origin, Range range) {
   const Array::Type type = reference.type;
   if (type != Array::Type::Int64 && candidate.type == type && (origin == nullptr || origin->type == type)) {
-    const Gap gap = type == Array::Type::Float64 ? measure_as<double>(reference, candidate, origin)
-                                                 : measure_as<float>(reference, candidate, origin);
+    const Gap gap = measure_floats(reference, candidate, origin, range);
     if (std::isfinite(gap.reference_squares + gap.candidate_squares)) return gap;
   }
-  return measure_each(reference, candidate, origin);
+  return measure_each(reference, candidate, origin, range);
 }
 
 bool same_bits(const Array& first, const Array& second) {

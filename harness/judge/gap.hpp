@@ -15,6 +15,7 @@ struct Gap {
   double difference_squares = 0;  ///< Σ (c − r)²
   double along = 0;               ///< Σ (c − r) r
   double origin_squares = 0;
+  double rounding_squares = 0;  ///< of the difference, what the storing of the numbers alone can explain
   std::size_t elements = 0;
   std::size_t non_finite_on_one_side = 0;  ///< infinities that match in place do not count
   std::size_t nan_on_both_sides = 0;
@@ -32,8 +33,15 @@ struct Gap {
   Gap& operator+=(const Gap& other);
 };
 
+/// Some consecutive elements.
+struct Range {
+  std::size_t begin;
+  std::size_t count;
+};
+
 /// With an `origin`, r and c are the increments from it. All shapes must be equal.
 Gap measure(const Array& reference, const Array& candidate, const Array* origin = nullptr);
+Gap measure(const Array& reference, const Array& candidate, const Array* origin, Range range);
 
 bool same_bits(const Array& first, const Array& second);
 

@@ -20,6 +20,13 @@ bool all_same_bits(const Record& first, const Record& second) {
          });
 }
 
+bool most_are_missing(const Comparisons& rows) {
+  const auto missing = [](const Comparison& row) {
+    return row.kind == Kind::Gradient && row.standing == Standing::OnlyInReference;
+  };
+  return 2 * std::ranges::count_if(rows, missing) > std::ranges::count(rows, Kind::Gradient, &Comparison::kind);
+}
+
 bool outputs_identical(const Comparisons& rows) {
   return std::ranges::all_of(
       rows, [](const Comparison& row) { return row.kind != Kind::Output || row.standing == Standing::Identical; });
@@ -31,7 +38,12 @@ Judge::Judge(std::string check, Formats formats, Terms terms)
     : formats_(formats), terms_(std::move(terms)), tally_{.check = std::move(check)} {}
 
 void Judge::start(const Record& reference, const Record& candidate) {
-  const Comparisons rows = compare_states(reference, candidate, tolerance::initial(formats_.storage));
+  Comparisons rows = compare_states(reference, candidate, tolerance::initial(formats_.storage));
+  // An optimizer may make its slots of zeros at once, or at its first step.
+  std::erase_if(rows, [](const Comparison& row) {
+    return row.kind == Kind::Slot && row.standing > Standing::Differs && row.standing < Standing::Reshaped &&
+           row.gap.difference_squares == 0;
+  });
   count(0, rows);
   find(0, diagnose_as(Cause::InitialStateDiffers, "before it began", "The two sides built other values", rows));
 }
@@ -46,20 +58,24 @@ void Judge::enter(std::int64_t index, const Record& left, const Record& entering
 }
 
 void Judge::step(std::int64_t index, const Step& step) {
-  Comparisons rows = compare(step);
+  Comparisons rows = compare_step(step, formats_);
   const auto backward = [](const Comparison& row) {
     return row.kind == Kind::Gradient || row.kind == Kind::GradientNorm;
   };
   const auto overflowed = [](const Comparison& row) {
     return row.kind == Kind::Gradient && row.standing == Standing::NonFinite;
   };
-  if (step.may_overflow && std::ranges::any_of(rows, overflowed)) {
-    std::erase_if(rows, backward);
-    tally_.skipped_steps.push_back(index);
-    identical_ = false;
-  }
+  const bool skipped = step.may_overflow && std::ranges::any_of(rows, overflowed);
+  if (skipped) std::erase_if(rows, backward);
   const Comparisons replicas = compare_replicas(step.candidate, !terms_.statistics_per_replica);
   rows.insert(rows.end(), replicas.begin(), replicas.end());
+  conclude(index, std::move(rows), skipped);
+}
+
+void Judge::conclude(std::int64_t index, Comparisons rows, bool skipped) {
+  if (skipped) tally_.skipped_steps.push_back(index);
+  identical_ = identical_ && !skipped;
+  apply_overrides(rows);
   count(index, rows);
   ++tally_.steps;
 
@@ -68,7 +84,7 @@ void Judge::step(std::int64_t index, const Step& step) {
   const std::optional<Finding> earlier = std::exchange(suspicion_, std::nullopt);
   if (missing && earlier && earlier->tensor == finding->tensor) {
     find(earlier->step, earlier);
-  } else if (missing && precision() != Precision::Float64 && !outputs_identical(rows)) {
+  } else if (missing && precision() != Precision::Float64 && !outputs_identical(rows) && !most_are_missing(rows)) {
     // Rounding can route a sample past a layer, but hardly past the same one twice running.
     suspicion_ = finding;
     suspicion_->step = index;
@@ -80,25 +96,24 @@ void Judge::step(std::int64_t index, const Step& step) {
 }
 
 void Judge::evaluation(std::int64_t index, const Step& step) {
-  const Comparisons rows = compare(step);
+  Comparisons rows = compare_step(step, formats_);
+  apply_overrides(rows);
   count(index, rows);
   find(index, diagnose_step(rows));
 }
 
 void Judge::narrow(Precision precision) { formats_.arithmetic = std::max(formats_.arithmetic, precision); }
 
-Comparisons Judge::compare(const Step& step) const {
-  Comparisons rows = compare_step(step, formats_);
+void Judge::apply_overrides(Comparisons& rows) const {
   for (const Override& given : terms_.overrides) {
     for (Comparison& row : rows) {
-      const bool measured =
-          row.standing == Standing::Identical || row.standing == Standing::Agrees || row.standing == Standing::Differs;
+      const bool apart = row.standing == Standing::Open || row.standing == Standing::Differs;
+      const bool measured = row.standing <= Standing::Agrees || apart;
       if (!measured || fnmatch(given.keys.c_str(), row.key.c_str(), 0) != 0) continue;
       row.allowance = std::max(row.allowance, given.gap);
-      if (row.standing == Standing::Differs && row.relative <= given.gap) row.standing = Standing::Agrees;
+      if (apart && row.relative <= given.gap) row.standing = Standing::Agrees;
     }
   }
-  return rows;
 }
 
 void Judge::count(std::int64_t index, const Comparisons& rows) {
@@ -110,7 +125,11 @@ void Judge::count(std::int64_t index, const Comparisons& rows) {
     reference_moves_ = reference_moves_ ||
                        (row.kind == Kind::Parameter && row.gap.origin_squares > 0 && row.gap.reference_squares > 0);
     if (row.standing == Standing::Invalid && invalid_.empty()) invalid_ = fmt::format("{} at step {}", row.key, index);
-    if (row.standing == Standing::Unjudged) {
+    if (row.standing == Standing::Open && open_.empty()) {
+      open_ = fmt::format("At step {}, {} differs by {:.2g}. That is more than rounding should cause, but no proof.",
+                          index, row.key, row.relative);
+    }
+    if (row.standing == Standing::Unjudged || row.standing == Standing::Open) {
       unjudged_.insert(row.key);
       unjudged_gradients_ += gradient ? 1 : 0;
       continue;
@@ -118,7 +137,7 @@ void Judge::count(std::int64_t index, const Comparisons& rows) {
     ++tally_.tensors;
     if (row.parts() || row.allowance == 0) continue;
     tally_.allowance_used = std::max(tally_.allowance_used, row.relative / row.allowance);
-    if (gradient) {
+    if (terms_.gradients_seen ? gradient : row.kind == Kind::Parameter) {
       tally_.resolution = std::max(tally_.resolution.value_or(0), row.allowance);
       tally_.worst_gap = std::max(tally_.worst_gap, row.relative);
     }
@@ -139,7 +158,9 @@ std::string Judge::why_no_pass() const {
   if (tally_.steps > 0 && std::ssize(tally_.skipped_steps) == tally_.steps) {
     return "Every step overflowed and was skipped. Run more --steps, or start from a lower loss scale.";
   }
-  if (!reference_learns_ || !reference_moves_) {
+  if (!open_.empty()) return open_;
+  if (tally_.steps == 0 || (terms_.gradients_seen && !reference_learns_) ||
+      (terms_.updates_seen && !reference_moves_)) {
     return "The reference never had a gradient or never updated, so there was nothing to compare. Check the loss, the "
            "rate and that parameters are trainable.";
   }

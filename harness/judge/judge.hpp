@@ -20,6 +20,9 @@ struct Override {
 struct Terms {
   bool statistics_per_replica = false;  ///< so other replicas' running statistics may differ after a step
   std::vector<Override> overrides;
+  /// A trace may lack one of these.
+  bool gradients_seen = true;
+  bool updates_seen = true;
 };
 
 /// Follows two runs step by step, and keeps only its tallies. It sees tensors and their keys, and nothing else.
@@ -32,6 +35,8 @@ class Judge {
   /// The candidate's state as it left the last step, and as it enters step `index`.
   void enter(std::int64_t index, const Record& left, const Record& entering);
   void step(std::int64_t index, const Step& step);
+  /// The same, for a step whose tensors were compared under other rules.
+  void conclude(std::int64_t index, Comparisons rows, bool skipped);
   /// An evaluation after step `index`.
   void evaluation(std::int64_t index, const Step& step);
 
@@ -44,7 +49,7 @@ class Judge {
   [[nodiscard]] Judgement judgement() const;
 
  private:
-  [[nodiscard]] Comparisons compare(const Step& step) const;
+  void apply_overrides(Comparisons& rows) const;
   void count(std::int64_t index, const Comparisons& rows);
   void find(std::int64_t index, std::optional<Finding> finding);
   [[nodiscard]] std::string why_no_pass() const;
@@ -59,6 +64,7 @@ class Judge {
   bool reference_learns_ = false;
   bool reference_moves_ = false;
   std::string invalid_;
+  std::string open_;
   std::optional<Finding> suspicion_;  ///< a missing gradient that is proof only if it lasts
 };
 

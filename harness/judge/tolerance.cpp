@@ -15,8 +15,7 @@ constexpr double kCoarseMargin = 10;
 constexpr double kFloat32Kernel = 32;
 constexpr double kJumpMargin = 300;
 /// Such a probe flips many decisions itself, so its noise already holds most of the jump.
-constexpr double kCoarseJumpMargin = 3;
-constexpr double kStorageMargin = 4;
+constexpr double kCoarseJumpMargin = 6;
 
 /// Past this allowance the float64 noise is no longer rounding: the probe has broken a tie.
 constexpr double kTie = 1e-3;
@@ -55,18 +54,49 @@ std::optional<double> computed(Kind kind, const Rounding& rounding) {
   return rounding.precision == Precision::Float64 ? in_float64(kind, rounding) : in_narrow_format(kind, rounding);
 }
 
-double update(Precision storage, const Gap& increment) {
-  const double margin = storage <= Precision::Float32 ? kMargin : kCoarseMargin;
-  return eps(storage) * ((kStorageMargin * std::sqrt(increment.origin_squares)) + (margin * increment.reference()));
+double of_value(Precision storage) { return kStorageMargin * eps(storage); }
+
+double of_increment(Precision storage) {
+  return (storage <= Precision::Float32 ? kMargin : kCoarseMargin) * eps(storage);
 }
 
-double rate(Precision storage) { return kStorageMargin * eps(storage); }
+double update(Precision storage, const Gap& increment) {
+  return (of_value(storage) * std::sqrt(increment.origin_squares)) + (of_increment(storage) * increment.reference());
+}
 
-double initial(Precision storage) { return (storage <= Precision::Float32 ? kMargin : kCoarseMargin) * eps(storage); }
+double rate(Precision storage) { return of_value(std::min(storage, Precision::Float32)); }
+
+double initial(Precision storage) { return of_increment(storage); }
 
 double kernel(Precision format, double terms) {
   // Kernels of ten bits or fewer mostly add up in float32, and round once.
   return format == Precision::Float32 ? kFloat32Kernel + std::sqrt(terms) : 1 + std::log2(terms) / 2;
+}
+
+double stored::agreement(Precision precision, double noise) {
+  const double unit = eps(precision);
+  return std::min(std::max(kMargin * noise, std::cbrt(unit * unit)), std::max(kTie, 8 * unit));
+}
+
+double stored::proof(Precision precision, double noise) { return std::max(std::sqrt(eps(precision)), 1e5 * noise); }
+
+double stored::jump_proof(Precision precision, double feed) {
+  // So small a gap flips no decision. Without any, only the rounding of the last phase is left.
+  constexpr double kSmooth = 1e-11;
+  if (feed == 0) return std::max(std::sqrt(eps(precision)), kMargin * eps(precision));
+  feed = std::max(feed, eps(precision));
+  return feed <= kSmooth ? proof(precision, feed) : kJumpMargin * std::sqrt(feed);
+}
+
+double stored::usual_jump(Precision precision, double feed) {
+  if (precision == Precision::Float64) return 0;
+  const double jump =
+      (precision == Precision::Float32 ? 30 : kCoarseJumpMargin) * std::sqrt(std::max(feed, eps(precision)));
+  return std::min(jump, 0.9 * kCoarsestResolution);
+}
+
+double stored::least_scale(Precision precision, double feed) {
+  return std::max(std::sqrt(eps(precision)), (precision <= Precision::Float32 ? 30 : kCoarseMargin) * feed);
 }
 
 }  // namespace lockstep::tolerance

@@ -1,6 +1,6 @@
 #pragma once
 
-// Every tolerance of the live checks. docs/method.md gives the measurements behind the margins.
+// Every tolerance. docs/method.md gives the measurements behind the margins.
 
 #include <optional>
 
@@ -34,6 +34,13 @@ struct Rounding {
 /// The relative gap allowed to an output, loss, gradient or buffer; nothing if it is too noisy to judge.
 std::optional<double> computed(Kind kind, const Rounding& rounding);
 
+/// The eps by which storing a result may move it.
+inline constexpr double kStorageMargin = 4;
+
+/// The shares of a stored value, and of its increment, by which two results of one update may differ.
+double of_value(Precision storage);
+double of_increment(Precision storage);
+
 /// The distance allowed between two results of one update: same state, same gradient. `increment` is measured from
 /// the state before.
 double update(Precision storage, const Gap& increment);
@@ -43,6 +50,33 @@ double rate(Precision storage);
 
 /// The relative gap allowed between initial states, of which a part may be computed from the first batch.
 double initial(Precision storage);
+
+/// Stored traces have no probe. Their `noise` is eps and the drift that went into the step, or the gap in whatever
+/// feeds the tensor.
+namespace stored {
+
+/// Within this relative gap, two tensors agree.
+double agreement(Precision precision, double noise);
+/// Past this one, tensors that follow smoothly from their sources are proved different.
+double proof(Precision precision, double noise);
+/// The same for gradients and updates, which can jump. `feed` is the gap in their sources; zero if those are bit-equal.
+double jump_proof(Precision precision, double feed);
+/// Up to this gap a gradient has usually jumped, where nothing but rounding has parted the forward passes.
+double usual_jump(Precision precision, double feed);
+/// One factor that fits is proof, if it is at least so far from 1.
+double least_scale(Precision precision, double feed);
+/// With ten bits or fewer no factor fits, but the whole gradient keeps its length to within this ratio.
+inline constexpr double kLengthRatio = 1.5;
+/// An element's update may be off by this many times the relative gaps of its gradient and slots.
+inline constexpr double kFeedMargin = 4;
+/// A whole slot may be off by this many times the relative gap of the whole gradient.
+inline constexpr double kSlotMargin = 30;
+/// An EMA is smooth, so this many times its allowance is proof.
+inline constexpr double kEmaProof = 4;
+/// There is no pass if the rounding of the parameters hides more than this share of their updates.
+inline constexpr double kMostHidden = 0.1;
+
+}  // namespace stored
 
 /// The audit finds a result's sensitivity from inputs that are moved by up to this share.
 inline constexpr double kKernelJitter = 0x1p-23;

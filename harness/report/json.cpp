@@ -116,6 +116,16 @@ void read_outcome(const nlohmann::json& json, Outcome& outcome) {
   if (cause.contains("factor")) outcome.finding->factor = number_in(cause["factor"]);
 }
 
+Json of_upgrade(const Upgrade& upgrade) {
+  Json json;
+  for (const auto& [name, side] : {std::pair{"from", upgrade.from}, {"to", upgrade.to}}) {
+    json[name]["version"] = side.version;
+    if (side.samples_per_second) json[name]["samples_per_second"] = number(*side.samples_per_second);
+  }
+  if (!upgrade.first_operator.empty()) json["operator"] = upgrade.first_operator;
+  return json;
+}
+
 Json of_case(const CaseResult& result) {
   Json json{{"name", result.name}};
   if (!result.fault.empty()) json["fault"] = result.fault;
@@ -127,10 +137,11 @@ Json of_case(const CaseResult& result) {
                         {"gradient_difference", number(departure->gradient)},
                         {"loss_difference", number(departure->loss)}};
   }
-  json["settings"] = of_settings(result.settings);
+  if (result.settings) json["settings"] = of_settings(*result.settings);
   json["checks"] = Json::array();
   for (const Judgement& check : result.checks) json["checks"].push_back(of_check(check));
   if (result.learning) json["learning"] = of_learning(*result.learning);
+  if (result.upgrade) json["upgrade"] = of_upgrade(*result.upgrade);
   json["notes"] = result.notes;
   json["replay"] = result.replay;
   json["seconds"] = {{"total", result.seconds}, {"copying_and_comparing", result.overhead_seconds}};

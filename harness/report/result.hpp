@@ -54,6 +54,17 @@ struct Expectation {
   bool known_failure = false;
 };
 
+/// For `upgrade`: the two sides, and what changed.
+struct Upgrade {
+  struct Side {
+    std::string version;
+    std::optional<double> samples_per_second;
+  };
+  Side from;
+  Side to;
+  std::string first_operator;  ///< whose results part
+};
+
 struct CaseResult {
   std::string name;
   std::string fault;
@@ -62,10 +73,11 @@ struct CaseResult {
   std::optional<Finding> finding;
   std::string reason;  ///< for `inconclusive`, `skipped` and `error`
   std::string replay;
-  Settings settings;
+  std::optional<Settings> settings;
   std::vector<Judgement> checks;
   std::optional<Departure> departure;
   std::optional<Learning> learning;
+  std::optional<Upgrade> upgrade;
   std::vector<std::string> notes;
   double seconds = 0;
   double overhead_seconds = 0;  ///< spent on copying and comparing

@@ -101,6 +101,13 @@ std::string details(const CaseResult& result) {
     text += of_learning(*learning);
     if (text.find(paragraph(learning->explanation)) == std::string::npos) text += paragraph(learning->explanation);
   }
+  if (const auto& upgrade = result.upgrade;
+      upgrade && upgrade->from.samples_per_second && upgrade->to.samples_per_second) {
+    const double before = *upgrade->from.samples_per_second;
+    const double after = *upgrade->to.samples_per_second;
+    text += paragraph(fmt::format("{:.0f} samples/s on {}, and {:.0f} on {}: {:.2f}x, timed one after the other.",
+                                  before, upgrade->from.version, after, upgrade->to.version, after / before));
+  }
   if (const auto& departure = result.departure) {
     text += paragraph(fmt::format(
         "Declared difference: {}. It moves the gradient by {:.3g}% and the loss by {:.3g}% from plain training, at "

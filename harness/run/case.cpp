@@ -10,10 +10,13 @@
 #include <sstream>
 
 #include "harness/audit/audit.hpp"
+#include "harness/audit/operator_log.hpp"
 #include "harness/data/image_files.hpp"
+#include "harness/distributed/group.hpp"
 #include "harness/gpu/gpu.hpp"
 #include "harness/report/terminal.hpp"
 #include "harness/run/ranks.hpp"
+#include "harness/run/recording.hpp"
 
 namespace lockstep {
 namespace {
@@ -161,12 +164,17 @@ Case Case::plain() const {
 }
 
 std::unique_ptr<Trainer> Case::candidate(const Job& variant) const {
-  if (variant.modes.empty()) return registry().reference(variant);
+  if (variant.modes.empty() && options.follow.empty() && options.operator_log.empty())
+    return registry().reference(variant);
   if (variant.distributed && variant.group == nullptr) return Ranks::trainer(*this, variant);
   auto loop = std::make_unique<Loop>(variant);
+  if (!options.follow.empty()) follow_trace(*loop, options.follow);
   for (const std::string& mode : variant.modes) registry().modes[mode].install(*loop);
   if (fault != nullptr) fault->inject(*loop);
   loop->start();
+  if (!options.operator_log.empty() && (variant.group == nullptr || variant.group->rank() == 0)) {
+    return with_operator_log(std::move(loop), options.steps - 1, options.operator_log);
+  }
   return variant.audited ? under_audit(std::move(loop)) : std::move(loop);
 }
 
@@ -182,11 +190,11 @@ Settings Case::settings() const {
           .data = job.images && job.scenario.has.images ? options.data : "synthetic"};
 }
 
-std::string Case::replay(std::int64_t steps) const {
-  std::string command = "./lockstep check " + quoted_for_shell(name);
+std::vector<std::string> Case::flags(std::int64_t steps) const {
+  std::vector<std::string> words;
   const Options usual;
   const auto add = [&](const char* flag, const std::string& value, const std::string& unless) {
-    if (value != unless) command += fmt::format(" {} {}", flag, quoted_for_shell(value));
+    if (value != unless) words.insert(words.end(), {flag, value});
   };
   const auto text = [](std::optional<std::int64_t> value) { return value ? std::to_string(*value) : ""; };
   add("--fault", options.fault, usual.fault);
@@ -198,6 +206,12 @@ std::string Case::replay(std::int64_t steps) const {
   add("--size", options.size, usual.size);
   add("--device", options.device, usual.device);
   add("--data", options.data, usual.data);
+  return words;
+}
+
+std::string Case::replay(std::int64_t steps) const {
+  std::string command = "./lockstep check " + quoted_for_shell(name);
+  for (const std::string& word : flags(steps)) command += " " + quoted_for_shell(word);
   for (const Tolerance& given : options.tolerances) {
     if (!selects(given.cases, name)) continue;
     command += fmt::format(" --tolerance {} {} {} {}", quoted_for_shell(given.cases), quoted_for_shell(given.keys),

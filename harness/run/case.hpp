@@ -33,6 +33,8 @@ struct Case {
   [[nodiscard]] std::unique_ptr<Trainer> candidate(const Job& variant) const;
 
   [[nodiscard]] Settings settings() const;
+  /// The flags that make this training, for so many steps.
+  [[nodiscard]] std::vector<std::string> flags(std::int64_t steps) const;
   /// The command that runs the first `steps` of this case again.
   [[nodiscard]] std::string replay(std::int64_t steps) const;
 };

@@ -11,6 +11,7 @@
 #include "harness/judge/tolerance.hpp"
 #include "harness/run/kernel_choice.hpp"
 #include "harness/run/records.hpp"
+#include "harness/run/waivers.hpp"
 #include "harness/trace/key.hpp"
 #include "harness/train/stock_draws.hpp"
 #include "harness/train/thread_count.hpp"
@@ -175,13 +176,9 @@ Trial trial_of(const Case& chosen, const MakeCandidate& make_candidate, const Pr
   Trial trial{.job = chosen.job,
               .make_candidate = make_candidate,
               .steps = options.steps,
+              .overrides = overrides_for(chosen.name, options),
               .progress = [&](const std::string& doing) { progress(chosen.name + ": " + doing); }};
   if (options.learning) trial.learning = {.seeds = options.seeds, .steps = options.learning_steps};
-  for (const Tolerance& given : options.tolerances) {
-    if (!selects(given.cases, chosen.name)) continue;
-    trial.overrides.push_back({.keys = given.keys, .gap = given.gap});
-    trial.notes.push_back(fmt::format("--tolerance allows {} a gap of {}: {}", given.keys, given.gap, given.reason));
-  }
   return trial;
 }
 
@@ -275,11 +272,6 @@ CaseResult check_case(const Case& chosen, const Progress& progress) {
   result.fault = chosen.options.fault;
   result.settings = settings;
   result.replay = chosen.replay(std::min(result.finding ? result.finding->step + 1 : kMostSteps, chosen.options.steps));
-  for (const KnownFailure& known : chosen.options.known_failures) {
-    if (!selects(known.cases, chosen.name)) continue;
-    result.expectation = {
-        .what = "a known failure: " + known.reason, .met = result.verdict == Verdict::Diverged, .known_failure = true};
-  }
   return result;
 }
 

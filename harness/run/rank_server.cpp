@@ -26,13 +26,16 @@ Options options_from(const Json& json) {
     return json.contains(name) ? std::optional(json[name].get<std::int64_t>()) : std::nullopt;
   };
   return {.seed = json["seed"],
+          .steps = json["steps"],
           .batch = number("batch"),
           .replicas = number("replicas"),
           .members = number("members"),
           .size = json["size"],
           .device = json["device"],
           .data = json["data"],
-          .fault = json["fault"]};
+          .fault = json["fault"],
+          .follow = json["follow"],
+          .operator_log = json["operator_log"]};
 }
 
 class Server {
@@ -152,11 +155,10 @@ void serve(Server& server, bool logged) {
 }  // namespace
 
 void to_json(Json& json, const Options& options) {
-  json = {{"seed", options.seed},
-          {"size", options.size},
-          {"device", options.device},
-          {"data", options.data},
-          {"fault", options.fault}};
+  json = {{"seed", options.seed},     {"size", options.size},
+          {"device", options.device}, {"data", options.data},
+          {"fault", options.fault},   {"steps", options.steps},
+          {"follow", options.follow}, {"operator_log", options.operator_log}};
   if (options.batch) json["batch"] = *options.batch;
   if (options.replicas) json["replicas"] = *options.replicas;
   if (options.members) json["members"] = *options.members;

@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "harness/train/formats.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -19,15 +21,29 @@ bool is_plain(const at::Tensor& tensor) { return tensor.is_cpu() && !tensor.is_s
 Array as_array(const at::Tensor& tensor) {
   if (tensor.is_complex()) return as_array(at::view_as_real(tensor.resolve_conj()));
   const auto [dtype, type] = widened(tensor);
+  const Precision stored = precision_of(tensor.scalar_type());
   const auto host = std::make_shared<at::Tensor>(is_plain(tensor) && tensor.scalar_type() == dtype
                                                      ? tensor
                                                      : tensor.detach().to_dense().to(at::kCPU, dtype).contiguous());
-  return {.type = type, .shape = tensor.sizes().vec(), .data = {host, host->const_data_ptr()}};
+  return {.type = type,
+          .shape = tensor.sizes().vec(),
+          .data = {host, host->const_data_ptr()},
+          .widened_from = stored > Precision::Float32 ? std::optional(stored) : std::nullopt};
 }
 
 }  // namespace
 
 Record as_record(const Tensors& tensors) { return tensors.map(as_array); }
+
+Tensors as_tensors(const Record& record) {
+  return record.map([](const Array& array) {
+    const at::ScalarType dtype =
+        std::array{at::kDouble, at::kFloat, at::kLong}.at(static_cast<std::size_t>(array.type));
+    const at::Tensor tensor =
+        at::from_blob(const_cast<void*>(array.data.get()), array.shape, [held = array.data](void*) {}, dtype);
+    return array.widened_from ? tensor.to(dtype_of(*array.widened_from)) : tensor;
+  });
+}
 
 void Snapshot::take(const Tensors& tensors, bool (*wanted)(const std::string& key)) {
   Tensors copies;

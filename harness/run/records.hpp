@@ -11,6 +11,9 @@ namespace lockstep {
 /// The tensors as the judge reads them. Contiguous CPU tensors in one of its types are shared, not copied.
 Record as_record(const Tensors& tensors);
 
+/// The reverse, on the CPU and without a copy. They must not be written to.
+Tensors as_tensors(const Record& record);
+
 /// A lasting copy of some of a record, which reuses its memory from step to step.
 class Snapshot {
  public:

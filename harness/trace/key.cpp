@@ -7,21 +7,28 @@ namespace lockstep {
 namespace {
 
 // In the order of Kind.
-constexpr std::array<std::string_view, 14> kPrefixes = {"input/",    "noise/", "output/", "loss",    "grad/",
-                                                        "grad_norm", "lr",     "param/",  "buffer/", "optim/",
-                                                        "ema/",      "eval/",  "export/", "replica/"};
+constexpr std::array<std::string_view, 15> kPrefixes = {"input/", "noise/",    "draw/", "output/", "loss",
+                                                        "grad/",  "grad_norm", "lr",    "param/",  "buffer/",
+                                                        "optim/", "ema/",      "eval/", "export/", "replica/"};
 
 std::string_view prefix_of(Kind kind) { return kPrefixes.at(static_cast<std::size_t>(kind)); }
 
 }  // namespace
 
-Kind kind_of(std::string_view key) {
+std::optional<Kind> find_kind(std::string_view key) {
   for (std::size_t kind = 0; kind < kPrefixes.size(); ++kind) {
     const std::string_view prefix = kPrefixes.at(kind);
     if (prefix.ends_with('/') ? key.starts_with(prefix) : key == prefix) return static_cast<Kind>(kind);
   }
+  return std::nullopt;
+}
+
+Kind kind_of(std::string_view key) {
+  if (const std::optional<Kind> kind = find_kind(key)) return *kind;
   throw std::invalid_argument("'" + std::string(key) + "' is not a trace key");
 }
+
+std::string_view name_of(Kind kind) { return prefix_of(kind).substr(0, prefix_of(kind).find('/')); }
 
 Key Key::parse(std::string_view text) {
   const Kind kind = kind_of(text);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -10,6 +11,7 @@ namespace lockstep {
 enum class Kind : std::uint8_t {
   Input,         ///< input/NAME
   Noise,         ///< noise/NAME: what identifies one random draw, for each sample
+  Draw,          ///< draw/NAME: a digest of one dropout mask, for each replica and micro-batch
   Output,        ///< output/NAME
   Loss,          ///< loss
   Gradient,      ///< grad/NAME, after clipping
@@ -36,6 +38,10 @@ struct Key {
 };
 
 Kind kind_of(std::string_view key);
+/// The same, or nothing if the text is no trace key.
+std::optional<Kind> find_kind(std::string_view key);
+/// As its keys begin, without the slash.
+std::string_view name_of(Kind kind);
 
 /// Whether tensors of this kind outlive the step.
 bool is_state(Kind kind);

@@ -6,7 +6,10 @@
 #include <lockstep/named.hpp>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <vector>
+
+#include "harness/trace/precision.hpp"
 
 namespace lockstep {
 
@@ -17,6 +20,17 @@ struct Array {
   Type type = Type::Float64;
   std::vector<std::int64_t> shape;
   std::shared_ptr<const void> data;
+  std::optional<Precision> widened_from;  ///< the format in which it was stored, if that has fewer than 32 bits
+
+  /// Integers do not round, so they count as the finest.
+  [[nodiscard]] Precision precision() const {
+    return widened_from.value_or(type == Type::Float32 ? Precision::Float32 : Precision::Float64);
+  }
+  [[nodiscard]] double element(std::size_t index) const {
+    if (type == Type::Float64) return static_cast<const double*>(data.get())[index];
+    if (type == Type::Float32) return static_cast<const float*>(data.get())[index];
+    return static_cast<double>(static_cast<const std::int64_t*>(data.get())[index]);
+  }
 
   [[nodiscard]] std::size_t size() const {
     return std::accumulate(shape.begin(), shape.end(), std::size_t{1}, std::multiplies<>());

@@ -34,6 +34,7 @@ Loop::Loop(Job settings) : job(std::move(settings)), feed(job) {
 
   between_steps = [] {};
   sample = [this] { return feed.samples(batches_taken, job.seed); };
+  draw = [this](const at::Tensor& samples) { return feed.batch(batches_taken, samples); };
   weigh = [this](const Batch& batch) { return job.weight_of(batch); };
   zero_gradients = [this] {
     for (const auto& [name, parameter] : parameters) parameter.mutable_grad().reset();
@@ -66,6 +67,7 @@ Loop::Loop(Job settings) : job(std::move(settings)), feed(job) {
     if (recipe.ema_decay) move_average(average, parameters, *recipe.ema_decay);
   };
   unpack = [](const Tensors& record) { return record; };
+  load = [this](const Tensors& values) { assign(unpack(state()), values); };
   exported = [this] { return model; };
 }
 
@@ -77,7 +79,7 @@ void Loop::start() {
 }
 
 Loop::Taken Loop::take_step() {
-  Taken taken{.batch = feed.batch(batches_taken, sample())};
+  Taken taken{.batch = draw(sample())};
   Occasion occasion = Occasion::of_step(job, noise_drawn);
   occasion.means = &means;
   zero_gradients();

@@ -63,6 +63,9 @@ class Loop final : public Trainer {
   Tensors evaluate() override;
   double train(std::int64_t steps) override;
 
+  /// Under trace keys, and named after `parameters`.
+  [[nodiscard]] Tensors state() const;
+
   /// A mode's own state and seams, made at first use.
   template <class Part>
   Part& part() {
@@ -91,7 +94,8 @@ class Loop final : public Trainer {
 
   // A step, in this order.
   Stage<void()> between_steps;
-  Stage<at::Tensor()> sample;         ///< the indices of the samples that this process takes
+  Stage<at::Tensor()> sample;  ///< the indices of the samples that this process takes
+  Stage<Batch(const at::Tensor& samples)> draw;
   Stage<double(const Batch&)> weigh;  ///< the weight of the whole step, given this process's samples
   Stage<void()> zero_gradients;
   Stage<Pass(const Piece&)> differentiate;  ///< `forward` and `backward`, leaving gradients in `parameters`
@@ -106,6 +110,8 @@ class Loop final : public Trainer {
 
   /// Turns a record that is named after `parameters` into one that is named after the model.
   Stage<Tensors(const Tensors&)> unpack;
+  /// Overwrites the state with values that are named after the model.
+  Stage<void(const Tensors&)> load;
   /// The modules that a user would evaluate and save.
   Stage<Model()> exported;
 
@@ -116,7 +122,6 @@ class Loop final : public Trainer {
   };
 
   Taken take_step();
-  [[nodiscard]] Tensors state() const;
 
   at::Tensor norm_;
   std::map<std::type_index, std::shared_ptr<void>> parts_;

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "harness/cli/command.hpp"
+
+namespace lockstep {
+
+/// Does what the command says, and returns the exit status. Bad input throws.
+int run_verb(const Command& command);
+
+}  // namespace lockstep

@@ -1,0 +1,314 @@
+#include "harness/stored/compare.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "harness/judge/tolerance.hpp"
+#include "harness/stored/alignment.hpp"
+#include "harness/stored/rules.hpp"
+
+namespace lockstep {
+namespace {
+
+bool is_finite(const Array& array) { return measure(array, array).elements == array.size(); }
+
+Precision coarsest(const Record& record, std::initializer_list<Kind> kinds) {
+  Precision found = Precision::Float64;
+  for (const auto& [key, array] : record) {
+    if (std::ranges::count(kinds, kind_of(key)) > 0) found = std::max(found, array.precision());
+  }
+  return found;
+}
+
+bool has(const Record& record, Kind kind) {
+  return std::ranges::any_of(record, [&](const auto& item) { return kind_of(item.first) == kind; });
+}
+
+/// A loss scaler leaves the parameters alone when the gradients overflow.
+bool was_skipped(const Header& header, std::int64_t step, const Record& before, const Record& after) {
+  if (header.skipped.contains(step)) return true;
+  const auto unmoved = [&](const auto& item) {
+    return kind_of(item.first) != Kind::Parameter ||
+           (before.find(item.first) != nullptr && same_bits(before[item.first], item.second));
+  };
+  if (!has(after, Kind::Parameter) || !std::ranges::all_of(after, unmoved)) return false;
+  const Record gradients = after.under("grad/");
+  return gradients.empty() ? header.precision == Precision::Float16 && header.records.contains(Kind::Gradient)
+                           : !std::ranges::all_of(gradients.values(), is_finite);
+}
+
+/// Finds dropout masks that a run uses twice.
+class Repeats {
+ public:
+  std::optional<std::string> first_in(const Record& record) {
+    std::optional<std::string> repeated;
+    std::set<std::pair<std::string, std::int64_t>> now;
+    for (const auto& [name, digests] : record.under("draw/")) {
+      for (std::size_t i = 0; digests.type == Array::Type::Int64 && i < digests.size(); ++i) {
+        const std::pair mask{name, static_cast<const std::int64_t*>(digests.data.get())[i]};
+        if (mask.second >= 0 && (!now.insert(mask).second || last_.contains(mask)) && !repeated)
+          repeated = "draw/" + name;
+      }
+    }
+    last_ = std::move(now);
+    return repeated;
+  }
+
+ private:
+  std::set<std::pair<std::string, std::int64_t>> last_;
+};
+
+class Comparer {
+ public:
+  Comparer(const Trace& reference, const Trace& candidate, const CompareOptions& options)
+      : reference_(&reference),
+        candidate_(&candidate),
+        options_(&options),
+        steps_(std::min(reference.header().steps, candidate.header().steps)) {
+    refuse_mismatch();
+    for (const Trace* trace : {reference_, candidate_}) {
+      for (std::int64_t step = 0; step < trace->header().steps; ++step) trace->verify(step);
+    }
+  }
+
+  CaseResult run() {
+    const Sides initial = read(-1);
+    Sides stored = read(0);
+    const Sides first = aligned(stored, reference_->header(), candidate_->header());
+    Sides before = aligned(initial, reference_->header(), candidate_->header());
+    refuse_strangers(first);
+    const Formats formats = formats_of(stored);
+    const bool gradients = has(first.reference, Kind::Gradient) || has(first.candidate, Kind::Gradient);
+    const bool parameters = has(first.reference, Kind::Parameter);
+    // Initial weights may differ as far as their coarsest format rounds.
+    const Formats for_judge{
+        .storage = std::max(formats.storage, std::max(coarsest(before.reference, {Kind::Parameter}),
+                                                      coarsest(before.candidate, {Kind::Parameter}))),
+        .arithmetic = formats.arithmetic};
+    Judge judge(
+        "traces", for_judge,
+        {.overrides = options_->overrides, .gradients_seen = gradients || !parameters, .updates_seen = parameters});
+    StoredRules rules({.formats = formats, .follows = follows(), .inferred_loss = declares(declared::kInferredLoss)},
+                      before);
+
+    // Runs that were first recorded late have drifted by then, unless one took the other's state.
+    if (start() == 0 || follows()) {
+      judge.start(before.reference, before.candidate);
+    } else if (std::ranges::any_of(
+                   compare_states(before.reference, before.candidate, tolerance::initial(formats.storage)),
+                   &Comparison::parts)) {
+      rules.part();
+    }
+    for (std::int64_t step = 0; step < steps_ && !judge.done(); ++step) {
+      options_->progress(fmt::format("comparing step {} of {}", step + 1, steps_));
+      if (step > 0) stored = read(step);
+      before = take_step(step, before, stored, rules, judge);
+      if (!parameters && !follows()) rules.part();  // the drift is unknown
+    }
+    return conclude(judge.judgement(), rules.hidden_share());
+  }
+
+ private:
+  [[nodiscard]] Sides read(std::int64_t step) const {
+    return {.reference = reference_->read(step), .candidate = candidate_->read(step)};
+  }
+  [[nodiscard]] bool follows() const { return reference_->header().follows || candidate_->header().follows; }
+  [[nodiscard]] std::int64_t start() const { return reference_->header().start; }
+  [[nodiscard]] bool declares(const char* what) const {
+    return reference_->header().declares.contains(what) || candidate_->header().declares.contains(what);
+  }
+  [[nodiscard]] std::string both() const {
+    return fmt::format("{} and {}", reference_->folder().string(), candidate_->folder().string());
+  }
+
+  void refuse_mismatch() const {
+    for (const Trace* trace : {reference_, candidate_}) {
+      if (trace->header().steps == 0)
+        throw std::runtime_error(
+            fmt::format("{}/trace.json lists no step, so there is nothing to compare", trace->folder().string()));
+    }
+    if (candidate_->header().start != start()) {
+      throw std::runtime_error(fmt::format("{} start at steps {} and {}; record both from the same step", both(),
+                                           start(), candidate_->header().start));
+    }
+  }
+
+  void refuse_strangers(const Sides& first) const {
+    const auto shared = [&](const auto& item) {
+      const Kind kind = kind_of(item.first);
+      return (kind == Kind::Gradient || kind == Kind::Parameter) && first.candidate.find(item.first) != nullptr;
+    };
+    if (std::ranges::any_of(first.reference, shared)) return;
+    const auto example = [](const Record& record) {
+      const auto found =
+          std::ranges::find(record, Kind::Parameter, [](const auto& item) { return kind_of(item.first); });
+      return found != record.end() ? found->first : "no parameter";
+    };
+    throw std::runtime_error(fmt::format(
+        "{} have nothing in common: no parameter or gradient has the same name in both (one has {}, the other {})",
+        both(), example(first.reference), example(first.candidate)));
+  }
+
+  [[nodiscard]] Formats formats_of(const Sides& first) const {
+    Formats formats;
+    for (const auto& [trace, record] : {std::pair{reference_, &first.reference}, {candidate_, &first.candidate}}) {
+      const Precision stored = coarsest(*record, {Kind::Output, Kind::Gradient, Kind::Parameter});
+      formats.arithmetic = std::max({formats.arithmetic, stored, trace->header().precision.value_or(stored)});
+    }
+    // A run may be stored in a wider format than it had, so its updates may be no finer than float32. A parameter that
+    // is stored in a coarser one answers for that alone.
+    formats.storage = std::min(formats.arithmetic, Precision::Float32);
+    return formats;
+  }
+
+  /// Why the two forward passes may differ; empty if they must not.
+  [[nodiscard]] std::string excuse_for(const Sides& stored) const {
+    const Comparisons draws = compare_states(draws_of(stored.reference), draws_of(stored.candidate), 0);
+    if ((declares(declared::kOwnNoise) || std::ranges::any_of(draws, &Comparison::parts)) &&
+        !declares(declared::kReplayedNoise)) {
+      return "The two runs drew their own random numbers in the forward pass.";
+    }
+    if (declares(declared::kBatchNormPerPiece) && !declares(declared::kAdoptedBatchNorm) && !options_->strict) {
+      return "Batch norm saw each replica's or micro-batch's samples alone, which --strict counts as a divergence.";
+    }
+    return "";
+  }
+
+  static Record draws_of(const Record& record) {
+    Record draws;
+    draws.merge(record.under("draw/"), "draw/");
+    return draws;
+  }
+
+  /// Returns the states from which the two sides take the next step.
+  Sides take_step(std::int64_t step, const Sides& before, const Sides& stored, StoredRules& rules, Judge& judge) {
+    const Sides after = aligned(stored, reference_->header(), candidate_->header());
+    const std::array skipped{was_skipped(reference_->header(), step, before.reference, after.reference),
+                             was_skipped(candidate_->header(), step, before.candidate, after.candidate)};
+    const std::string excuse = excuse_for(stored);
+    if (excuse_.empty()) excuse_ = excuse;
+    Comparisons rows = rules.compare(before, after, {.skipped = skipped[0] || skipped[1], .excused = !excuse.empty()});
+
+    if (skipped[0]) add_disturbed(before.reference, after.reference, rows);
+    if (skipped[1]) add_disturbed(before.candidate, after.candidate, rows);
+    if (skipped[0] != skipped[1] && !follows()) rules.part();
+    skipped_alone_ = skipped_alone_ || skipped[0] != skipped[1];
+    for (Comparison& row : rows) {
+      // Some loops hold the schedule back when a step is skipped.
+      if (skipped_alone_ && row.kind == Kind::Rate && row.parts()) row.standing = Standing::Open;
+    }
+    const bool reference_repeats = repeats_[0].first_in(stored.reference).has_value();
+    if (const auto key = repeats_[1].first_in(stored.candidate); key && !reference_repeats) {
+      rows.insert(std::ranges::upper_bound(rows, Kind::Draw, {}, &Comparison::kind),
+                  {.key = *key, .kind = Kind::Draw, .standing = Standing::Differs});
+    }
+    for (const Record* side : {&stored.reference, &stored.candidate})
+      std::ranges::copy(compare_replicas(*side, /*with_statistics=*/false), std::back_inserter(rows));
+    judge.conclude(start() + step, std::move(rows), skipped[0] || skipped[1]);
+
+    if (!follows()) return after;
+    const Record& leader = candidate_->header().follows ? after.reference : after.candidate;
+    return {.reference = leader, .candidate = leader};
+  }
+
+  /// A skipped step must leave no infinity in the parameters or the optimizer.
+  static void add_disturbed(const Record& before, const Record& after, Comparisons& rows) {
+    for (const auto& [key, array] : after) {
+      const Kind kind = kind_of(key);
+      if ((kind == Kind::Parameter || kind == Kind::Slot) && before.find(key) != nullptr && is_finite(before[key]) &&
+          !is_finite(array)) {
+        rows.push_back({.key = key, .kind = kind, .standing = Standing::NonFinite});
+      }
+    }
+  }
+
+  [[nodiscard]] std::string how_to_settle(Precision precision) const {
+    std::vector<std::string> ways;
+    if (!follows())
+      ways.emplace_back(
+          "record the plain run with follow= set to the fast run's trace, so that it takes that run's state and "
+          "dropout before each step");
+    if (precision != Precision::Float64) ways.emplace_back("record both runs in float64, with nothing narrowing it");
+    if (precision > Precision::Float32) ways.back() += ", or else both under the same autocast";
+    if (ways.empty())
+      return "To settle it, try a larger batch or other data: few samples in a batch norm and tied maxima magnify "
+             "rounding.";
+    return fmt::format("To settle it, {}.", fmt::join(ways, ", and "));
+  }
+
+  [[nodiscard]] CaseResult conclude(Judgement check, double hidden) const {
+    if (check.verdict == Verdict::Equivalent && hidden > tolerance::stored::kMostHidden) {
+      check.verdict = Verdict::Inconclusive;
+      check.reason = fmt::format(
+          "The rounding of the parameters could hide {:.0f}% of their updates. A higher rate would show them.",
+          100 * hidden);
+      check.resolution.reset();
+    }
+    if (check.resolution) check.resolution = std::max(*check.resolution, hidden);
+    CaseResult result{
+        .verdict = check.verdict, .resolution = check.resolution, .finding = check.finding, .checks = {check}};
+    if (check.verdict == Verdict::Inconclusive) {
+      result.reason =
+          fmt::format("{}{}\n{}", check.reason, excuse_.empty() ? "" : " " + excuse_, how_to_settle(check.precision));
+    }
+    add_notes(result);
+    return result;
+  }
+
+  void add_notes(CaseResult& result) const {
+    if (declares(declared::kAdoptedBatchNorm) && options_->strict && passes(result.verdict)) {
+      result.verdict = Verdict::Inconclusive;
+      result.resolution.reset();
+      result.reason =
+          "The plain run normalised each of the fast run's pieces alone, which --strict does not allow. Record it with "
+          "strict=True.";
+    } else if (declares(declared::kAdoptedBatchNorm)) {
+      if (result.verdict == Verdict::Identical) result.verdict = Verdict::Equivalent;
+      result.notes.emplace_back(
+          "Declared difference: batch norm sees each replica's or micro-batch's samples alone, and the plain run did "
+          "the same.");
+    }
+    if (reference_->header().steps != candidate_->header().steps) {
+      result.notes.push_back(fmt::format("The traces have {} and {} steps, of which the first {} were compared.",
+                                         reference_->header().steps, candidate_->header().steps, steps_));
+    }
+    std::vector<std::string> left_out;
+    for (const Kind kind : Header().records) {
+      if (!reference_->header().records.contains(kind) || !candidate_->header().records.contains(kind))
+        left_out.emplace_back(name_of(kind));
+    }
+    for (const Trace* trace : {reference_, candidate_}) {
+      const Header& header = trace->header();
+      for (const std::string& key : header.omitted) {
+        if (std::ranges::count(left_out, key) == 0) left_out.push_back(key);
+      }
+      if (!header.only.empty())
+        left_out.push_back(fmt::format("whatever does not match {}", fmt::join(header.only, " or ")));
+    }
+    if (!left_out.empty())
+      result.notes.push_back(fmt::format("Not in both traces, and so not compared: {}.", fmt::join(left_out, ", ")));
+  }
+
+  const Trace* reference_;
+  const Trace* candidate_;
+  const CompareOptions* options_;
+  std::int64_t steps_;
+  std::array<Repeats, 2> repeats_;
+  std::string excuse_;
+  bool skipped_alone_ = false;
+};
+
+}  // namespace
+
+CaseResult compare_traces(const Trace& reference, const Trace& candidate, const CompareOptions& options) {
+  const auto began = std::chrono::steady_clock::now();
+  CaseResult result = Comparer(reference, candidate, options).run();
+  result.seconds = result.overhead_seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  return result;
+}
+
+}  // namespace lockstep

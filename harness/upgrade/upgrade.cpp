@@ -1,0 +1,257 @@
+#include "harness/upgrade/upgrade.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "harness/audit/operator_log.hpp"
+#include "harness/report/terminal.hpp"
+#include "harness/run/check.hpp"
+#include "harness/run/waivers.hpp"
+#include "harness/stored/compare.hpp"
+#include "harness/upgrade/process.hpp"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The launcher sets it.
+constexpr const char* kCheckout = "LOCKSTEP_CHECKOUT";
+
+class Scratch {
+ public:
+  Scratch() {
+    if (mkdtemp(path_.data()) == nullptr)
+      throw std::system_error(errno, std::generic_category(), "could not make " + path_);
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  std::string operator/(const char* name) const { return path_ + "/" + name; }
+
+ private:
+  std::string path_ = fs::temp_directory_path() / "lockstep-upgrade-XXXXXX";
+};
+
+bool is_executable(const std::string& path) { return fs::is_regular_file(path) && access(path.c_str(), X_OK) == 0; }
+
+Installation provided(const char* what, const std::string& flag, const std::string& name) {
+  const char* checkout = std::getenv(kCheckout);
+  if (checkout == nullptr) {
+    throw UsageError(
+        fmt::format("{} {} is no {}, and only the launcher ./lockstep can install or build one", flag, name, what));
+  }
+  const Finished made = run_process({fs::path(checkout) / "ci/provide", what, name}, {}, Errors::Shown);
+  if (made.status != 0)
+    throw UsageError(fmt::format("{} {} could not be set up; use a version from 2.8 on, or the path of an installation",
+                                 flag, name));
+  return {.name = name, .path = made.output.substr(0, made.output.rfind('\n'))};
+}
+
+void require_success(const Finished& run, const Installation& side) {
+  constexpr std::size_t kLastWords = 1500;
+  if (run.status == 0) return;
+  throw std::runtime_error(fmt::format("On {} it ended with status {}:\n{}", side.name, run.status,
+                                       run.output.substr(run.output.size() - std::min(run.output.size(), kLastWords))));
+}
+
+Upgrade::Side side_of(const Trace& trace, const Installation& installation) {
+  const Named<std::string>& env = trace.header().env;
+  Upgrade::Side side{.version = installation.name};
+  for (const char* field : {"libtorch", "torch"}) {
+    if (const std::string* version = env.find(field)) side.version = *version;
+  }
+  if (const std::string* rate = env.find("samples_per_second")) side.samples_per_second = std::stod(*rate);
+  return side;
+}
+
+std::string flags_of(const Installation& from, const Installation& to) {
+  return fmt::format("./lockstep upgrade --from {} --to {}", quoted_for_shell(from.name), quoted_for_shell(to.name));
+}
+
+class CaseUpgrade {
+ public:
+  CaseUpgrade(const Case& chosen, const Installation& from, const Installation& to, const Progress& progress)
+      : chosen_(&chosen), from_(&from), to_(&to), progress_(&progress) {}
+
+  void run(CaseResult& result) const {
+    const CaseResult logic = compare({"--precision", "float64"}, {}, "logic", result);
+    const CaseResult working = compare({}, {"--time"}, "end to end", result);
+    const bool logic_first = logic.finding && (!working.finding || logic.finding->step <= working.finding->step);
+    const CaseResult& worst =
+        logic_first || (!working.finding && passes(working.verdict) && logic.verdict != Verdict::Identical) ? logic
+                                                                                                            : working;
+    result.verdict = worst.verdict;
+    result.finding = worst.finding;
+    if (worst.verdict == Verdict::Inconclusive)
+      result.reason = worst.checks.front().reason + " Try another --seed or a larger --batch.";
+    // Float64 says nothing of a mode that only changes the arithmetic.
+    if (passes(worst.verdict))
+      result.resolution = chosen_->job.arithmetic > chosen_->job.storage ? working.resolution : logic.resolution;
+    if (result.finding) explain(logic_first, result);
+  }
+
+ private:
+  using Words = std::vector<std::string>;
+
+  [[nodiscard]] Finished call(const Installation& side, const char* verb, std::int64_t steps,
+                              const std::vector<Words>& more) const {
+    Words words{side.path, verb, chosen_->name, "--timeout", std::to_string(chosen_->options.timeout)};
+    std::ranges::copy(chosen_->flags(steps), std::back_inserter(words));
+    for (const Words& each : more) std::ranges::copy(each, std::back_inserter(words));
+    return run_process(words);
+  }
+
+  /// The old side leads, and the new one follows it.
+  void record(std::int64_t steps, const Words& both, const Words& old_side, const Words& new_side) const {
+    (*progress_)(fmt::format("{}: on {}", chosen_->name, from_->name));
+    require_success(call(*from_, "record", steps, {both, old_side, {"--overwrite", "--out", scratch_ / "from"}}),
+                    *from_);
+    (*progress_)(fmt::format("{}: on {}", chosen_->name, to_->name));
+    require_success(call(*to_, "record", steps,
+                         {both, new_side, {"--overwrite", "--out", scratch_ / "to", "--follow", scratch_ / "from"}}),
+                    *to_);
+  }
+
+  CaseResult compare(const Words& precision, const Words& timing, const char* name, CaseResult& result) const {
+    record(chosen_->options.steps, precision, timing, timing);
+    const Trace old_run(scratch_ / "from");
+    const Trace new_run(scratch_ / "to");
+    // Both ran the same mode, so what it declares is no excuse.
+    CaseResult found =
+        compare_traces(old_run, new_run, {.strict = true, .overrides = overrides_for(chosen_->name, chosen_->options)});
+    result.checks.push_back(found.checks.front());
+    result.checks.back().check = name;
+    result.upgrade = {.from = side_of(old_run, *from_), .to = side_of(new_run, *to_)};
+    return found;
+  }
+
+  void explain(bool in_float64, CaseResult& result) const {
+    Finding& finding = *result.finding;
+    const std::int64_t steps = finding.step + 1;
+    const std::string old_log = scratch_ / "from.json";
+    const std::string new_log = scratch_ / "to.json";
+    record(steps, in_float64 ? Words{"--precision", "float64"} : Words{}, {"--operator-log", old_log},
+           {"--operator-log", new_log});
+    Upgrade& upgrade = *result.upgrade;
+    upgrade.first_operator =
+        first_operator_apart(old_log, new_log, std::sqrt(eps(in_float64 ? Precision::Float64 : Precision::Float32)));
+    finding.evidence.insert(finding.evidence.begin(), fmt::format("The reference is {}, and the candidate {}.",
+                                                                  upgrade.from.version, upgrade.to.version));
+    if (!upgrade.first_operator.empty())
+      finding.evidence.push_back(fmt::format("The first operator whose results part is {}.", upgrade.first_operator));
+    finding.advice =
+        "Neither release's kernels are outside their bounds, so both results may be valid. Read the release notes for "
+        "that "
+        "operator, and see whether your own model meets this edge.";
+
+    // The audit can tell which of the two is wrong.
+    for (const auto& [side, version] : {std::pair{from_, upgrade.from.version}, {to_, upgrade.to.version}}) {
+      const std::string file = scratch_ / "check.json";
+      fs::remove(file);
+      if (call(*side, "check", steps, {{"--json", file}}).status != 1) continue;
+      const nlohmann::json cause = nlohmann::json::parse(std::ifstream(file))["cases"][0]["cause"];
+      if (cause["id"] != id_of(Cause::KernelError)) continue;
+      finding.evidence.push_back(
+          fmt::format("On {}, this kernel is wrong: {}", version, cause["evidence"][0].get<std::string>()));
+      finding.advice = side == to_ ? advice_for(Cause::KernelError)
+                                   : "The upgrade mends it. Whatever was trained with that kernel before is suspect.";
+      std::remove(std::exchange(finding.saved, cause.value("saved_call", "")).c_str());
+    }
+  }
+
+  const Case* chosen_;
+  const Installation* from_;
+  const Installation* to_;
+  const Progress* progress_;
+  Scratch scratch_;
+};
+
+/// A failure of either side becomes the verdict `error`.
+CaseResult timed(const std::function<void(CaseResult&)>& work) {
+  const auto began = std::chrono::steady_clock::now();
+  CaseResult result;
+  try {
+    work(result);
+  } catch (const std::exception& error) {
+    if (result.finding) {
+      result.notes.push_back(fmt::format("The search for the operator failed. {}", error.what()));
+    } else {
+      result = {.verdict = Verdict::Error, .reason = error.what()};
+    }
+  }
+  result.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  return result;
+}
+
+}  // namespace
+
+Installation Installation::program(const std::string& flag, const std::string& name) {
+  if (is_executable(name) &&
+      run_process({fs::absolute(name), "record", "--help"}).output.find("--overwrite") != std::string::npos) {
+    return {.name = name, .path = fs::absolute(name)};
+  }
+  return provided("program", flag, name);
+}
+
+Installation Installation::interpreter(const std::string& flag, const std::string& name) {
+  for (const std::string& path : {name, name + "/bin/python"}) {
+    if (is_executable(path)) return {.name = name, .path = fs::absolute(path)};
+  }
+  return provided("interpreter", flag, name);
+}
+
+CaseResult check_upgrade(const Case& chosen, const Installation& from, const Installation& to,
+                         const Progress& progress) {
+  const Objection excuse = chosen.objection ? chosen.objection : chosen.lack;
+  CaseResult result = excuse ? CaseResult{.verdict = Verdict::Skipped, .reason = *excuse}
+                             : timed([&](CaseResult& own) { CaseUpgrade(chosen, from, to, progress).run(own); });
+  result.name = chosen.name;
+  result.settings = chosen.settings();
+  result.replay = flags_of(from, to) + " " + quoted_for_shell(chosen.name);
+  for (const std::string& word : chosen.flags(chosen.options.steps)) result.replay += " " + quoted_for_shell(word);
+  return result;
+}
+
+CaseResult check_upgrade(const std::vector<std::string>& script, const Installation& from, const Installation& to,
+                         const Progress& progress) {
+  CaseResult result = timed([&](CaseResult& own) {
+    const Scratch scratch;
+    const auto record = [&](const Installation& side, const std::string& folder, const std::string& leader) {
+      progress(fmt::format("{}: under {}", script.front(), side.name));
+      Named<std::string> variables{{"LOCKSTEP_TRACE", folder}, {"LOCKSTEP_FOLLOW", leader}};
+      if (const char* checkout = std::getenv(kCheckout)) {
+        const char* path = std::getenv("PYTHONPATH");
+        variables.set("PYTHONPATH",
+                      fmt::format("{}/python{}{}", checkout, path != nullptr ? ":" : "", path != nullptr ? path : ""));
+      }
+      std::vector<std::string> words{side.path};
+      words.insert(words.end(), script.begin(), script.end());
+      require_success(run_process(words, variables), side);
+      if (!fs::exists(folder))
+        throw std::runtime_error(script.front() + " wrote no trace; wrap its loop in lockstep.record");
+      return Trace(folder);
+    };
+    const Trace old_run = record(from, scratch / "from", "");
+    const Trace new_run = record(to, scratch / "to", scratch / "from");
+    own = compare_traces(old_run, new_run, {.progress = progress});
+    own.upgrade = {.from = side_of(old_run, from), .to = side_of(new_run, to)};
+    own.notes.push_back(fmt::format("The reference is torch {}, and the candidate {}.", own.upgrade->from.version,
+                                    own.upgrade->to.version));
+  });
+  result.name = script.front();
+  result.replay =
+      flags_of(from, to) + " --script " + quoted_for_shell(script.front()) + (script.size() > 1 ? " --" : "");
+  for (std::size_t i = 1; i < script.size(); ++i) result.replay += " " + quoted_for_shell(script[i]);
+  return result;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,55 @@
+"""Lets a follower's batch norm see the same samples at a time as the leader's did."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ._hooks import replace
+from ._pieces import LeaderBatch
+
+
+def local_batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [each for each in model.modules() if isinstance(each, _BatchNorm) and not isinstance(each, nn.SyncBatchNorm)]
+
+
+class BatchNormByPiece:
+    def __init__(self, undo: ExitStack, model: nn.Module) -> None:
+        # The rows of each of the leader's pieces, in its order, and whether it was on the first replica.
+        self._groups: list[tuple[torch.Tensor, bool]] = []
+        for layer in local_batch_norms(model):
+            replace(undo, layer, "forward", self._stand_in(layer, layer.forward))
+
+    def begin(self, batch: LeaderBatch, places: torch.Tensor) -> None:
+        order = places.argsort()
+        pieces = torch.repeat_interleave(torch.tensor(batch.rows))[places[order]]
+        first = (batch.step["piece/replica"] == 0).tolist()
+        self._groups = [(order[pieces == piece], first[piece]) for piece in pieces.unique().tolist()]
+
+    def end(self) -> None:
+        self._groups = []
+
+    def _stand_in(
+        self, layer: _BatchNorm, real: Callable[[torch.Tensor], torch.Tensor]
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
+        def normalise(x: torch.Tensor, kept: bool) -> torch.Tensor:
+            own = dict(layer._buffers)
+            if not kept:
+                layer._buffers.update({name: buffer.clone() for name, buffer in own.items() if buffer is not None})
+            y = real(x)
+            layer._buffers.update(own)
+            return y
+
+        def forward(input: torch.Tensor) -> torch.Tensor:
+            if len(self._groups) < 2 or not layer.training:
+                return real(input)
+            order = torch.cat([rows for rows, _ in self._groups])
+            if len(input) % len(order) != 0:
+                return real(input)
+            samples = input.unflatten(0, (len(order), -1))
+            parts = [normalise(samples[rows].flatten(0, 1), kept) for rows, kept in self._groups]
+            return torch.cat(parts).unflatten(0, (len(order), -1))[order.argsort()].flatten(0, 1)
+
+        return forward

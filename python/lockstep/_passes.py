@@ -1,0 +1,139 @@
+"""Watches the forward and backward passes of a step."""
+
+import dataclasses
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ._batch_norm import BatchNormByPiece, local_batch_norms
+from ._dropout import Dropout
+from ._hooks import eager, replace
+from ._pieces import LeaderBatch, Piece, arguments_by_name
+from ._precision import formats_behind
+
+
+@dataclasses.dataclass
+class Seen:
+    """What one rank saw of one step."""
+
+    pieces: list[Piece] = dataclasses.field(default_factory=list)
+    losses: list[float] = dataclasses.field(default_factory=list)
+    formats: set[str] = dataclasses.field(default_factory=set)
+    batch_norm: bool = False  # whether one trained on a piece alone
+    all_claimed: bool = True  # whether the leader had every sample
+    unseen_noise: bool = False
+    unmatched_noise: bool = False
+
+
+def _innermost(model: nn.Module) -> nn.Module:
+    while hasattr(model, "_orig_mod") or isinstance(model, DistributedDataParallel | nn.DataParallel):
+        model = next(model.children())
+    return model
+
+
+class Passes:
+    def __init__(self, model: object, device: torch.device, rank: int, batch_dim: int, keeps_masks: bool) -> None:
+        self._leader: LeaderBatch | None = None
+        # A loop may call the module inside DDP, but inside torch.compile a hook would be traced.
+        self._model = model.module if isinstance(model, DistributedDataParallel) else model
+        self._rank = rank
+        self._batch_dim = batch_dim
+        self._dropout = Dropout(device, keeps_masks)
+        self._batch_norm: BatchNormByPiece | None = None
+        self._seen = Seen()
+        self._open: list[Piece | None] = []  # the calls of the model that have not returned
+        self._loss_scale = 1.0
+
+    def install(self, undo: ExitStack, adopt_batch_norm: bool) -> None:
+        if isinstance(self._model, nn.Module):
+            undo.enter_context(
+                self._model.register_forward_pre_hook(self._before_forward, with_kwargs=True, prepend=True)
+            )
+            undo.enter_context(self._model.register_forward_hook(self._after_forward, always_call=True))
+            self._batch_norm = BatchNormByPiece(undo, self._model) if adopt_batch_norm else None
+        self._dropout.install(undo)
+        real_backward, real_scale = torch.autograd.backward, torch.amp.GradScaler.scale
+
+        @eager
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            nested = self._dropout.in_backward  # as a reentrant checkpoint's is
+            if self._dropout.watching and not nested:
+                self._note_loss([tensors] if isinstance(tensors, torch.Tensor) else list(tensors))
+            self._dropout.in_backward = True
+            try:
+                real_backward(tensors, *args, **kwargs)
+            finally:
+                self._dropout.in_backward = nested
+
+        def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+            scaled = real_scale(scaler, outputs)
+            self._loss_scale = scaler.get_scale()
+            return scaled
+
+        replace(undo, torch.autograd, "backward", backward)
+        replace(undo, torch.amp.GradScaler, "scale", scale)
+
+    def watch(self, watching: bool, leader: LeaderBatch | None) -> None:
+        self._dropout.watching, self._leader = watching, leader
+
+    def take(self) -> Seen:
+        """All that was seen since the last call."""
+        seen, self._seen = self._seen, Seen()
+        # An evaluation that forgot no_grad is still no part of the step.
+        seen.pieces = [piece for piece in seen.pieces if piece.training] or seen.pieces
+        seen.unseen_noise, seen.unmatched_noise = self._dropout.unseen, self._dropout.unmatched
+        self._dropout.forget()
+        return seen
+
+    def _note_loss(self, roots: list[Any]) -> None:
+        for root in roots:
+            if isinstance(root, torch.Tensor):
+                self._seen.formats |= formats_behind(root)
+                if root.numel() == 1:
+                    self._seen.losses.append(root.item() / self._loss_scale)
+        self._loss_scale = 1.0
+
+    @eager
+    def _before_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._dropout.watching or self._open or self._dropout.in_backward or not torch.is_grad_enabled():
+            self._open.append(None)
+            return
+        piece = Piece(training=_innermost(model).training, replica=self._rank)
+        self._open.append(piece)
+        piece.add("input", arguments_by_name(_innermost(model), args, kwargs), self._batch_dim)
+        places = self._leader.claim(piece) if self._leader else None
+        self._seen.all_claimed &= places is not None or not piece.training
+        self._seen.batch_norm |= any(layer.training for layer in local_batch_norms(model))
+        self._dropout.begin(piece, (self._leader, places) if self._leader and places is not None else None)
+        if self._batch_norm and self._leader and places is not None:
+            self._batch_norm.begin(self._leader, places)
+
+    @eager
+    def _after_forward(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        piece = self._open.pop() if self._open else None
+        if piece is None:
+            return
+        self._dropout.end()
+        if self._batch_norm:
+            self._batch_norm.end()
+        piece.add("output", output, self._batch_dim)
+        self._seen.pieces += _by_replica(piece, model)
+
+
+def _by_replica(piece: Piece, model: nn.Module) -> list[Piece]:
+    """DataParallel on several GPUs has split the call, and has drawn its masks on threads of its own."""
+    if not isinstance(model, nn.DataParallel) or len(model.device_ids) < 2:
+        return [piece]
+    return [
+        Piece(
+            piece.training,
+            replica,
+            len(rows),
+            {key: tensor[rows] for key, tensor in piece.tensors.items()},
+            piece.omitted,
+        )
+        for replica, rows in enumerate(torch.arange(piece.rows).chunk(len(model.device_ids)))
+    ]

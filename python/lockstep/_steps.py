@@ -1,0 +1,87 @@
+"""Finds where the user's loop takes a step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ._hooks import eager, replace
+
+
+class Steps:
+    """Calls `before` when an optimizer has its gradients, and `after` once each optimizer has stepped or been skipped.
+
+    `before` gets the optimizer, the loss scale that is still in the gradients, and whether the update will be skipped.
+    """
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        before: Callable[[Optimizer, float, bool], None],
+        after: Callable[[], None],
+    ) -> None:
+        self._optimizers = optimizers
+        self._before = before
+        self._after = after
+        self._stepped: set[Optimizer] = set()
+        self._depth = 0  # an optimizer that calls its base class's step runs the hooks twice
+        self._calls = 0
+
+    def install(self, undo: ExitStack) -> None:
+        for optimizer in self._optimizers:
+            undo.enter_context(optimizer.register_step_pre_hook(self._enter))
+            undo.enter_context(optimizer.register_step_post_hook(self._leave))
+        real = torch.amp.GradScaler.step
+
+        def step(scaler: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            calls = self._calls
+            result = real(scaler, optimizer, *args, **kwargs)
+            if optimizer in self._optimizers and self._calls == calls:
+                self._before(optimizer, 1.0, True)
+                self._finish(optimizer)
+            return result
+
+        replace(undo, torch.amp.GradScaler, "step", step)
+
+    @eager
+    def _enter(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        self._calls += 1
+        self._depth += 1
+        if self._depth > 1:
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._has_gradients(optimizer)
+            return None
+        unseen = [optimizer]
+
+        def evaluate() -> Any:
+            loss = closure()
+            if unseen:
+                self._has_gradients(unseen.pop())
+            return loss
+
+        return (
+            (args, kwargs | {"closure": evaluate}) if "closure" in kwargs else ((args[0], evaluate, *args[2:]), kwargs)
+        )
+
+    def _has_gradients(self, optimizer: Optimizer) -> None:
+        # A fused optimizer is handed the scale and the overflow, and deals with both inside its kernel.
+        scale, overflow = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+        self._before(optimizer, 1.0 if scale is None else float(scale), bool(overflow))
+
+    @eager
+    def _leave(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._finish(optimizer)
+
+    def _finish(self, optimizer: Optimizer) -> None:
+        self._stepped.add(optimizer)
+        if len(self._stepped) == len(self._optimizers):
+            self._stepped.clear()
+            self._after()

@@ -1,0 +1,31 @@
+// Takes its input as the header and the files of a trace, and compares that with a fixture and with itself.
+
+#include <unistd.h>
+
+#include <fstream>
+
+#include "harness/stored/compare.hpp"
+
+namespace fs = std::filesystem;
+
+// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  static const fs::path kFolder = fs::current_path() / ("trace-" + std::to_string(getpid()));
+  constexpr std::string_view kBetweenFiles = "\n--next--\n";
+  fs::create_directories(kFolder);
+  std::string_view rest(reinterpret_cast<const char*>(data), size);
+  for (const char* name : {"trace.json", "initial.safetensors", "step-000000.safetensors", "step-000001.safetensors"}) {
+    const std::string_view content = rest.substr(0, rest.find(kBetweenFiles));
+    std::ofstream(kFolder / name, std::ios::binary) << content;
+    rest.remove_prefix(std::min(rest.size(), content.size() + kBetweenFiles.size()));
+  }
+  try {
+    static const lockstep::Trace kFixture("fixture");
+    const lockstep::Trace trace(kFolder);
+    lockstep::compare_traces(trace, trace, {});
+    lockstep::compare_traces(kFixture, trace, {});
+    lockstep::compare_traces(trace, kFixture, {});
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): a refusal is the right answer
+  }
+  return 0;
+}
