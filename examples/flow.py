@@ -28,7 +28,7 @@ class SavesMemory(torch.autograd.Function):
             x = x.detach().requires_grad_()
             y = x + branch(x)
             rows = [torch.autograd.grad(column.sum(), x, create_graph=True)[0] for column in y.unbind(1)]
-            energy = y.square().sum(1) / 2 - torch.stack(rows, 1).det().abs().log()
+            energy: torch.Tensor = y.square().sum(1) / 2 - torch.stack(rows, 1).det().abs().log()
             context.gradients = torch.autograd.grad(energy.sum(), (x, *weights))
         return energy.detach()
 

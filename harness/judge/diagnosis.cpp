@@ -196,6 +196,11 @@ Finding diagnose_update(const Comparisons& rows) {
                          fmt::format("The optimizers have counted other numbers of steps in {}.", slot.key)}};
   }
   Finding finding = blame(Cause::UpdateDiffers, wrong.front());
+  if (total(wrong).reference_squares == 0 && wrong.front().standing == Standing::Differs) {
+    finding.evidence = {fmt::format("{} of {} parameters moved, and stayed as they were in the reference: {}.",
+                                    wrong.size(), parameters.size(), names(wrong, parameters))};
+    return finding;
+  }
   finding.factor = total(wrong).factor();
   if (finding.factor) finding.cause = Cause::UpdateScale;
   finding.evidence.push_back(fmt::format(

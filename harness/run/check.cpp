@@ -40,12 +40,12 @@ Departure measure_departure(const Job& job) {
           .loss = measure(plain_loss["loss"], loss["loss"]).relative()};
 }
 
-/// The earliest finding. Within a step, a run that does not repeat explains all else, then a wrong kernel, then the
-/// earlier phase, and then the sharper check wins.
+/// The earliest finding. Within a step a wrong kernel explains all else, then a run that does not repeat; after those
+/// the earlier phase wins, and then the sharper check.
 const Finding* first_finding(const std::vector<Judgement>& checks) {
   const auto order = [](const Finding& finding) {
     const bool kernel = finding.cause == Cause::KernelError;
-    return std::tuple{finding.step, finding.cause != Cause::NotRepeatable, !kernel,
+    return std::tuple{finding.step, !kernel, finding.cause != Cause::NotRepeatable,
                       kernel ? Kind::Input : kind_of(finding.tensor)};
   };
   const Finding* first = nullptr;

@@ -50,6 +50,7 @@ class BatchNormByPiece:
                 return real(input)
             samples = input.unflatten(0, (len(order), -1))
             parts = [normalise(samples[rows].flatten(0, 1), kept) for rows, kept in self._groups]
-            return torch.cat(parts).unflatten(0, (len(order), -1))[order.argsort()].flatten(0, 1)
+            joined: torch.Tensor = torch.cat(parts).unflatten(0, (len(order), -1))
+            return joined[order.argsort()].flatten(0, 1)
 
         return forward

@@ -28,7 +28,7 @@ def _leader_mask(batch: LeaderBatch, places: torch.Tensor, draw: int, shape: tor
         each, rest = divmod(length, len(places))
         shapes = [(*shape[:axis], each * rows, *shape[axis + 1 :]) for rows in batch.rows]
         if rest == 0 and [mask.shape for mask in masks] == shapes:
-            whole = torch.cat(masks, axis).unflatten(axis, (-1, each))
+            whole: torch.Tensor = torch.cat(masks, axis).unflatten(axis, (-1, each))
             return whole.index_select(axis, places).flatten(axis, axis + 1)
     return masks[0] if len(masks) == 1 and masks[0].shape == shape else None
 
