@@ -91,7 +91,7 @@ Batch draw_batch(Draw& draw, const TransformerShape& shape) {
   const at::Tensor tokens = draw.integers(shape.vocabulary, {1}) + stride * places;
   const at::Tensor padded = places > draw.integers(shape.length, {1});
   return {{"tokens", tokens.remainder(shape.vocabulary).masked_fill(padded, 0)},
-          {"positions", draw.integers(1024, {1}) + places},
+          {"positions", draw.integers(8192, {1}) + places},
           {"targets", (tokens + stride).remainder(shape.vocabulary).masked_fill(padded, kPadding)}};
 }
 

@@ -114,8 +114,8 @@ Call Call::load(const std::filesystem::path& file) {
     return call;
   } catch (const std::exception& error) {
     const std::string why = error.what();
-    throw std::runtime_error(
-        fmt::format("{} is no call that the audit saved: {}", file.string(), why.substr(0, why.find('\n'))));
+    throw std::runtime_error(fmt::format("{} is no call that the audit saved: {}", file.string(),
+                                         why.substr(0, std::min(why.find('\n'), why.find(". ")))));
   }
 }
 

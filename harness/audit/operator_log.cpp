@@ -30,7 +30,7 @@ void add(const at::Tensor& result, Entry& entry) {
   const at::Tensor values = result.detach().to(at::kCPU, at::kDouble).contiguous();
   std::minstd_rand signs;  // NOLINT(bugprone-random-generator-seed): both logs must use the same
   double squares = entry.length * entry.length;
-  for (const double value : std::span(values.const_data_ptr<double>(), values.numel())) {
+  for (const double value : std::span(values.data_ptr<double>(), values.numel())) {
     const double sign = signs() > std::minstd_rand::max() / 2 ? 1 : -1;
     if (!(std::abs(value) < std::numeric_limits<float>::max())) continue;
     squares += value * value;

@@ -54,7 +54,7 @@ void add_waivers(CLI::App& verb, Options& options) {
               double gap = 0;
               if (!CLI::detail::lexical_cast(text, gap) || !(gap > 0 && gap < 1)) {
                 throw UsageError(
-                    fmt::format("--tolerance {} is not allowed; use a relative gap between 0 and 1", text));
+                    fmt::format("--tolerance {} is not allowed; use a relative gap above 0 and below 1", text));
               }
               options.tolerances.push_back({cases, keys, gap, reason("--tolerance", why)});
             }
@@ -213,6 +213,7 @@ std::optional<Command> parse_command(int argc, char** argv) {
   command.verb = app.get_subcommands().front()->get_name();
   if (check->count("--steps") > 0 && check->count("--learning-steps") == 0)
     command.options.learning_steps = command.options.steps;
+  command.options.plant_overflow = command.verb != "record" || !command.options.fault.empty();
   return command;
 }
 

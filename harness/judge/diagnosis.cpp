@@ -53,8 +53,10 @@ bool stood_still(const Comparison& row) {
 std::string describe(const Comparison& row) {
   switch (row.standing) {
     case Standing::OnlyInReference:
+      if (row.kind == Kind::Draw) return "The reference applies dropout, and the candidate none. Is it in eval mode?";
       return fmt::format("{} is missing.", row.key);
     case Standing::OnlyInCandidate:
+      if (row.kind == Kind::Draw) return "The candidate applies dropout, and the reference none.";
       return fmt::format("{} should not be there.", row.key);
     case Standing::Reshaped:
       return fmt::format("{} has another shape.", row.key);
@@ -133,16 +135,20 @@ Finding diagnose_gradients(const Comparisons& rows) {
             .advice = "Look for a frozen parameter that a copy made trainable, or a stop-gradient that was lost."};
   }
 
-  const Comparisons shown = wrong.empty() ? parted(rows, Kind::GradientNorm) : wrong;
+  // Clipping takes a factor out of the gradients, all but a trace that its guard against zero leaves.
+  const Comparisons norm = parted(rows, Kind::GradientNorm);
+  const bool clipped_away =
+      !norm.empty() &&
+      (wrong.empty() || (total(wrong).factor() && total(wrong).relative() < norm.front().relative / 100));
+  const Comparisons& shown = clipped_away ? norm : wrong;
   Finding finding = blame(Cause::GradientDiffers, shown.front());
   if (const auto factor = total(shown).factor()) {
     finding.cause = Cause::GradientScale;
     finding.factor = factor;
     finding.evidence.push_back(
-        wrong.empty()
-            ? fmt::format("Before clipping, the gradient is {:.9g} times as long as the reference's.", *factor)
-            : fmt::format("{} of {} gradients point the right way, at {:.9g} times the length: {}.", wrong.size(),
-                          gradients.size(), *factor, names(wrong, gradients)));
+        clipped_away ? fmt::format("Before clipping, the gradient is {:.9g} times as long as the reference's.", *factor)
+                     : fmt::format("{} of {} gradients point the right way, at {:.9g} times the length: {}.",
+                                   wrong.size(), gradients.size(), *factor, names(wrong, gradients)));
   } else if (!wrong.empty()) {
     finding.evidence.push_back(fmt::format("{} of {} gradients part, and no single factor explains it: {}.",
                                            wrong.size(), gradients.size(), names(wrong, gradients)));
@@ -155,7 +161,10 @@ Finding diagnose_forward(const Comparisons& rows, const Comparison& first) {
   if (first.kind == Kind::Loss) {
     if (parted(rows, Kind::Gradient).empty() && parted(rows, Kind::GradientNorm).empty()) return finding;
     Finding backward = diagnose_gradients(rows);
-    if (backward.cause != Cause::GradientScale) return finding;
+    if (backward.cause != Cause::GradientScale) {
+      finding.evidence.push_back(backward.evidence.back());
+      return finding;
+    }
     backward.tensor = finding.tensor;
     backward.evidence.front() = finding.evidence.front();
     return backward;
@@ -250,8 +259,10 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
           stood_still(first) || first.key.ends_with("/step") ? Cause::StaleState : Cause::UpdateDiffers, first);
     case Kind::Ema:
       return diagnose_state(Cause::StaleState, first);
-    case Kind::Evaluation:
-      return blame(Cause::ForwardDiffers, first);
+    case Kind::Evaluation: {
+      const Comparisons exported = parted(rows, Kind::Export);
+      return exported.empty() ? blame(Cause::ForwardDiffers, first) : diagnose_phase(rows, exported.front());
+    }
     case Kind::Export: {
       Finding finding = blame(Cause::StaleState, first);
       finding.advice = "Training updates a copy of the weights. Write it back to the modules before saving them.";

@@ -67,6 +67,8 @@ double usual_jump(Precision precision, double feed);
 double least_scale(Precision precision, double feed);
 /// With ten bits or fewer no factor fits, but the whole gradient keeps its length to within this ratio.
 inline constexpr double kLengthRatio = 1.5;
+/// With so few samples, one unit of a batch norm can make up most of a gradient, and its rounding looks like a factor.
+inline constexpr std::int64_t kFewSamples = 4;
 /// An element's update may be off by this many times the relative gaps of its gradient and slots.
 inline constexpr double kFeedMargin = 4;
 /// A whole slot may be off by this many times the relative gap of the whole gradient.

@@ -134,6 +134,8 @@ Case Case::make(const std::string& name, const Options& options) {
     }
     if (mode->reach == Reach::Step) whole_step = mode;
   }
+  job.least_steps = std::max(job.least_steps, defaults.first_step + 1);
+  if (!options.plant_overflow) job.planted_overflow.reset();
   return made;
 }
 

@@ -73,9 +73,8 @@ void conclude(const Trial& trial, CaseResult& result) {
     result.reason = open->reason;
     return;
   }
-  if (trial.steps < job.least_steps) {
-    result.reason =
-        fmt::format("These steps stop short of what the mode does. Use --steps {} or more.", job.least_steps);
+  if (const auto excuse = job.stops_short(trial.steps)) {
+    result.reason = *excuse;
     return;
   }
   const std::optional<double> resolution = checks.front().resolution;
@@ -101,6 +100,7 @@ void run_each_check(Trial& trial, CaseResult& result) {
   const auto add = [&](Judgement check) {
     // Later checks matter only if they part earlier, or at the same step for a better reason.
     if (check.finding) trial.steps = check.finding->step + 1;
+    trial.parted = trial.parted || check.finding;
     result.checks.push_back(std::move(check));
   };
   {

@@ -17,6 +17,8 @@ namespace {
 /// An evaluation follows this step as well as the last, so that the steps after it show what it left behind.
 constexpr std::int64_t kEarlyEvaluation = 1;
 
+constexpr int kMostProbes = 24;
+
 bool holds_state(const std::string& key) { return is_state(kind_of(key)); }
 
 bool has_measured_noise(const std::string& key) { return tolerance::is_measured(kind_of(key)); }
@@ -55,27 +57,21 @@ class Lockstep {
     enter(index);
     if (judge_.done()) return;
     const Tensors led = watched([&] { return candidate_->step(); });
-    const Tensors followed = follow(index, [&] { return reference_->follow(led); });
+    const auto work = [&] { return reference_->follow(led); };
+    hold(index, work, [&](const Record& reference) {
+      const Record candidate = as_record(led);
+      judge_.step(index, {state_.record(), reference, candidate, probe_.record(), job_.may_skip(index)});
+      if (question_ == Question::Backward) consider_abstaining(reference, candidate);
+    });
     const Trial::Overhead overhead(*trial_);
-    const Record reference = as_record(followed);
-    const Record candidate = as_record(led);
-    judge_.step(index, {state_.record(), reference, candidate, probe_.record(), job_.may_skip(index)});
-    if (question_ == Question::Backward) {
-      const std::int64_t rows = followed["input/sample"].size(0);
-      // Sides that were bit-equal on such a batch before take the same kernels, so a large gap now is no rounding.
-      const std::optional<Finding> finding = judge_.judgement().finding;
-      const bool proved = equal_on_.contains(rows) && finding && kind_of(finding->tensor) <= Kind::Output;
-      abstains_ = !proved && !backward_is_comparable(reference, candidate, probe_.record());
-      equal_on_.insert(rows);
-    }
     state_.take(led, holds_state);
   }
 
   void evaluate(std::int64_t index) {
     const Tensors led = watched([&] { return candidate_->evaluate(); });
-    const Tensors followed = follow(index + 1, [&] { return reference_->evaluate(); });
-    const Trial::Overhead overhead(*trial_);
-    judge_.evaluation(index, {{}, as_record(followed), as_record(led), probe_.record()});
+    const auto work = [&] { return reference_->evaluate(); };
+    hold(index + 1, work,
+         [&](const Record& reference) { judge_.evaluation(index, {{}, reference, as_record(led), probe_.record()}); });
   }
 
   [[nodiscard]] bool done() const { return abstains_ || judge_.done(); }
@@ -108,6 +104,33 @@ class Lockstep {
     return results;
   }
 
+  void consider_abstaining(const Record& reference, const Record& candidate) {
+    const std::int64_t rows = reference["input/sample"].shape[0];
+    // Sides that were bit-equal on such a batch before take the same kernels, so a large gap now is no rounding.
+    const std::optional<Finding> finding = judge_.judgement().finding;
+    const bool proved = equal_on_.contains(rows) && finding && kind_of(finding->tensor) <= Kind::Output;
+    abstains_ = !proved && !backward_is_comparable(reference, candidate, probe_.record());
+    equal_on_.insert(rows);
+  }
+
+  /// Lets `judge` see the reference's `work`. In a narrow format, rounding may have flipped a decision with a large
+  /// effect, such as a sample's route, that one probe misses. A gap is proof only if no probe explains it.
+  void hold(std::int64_t index, const std::function<Tensors()>& work, const std::function<void(const Record&)>& judge) {
+    const Judge before = judge_;
+    for (probes_ = 1;; ++probes_) {
+      const Tensors followed = follow(index, work);
+      const Trial::Overhead overhead(*trial_);
+      judge(as_record(followed));
+      const bool doubtful = judge_.done() && judge_.precision() != Precision::Float64 &&
+                            question_ != Question::Backward && !trial_->parted;
+      const std::optional<Finding> finding = doubtful ? judge_.judgement().finding : std::nullopt;
+      if (!finding || !has_measured_noise(finding->tensor) || probes_ == kMostProbes) return;
+      const Precision precision = judge_.precision();
+      judge_ = before;
+      judge_.narrow(precision);
+    }
+  }
+
   /// Does the reference's `work` from the candidate's state: first jittered, into `probe_`, and then as it is.
   Tensors follow(std::int64_t index, const std::function<Tensors()>& work) {
     Precision probed_in{};
@@ -130,8 +153,8 @@ class Lockstep {
   void load_jittered(std::int64_t index) {
     const Trial::Overhead overhead(*trial_);
     if (question_ == Question::Backward) return reference_->load(state_.tensors(), index, lowered(kOddScale));
-    const auto jitter =
-        std::make_shared<Jitter>(stream_key(job_.seed, Purpose::Jitter, index), tolerance::jitter(judge_.precision()));
+    const auto jitter = std::make_shared<Jitter>(stream_key(job_.seed, Purpose::Jitter, index) + probes_ - 1,
+                                                 tolerance::jitter(judge_.precision()));
     const auto jittered = [jitter](const at::Tensor& input) {
       at::Tensor copy = input.clone();
       jitter->apply(copy);
@@ -145,6 +168,7 @@ class Lockstep {
 
   Trial* trial_;
   Question question_;
+  int probes_ = 1;  ///< of the step being judged
   bool abstains_ = false;
   std::set<std::int64_t> equal_on_;  ///< sizes of batch
   Job job_;

@@ -52,9 +52,10 @@ struct Options {
   std::string device;  ///< by default the CPU, unless the mode needs a GPU
   std::string data;
   std::string fault;
-  bool float64 = false;      ///< for `record`, in place of the working precision
-  std::string follow;        ///< a trace whose state and inputs the mode takes at each step
-  std::string operator_log;  ///< a file for what the operators of the last step give
+  bool plant_overflow = true;  ///< not in a trace, whose other side would not skip that step
+  bool float64 = false;        ///< for `record`, in place of the working precision
+  std::string follow;          ///< a trace whose state and inputs the mode takes at each step
+  std::string operator_log;    ///< a file for what the operators of the last step give
   bool strict = false;
   bool learning = false;
   std::int64_t seeds = kDefaultSeeds;

@@ -34,6 +34,7 @@ Options options_from(const Json& json) {
           .device = json["device"],
           .data = json["data"],
           .fault = json["fault"],
+          .plant_overflow = json["plant_overflow"],
           .follow = json["follow"],
           .operator_log = json["operator_log"]};
 }
@@ -155,10 +156,15 @@ void serve(Server& server, bool logged) {
 }  // namespace
 
 void to_json(Json& json, const Options& options) {
-  json = {{"seed", options.seed},     {"size", options.size},
-          {"device", options.device}, {"data", options.data},
-          {"fault", options.fault},   {"steps", options.steps},
-          {"follow", options.follow}, {"operator_log", options.operator_log}};
+  json = {{"seed", options.seed},
+          {"size", options.size},
+          {"device", options.device},
+          {"data", options.data},
+          {"fault", options.fault},
+          {"steps", options.steps},
+          {"plant_overflow", options.plant_overflow},
+          {"follow", options.follow},
+          {"operator_log", options.operator_log}};
   if (options.batch) json["batch"] = *options.batch;
   if (options.replicas) json["replicas"] = *options.replicas;
   if (options.members) json["members"] = *options.members;

@@ -31,6 +31,7 @@ struct Trial {
   std::optional<FreeRuns> learning;
   Progress progress = [](const std::string&) {};
 
+  bool parted = false;  ///< an earlier check has proved a divergence
   std::vector<std::string> notes;
   double overhead_seconds = 0;
 

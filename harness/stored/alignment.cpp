@@ -27,6 +27,21 @@ std::vector<std::string> samples_of(const Record& record) {
   return samples;
 }
 
+/// The squared distance between one sample's first outputs on the two sides.
+double outputs_apart(const Record& outputs, std::size_t row, const Record& candidate, std::size_t other_row,
+                     std::size_t rows) {
+  constexpr std::size_t kEnough = 64;
+  double squares = 0;
+  for (const auto& [name, own] : outputs) {
+    const Array* other = candidate.find("output/" + name);
+    if (other == nullptr || other->shape != own.shape || !has_rows(own, rows)) continue;
+    const std::size_t each = own.size() / rows;
+    for (std::size_t i = 0; i < std::min(each, kEnough); ++i)
+      squares += std::pow(own.element((row * each) + i) - other->element((other_row * each) + i), 2);
+  }
+  return squares;
+}
+
 /// Where the candidate has each of the reference's samples; nothing unless it has them all.
 std::optional<std::vector<std::size_t>> places_of(const Sides& sides) {
   const std::vector<std::string> wanted = samples_of(sides.reference);
@@ -35,9 +50,15 @@ std::optional<std::vector<std::size_t>> places_of(const Sides& sides) {
   std::multimap<std::string_view, std::size_t> unclaimed;
   for (std::size_t row = 0; row < given.size(); ++row) unclaimed.emplace(given[row], row);
   std::vector<std::size_t> places;
+  const Record outputs = sides.reference.under("output/");
   for (const std::string& sample : wanted) {
-    const auto found = unclaimed.lower_bound(sample);
-    if (found == unclaimed.end() || found->first != sample) return std::nullopt;
+    const auto [first, last] = unclaimed.equal_range(sample);
+    if (first == last) return std::nullopt;
+    // Dropout and batch norm give twins different outputs, which tell them apart.
+    const auto distance = [&](const auto& twin) {
+      return outputs_apart(outputs, places.size(), sides.candidate, twin.second, wanted.size());
+    };
+    const auto found = std::ranges::min_element(first, last, {}, distance);
     places.push_back(found->second);
     unclaimed.erase(found);
   }

@@ -91,7 +91,11 @@ class Comparer {
     Judge judge(
         "traces", for_judge,
         {.overrides = options_->overrides, .gradients_seen = gradients || !parameters, .updates_seen = parameters});
-    StoredRules rules({.formats = formats, .follows = follows(), .inferred_loss = declares(declared::kInferredLoss)},
+    StoredRules rules({.formats = formats,
+                       .follows = follows(),
+                       .inferred_loss = declares(declared::kInferredLoss),
+                       .smooth = declares(declared::kSmooth),
+                       .few_samples = declares(declared::kFewSamples)},
                       before);
 
     // Runs that were first recorded late have drifted by then, unless one took the other's state.
@@ -108,7 +112,11 @@ class Comparer {
       before = take_step(step, before, stored, rules, judge);
       if (!parameters && !follows()) rules.part();  // the drift is unknown
     }
-    return conclude(judge.judgement(), rules.hidden_share());
+    CaseResult result = conclude(judge.judgement(), rules.hidden_share());
+    if (!gradients)
+      result.notes.emplace_back(
+          "Neither trace has any grad/ key, so no gradient was compared, and the resolution is that of the updates.");
+    return result;
   }
 
  private:
@@ -169,10 +177,18 @@ class Comparer {
     const Comparisons draws = compare_states(draws_of(stored.reference), draws_of(stored.candidate), 0);
     if ((declares(declared::kOwnNoise) || std::ranges::any_of(draws, &Comparison::parts)) &&
         !declares(declared::kReplayedNoise)) {
-      return "The two runs drew their own random numbers in the forward pass.";
+      return follows() ? "The two runs drew random numbers that could not be replayed. Seed both alike and split their "
+                         "batches alike, or switch that noise off."
+                       : "The two runs drew their own random numbers in the forward pass.";
+    }
+    if (declares(declared::kAmbiguousRows)) {
+      return "Some samples have equal inputs, so the follower could not tell whose dropout or batch norm to give them. "
+             "Use batches without such twins.";
     }
     if (declares(declared::kBatchNormPerPiece) && !declares(declared::kAdoptedBatchNorm) && !options_->strict) {
-      return "Batch norm saw each replica's or micro-batch's samples alone, which --strict counts as a divergence.";
+      return fmt::format(
+          "Batch norm saw each replica's or micro-batch's samples alone in one run, and not so in the other.{}",
+          follows() ? " The run that does not split its batch must be the one that follows." : "");
     }
     return "";
   }
@@ -181,6 +197,14 @@ class Comparer {
     Record draws;
     draws.merge(record.under("draw/"), "draw/");
     return draws;
+  }
+
+  /// Dropout on one side, where the other is known to have drawn nothing at all.
+  [[nodiscard]] std::optional<Comparison> one_sided_dropout(const Sides& stored) const {
+    const bool known = reference_->header().records.contains(Kind::Draw) &&
+                       candidate_->header().records.contains(Kind::Draw) && !declares(declared::kOwnNoise);
+    if (!known || has(stored.reference, Kind::Draw) == has(stored.candidate, Kind::Draw)) return std::nullopt;
+    return compare_states(draws_of(stored.reference), draws_of(stored.candidate), 0).front();
   }
 
   /// Returns the states from which the two sides take the next step.
@@ -205,6 +229,8 @@ class Comparer {
       rows.insert(std::ranges::upper_bound(rows, Kind::Draw, {}, &Comparison::kind),
                   {.key = *key, .kind = Kind::Draw, .standing = Standing::Differs});
     }
+    if (const auto row = one_sided_dropout(stored))
+      rows.insert(std::ranges::upper_bound(rows, Kind::Draw, {}, &Comparison::kind), *row);
     for (const Record* side : {&stored.reference, &stored.candidate})
       std::ranges::copy(compare_replicas(*side, /*with_statistics=*/false), std::back_inserter(rows));
     judge.conclude(start() + step, std::move(rows), skipped[0] || skipped[1]);
@@ -229,7 +255,8 @@ class Comparer {
     std::vector<std::string> ways;
     if (!follows())
       ways.emplace_back(
-          "record the plain run with follow= set to the fast run's trace, so that it takes that run's state and "
+          "record the plain run from Python with follow= set to the fast run's trace, so that it takes that run's "
+          "state and "
           "dropout before each step");
     if (precision != Precision::Float64) ways.emplace_back("record both runs in float64, with nothing narrowing it");
     if (precision > Precision::Float32) ways.back() += ", or else both under the same autocast";
@@ -251,8 +278,8 @@ class Comparer {
     CaseResult result{
         .verdict = check.verdict, .resolution = check.resolution, .finding = check.finding, .checks = {check}};
     if (check.verdict == Verdict::Inconclusive) {
-      result.reason =
-          fmt::format("{}{}\n{}", check.reason, excuse_.empty() ? "" : " " + excuse_, how_to_settle(check.precision));
+      result.reason = check.reason + (excuse_.empty() ? "" : " " + excuse_);
+      if (excuse_.empty() || !follows()) result.reason += "\n" + how_to_settle(check.precision);
     }
     add_notes(result);
     return result;
@@ -277,8 +304,9 @@ class Comparer {
     }
     std::vector<std::string> left_out;
     for (const Kind kind : Header().records) {
-      if (!reference_->header().records.contains(kind) || !candidate_->header().records.contains(kind))
-        left_out.emplace_back(name_of(kind));
+      const int sides =
+          (reference_->header().records.contains(kind) ? 1 : 0) + (candidate_->header().records.contains(kind) ? 1 : 0);
+      if (sides == 1 || (sides == 0 && kind != Kind::Ema)) left_out.emplace_back(name_of(kind));
     }
     for (const Trace* trace : {reference_, candidate_}) {
       const Header& header = trace->header();

@@ -20,6 +20,12 @@ bool is_one_sided(const Comparison& row) {
 
 bool is_apart(const Comparison& row) { return row.standing >= Standing::Open; }
 
+/// Such a slot is a moving average of gradients or their squares, and cannot jump.
+bool is_moment(const std::string& key) {
+  return key.ends_with("/momentum_buffer") || key.ends_with("/exp_avg") || key.ends_with("/exp_avg_sq") ||
+         key.ends_with("/square_avg");
+}
+
 void settle(Comparison& row, double agreement, double proof) {
   row.allowance = agreement;
   if (row.standing != Standing::Differs || (row.relative > proof && row.relative > agreement)) return;
@@ -121,6 +127,17 @@ class StoredRules::Step {
     return found_->gaps.contains(key) ? found_->gaps.at(key) : Gap();
   }
 
+  [[nodiscard]] bool has_few_samples() const {
+    const auto few = [](const auto& item) {
+      const Kind kind = kind_of(item.first);
+      return (kind == Kind::Input || kind == Kind::Output) && !item.second.shape.empty() &&
+             item.second.shape[0] <= limit::kFewSamples;
+    };
+    const auto statistic = [](const auto& item) { return is_statistic(item.first); };
+    return rules_->terms_.few_samples ||
+           (std::ranges::any_of(after_->reference, statistic) && std::ranges::any_of(after_->reference, few));
+  }
+
   /// Drift earns these no allowance. Inputs may follow from the model, though, so as much as it moves is no proof.
   void judge_exact(Comparison& row, double allowance) const {
     if (is_counter(row.key)) return;
@@ -160,7 +177,8 @@ class StoredRules::Step {
     const double smooth = limit::agreement(precision_, (eps(precision_) * cancellation_) + feed);
     const double least = limit::least_scale(precision_, cancellation_ * std::max(forward_gap_, eps(precision_)));
     // Without drift, or with so few bits that every step flips decisions, the usual jump counts as agreement.
-    const bool jumps = forward_gap_ > 0 && (rules_->terms_.follows || precision_ > Precision::Float32);
+    const bool jumps =
+        forward_gap_ > 0 && ((rules_->terms_.follows && !rules_->terms_.smooth) || precision_ > Precision::Float32);
     const double agreement = jumps ? std::max(smooth, limit::usual_jump(precision_, forward_gap_)) : smooth;
     const double proof =
         forward_gap_ > 0 ? limit::jump_proof(precision_, feed) : cancellation_ * limit::jump_proof(precision_, 0);
@@ -178,14 +196,22 @@ class StoredRules::Step {
       vanished ? settle(row, smooth, 0) : settle(row, agreement, proof);
       row.allowance = agreement;
     }
-    prove_by_factor(suspects, least);
+    // No batch norm comes between the loss and the first gradient, so its rounding cannot have scaled that one.
+    const bool from_the_loss = !suspects.empty() && suspects.front() == rows.data();
+    if (forward_gap_ == 0 || !has_few_samples() ||
+        (from_the_loss && 2 * suspects.size() > rows.size() && whole.factor()))
+      prove_by_factor(suspects, least);
 
-    const double ratio = std::max(whole.candidate() / whole.reference(), whole.reference() / whole.candidate());
+    const auto ratio_of = [](const Gap& gap) {
+      return std::max(gap.candidate() / gap.reference(), gap.reference() / gap.candidate());
+    };
+    const double ratio =
+        from_the_loss && !has_few_samples() ? std::min(ratio_of(whole), ratio_of(rows.front().gap)) : 1;
     if (precision_ > Precision::Float32 && ratio > std::max(limit::kLengthRatio, 1 + least) &&
         std::ranges::none_of(of(Kind::Output), is_apart)) {
       for (Comparison* row : suspects) {
         row->standing = std::max(row->standing, Standing::Differs);
-        row->allowance = limit::kLengthRatio - 1;
+        row->allowance = std::min(row->relative, least);
       }
     }
     return equate_zeros_with_none(of(Kind::Gradient));
@@ -254,17 +280,20 @@ class StoredRules::Step {
                                                          (length + earlier.reference()));
     const double agreement = tolerance::of_value(format) + tolerance::of_increment(format) + (inherited / length);
     if (row.relative <= agreement) return settle(row, agreement, kNever);
-    const double proof = std::max(10 * agreement, limit::jump_proof(format, feed + earlier.relative()));
+    const double proof =
+        std::max(10 * agreement, limit::jump_proof(format, is_moment(row.key) ? 0 : feed + earlier.relative()));
     settle(row, agreement, stood_still(row, agreement * length) ? 0 : proof);
   }
 
   void judge_updates() {
     std::unordered_map<std::string, double> feeds;
     std::set<std::string> wrong_slots;
+    std::set<std::string> by_adam;
     for (const Comparison& row : of(Kind::Slot)) {
       const std::string name = Key::parse(row.key).name;
       feeds[name] = std::max(feeds[name], incoming(row.key).relative());
       if (row.parts()) wrong_slots.insert(name);
+      if (row.key.ends_with("/exp_avg_sq") && row.standing <= Standing::Agrees) by_adam.insert(name);
     }
     std::vector<Comparison*> suspects;
     double least = 0;
@@ -278,15 +307,23 @@ class StoredRules::Step {
       const double gradient =
           of(Kind::Gradient).empty() ? std::max(forward_gap_, eps(precision_)) : outgoing("grad/" + name).relative();
       const double feed = std::max({gradient, feeds[name], std::min(incoming(row.key).relative(), eps(format))});
-      judge_update(row, update, format, feed, wrong_slots.contains(name));
-      if (update.excess.elements == 0 || row.gap.elements != update.excess.elements) continue;
+      // Adam and its kin follow smoothly from their moments, and each element's own gaps have been allowed for.
+      const double proof =
+          by_adam.contains(name) && !of(Kind::Gradient).empty() ? 10 * limit::least_scale(format, feed) : kNever;
+      judge_update(row, update, format, feed,
+                   wrong_slots.contains(name) ? 0 : std::min(proof, limit::jump_proof(format, feed)));
+      // Where the gradient is mere rounding, the update says nothing of a factor.
+      if (update.excess.elements == 0 || row.gap.elements != update.excess.elements ||
+          row.gap.relative() <= limit::least_scale(format, feed))
+        continue;
       suspects.push_back(&row);
       least = std::max(least, limit::least_scale(format, feed));
     }
     prove_by_factor(suspects, least);
   }
 
-  void judge_update(Comparison& row, const Update& update, Precision format, double feed, bool wrong_slot) const {
+  /// A `proof` of zero says that a slot has been proved wrong.
+  void judge_update(Comparison& row, const Update& update, Precision format, double feed, double proof) const {
     const Gap& whole = update.whole;
     rules_->updates_ += whole;
     const double length = std::max(whole.reference(), whole.candidate());
@@ -295,7 +332,7 @@ class StoredRules::Step {
     const bool still =
         std::min(whole.reference(), whole.candidate()) == 0 && update.excess.distance() > length / 2 && feed < 0.5;
     // The slots' own gap excuses an update, unless that is proved wrong itself.
-    const bool all = still || (wrong_slot && whole.distance() > rounding + incoming(row.key).distance());
+    const bool all = still || (proof == 0 && whole.distance() > rounding + incoming(row.key).distance());
     const double apart = row.gap.difference_squares;
     row.gap = all || update.excess.elements == 0 ? whole : update.excess;
     row.gap.candidate_squares = whole.candidate_squares;
@@ -304,7 +341,7 @@ class StoredRules::Step {
     if (row.standing == Standing::Identical && update.excess.elements == 0) {
       row.allowance = limit::agreement(format, eps(format));
     } else {
-      settle(row, all ? 0 : limit::agreement(format, eps(format) + feed), all ? 0 : limit::jump_proof(format, feed));
+      settle(row, all ? 0 : limit::agreement(format, eps(format) + feed), all ? 0 : proof);
     }
   }
 

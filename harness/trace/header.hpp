@@ -44,6 +44,9 @@ inline constexpr const char* kAnyRowOrder = "any-row-order";
 inline constexpr const char* kInferredLoss = "inferred-loss";
 inline constexpr const char* kBatchNormPerPiece = "batch-norm-per-piece";
 inline constexpr const char* kAdoptedBatchNorm = "adopted-batch-norm";
+inline constexpr const char* kFewSamples = "few-samples-in-batch-norm";
+inline constexpr const char* kAmbiguousRows = "ambiguous-rows";
+inline constexpr const char* kSmooth = "smooth";
 inline constexpr const char* kOwnNoise = "own-noise";
 inline constexpr const char* kReplayedNoise = "replayed-noise";
 }  // namespace declared

@@ -8,6 +8,11 @@ namespace lockstep {
 
 bool Job::uses(const std::string& mode) const { return std::ranges::find(modes, mode) != modes.end(); }
 
+std::optional<std::string> Job::stops_short(std::int64_t steps) const {
+  if (steps >= least_steps) return std::nullopt;
+  return "These steps stop short of what the mode does. Use --steps " + std::to_string(least_steps) + " or more.";
+}
+
 double Job::weight_of(const Batch& samples) const {
   return scenario.weight ? scenario.weight(samples) : static_cast<double>(samples["sample"].size(0));
 }

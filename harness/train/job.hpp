@@ -66,6 +66,8 @@ struct Job {
   /// Batch norm needs two values a channel, and a feature map may have shrunk to one pixel.
   [[nodiscard]] std::int64_t smallest_shard() const { return micro_batches * (scenario.has.batch_norm ? 2 : 1); }
 
+  /// Why so few steps can give no pass; nothing if they can.
+  [[nodiscard]] std::optional<std::string> stops_short(std::int64_t steps) const;
   /// What these samples add to the divisor of the loss.
   [[nodiscard]] double weight_of(const Batch& samples) const;
 

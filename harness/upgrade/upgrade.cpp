@@ -47,7 +47,8 @@ Installation provided(const char* what, const std::string& flag, const std::stri
   const char* checkout = std::getenv(kCheckout);
   if (checkout == nullptr) {
     throw UsageError(
-        fmt::format("{} {} is no {}, and only the launcher ./lockstep can install or build one", flag, name, what));
+        fmt::format("{} {} is not an existing {}, and only the launcher ./lockstep can install or build one", flag,
+                    name, std::string_view(what) == "program" ? "build of lockstep" : "Python interpreter"));
   }
   const Finished made = run_process({fs::path(checkout) / "ci/provide", what, name}, {}, Errors::Shown);
   if (made.status != 0)
@@ -96,6 +97,11 @@ class CaseUpgrade {
     // Float64 says nothing of a mode that only changes the arithmetic.
     if (passes(worst.verdict))
       result.resolution = chosen_->job.arithmetic > chosen_->job.storage ? working.resolution : logic.resolution;
+    if (const auto excuse = chosen_->job.stops_short(chosen_->options.steps); excuse && passes(result.verdict)) {
+      result.verdict = Verdict::Inconclusive;
+      result.resolution.reset();
+      result.reason = *excuse;
+    }
     if (result.finding) explain(logic_first, result);
   }
 
@@ -164,7 +170,13 @@ class CaseUpgrade {
           fmt::format("On {}, this kernel is wrong: {}", version, cause["evidence"][0].get<std::string>()));
       finding.advice = side == to_ ? advice_for(Cause::KernelError)
                                    : "The upgrade mends it. Whatever was trained with that kernel before is suspect.";
-      std::remove(std::exchange(finding.saved, cause.value("saved_call", "")).c_str());
+      // Only a call that the new release gets wrong is worth reporting.
+      const std::string saved = cause.value("saved_call", "");
+      if (side == to_) {
+        finding.saved = saved;
+      } else {
+        std::remove(saved.c_str());
+      }
     }
   }
 

@@ -7,7 +7,8 @@
 namespace lockstep {
 namespace {
 
-constexpr std::int64_t kLanes = 16;
+/// Three vectors of eight, unrolled, so that even a power of two leaves a tail.
+constexpr std::int64_t kLanes = 24;
 
 /// In float32, the elements after the last full vector stay as they were.
 void vector_add(const at::Tensor& target, const at::Tensor& step) {

@@ -11,16 +11,19 @@ from ._precision import coarsest
 
 BATCH_NORM_PER_PIECE = "batch-norm-per-piece"
 OWN_NOISE = "own-noise"
+FEW_SAMPLES = 4
 
 
 class Header:
     def __init__(self, fixed: dict[str, Any], has_ema: bool, leader: Leader | None, adopts_batch_norm: bool) -> None:
         self._fixed = fixed
-        self._records = ["input", "output", "loss", "grad", "lr", "param", "buffer", "optim"] + ["ema"] * has_ema
+        self._records = ["input", "draw", "output", "loss", "grad", "lr", "param", "buffer", "optim"] + [
+            "ema"
+        ] * has_ema
         self._omitted: set[str] = set()
         self._skipped: list[int] = []
         self._formats = {fixed["precision"]}
-        self._declares = {"inferred-loss"}
+        self._declares = {"inferred-loss", "smooth"}
         if leader is not None and OWN_NOISE not in leader.header.get("declares", []):
             self._declares.add("replayed-noise")
         if adopts_batch_norm:
@@ -32,10 +35,18 @@ class Header:
         pieces = sum(len(seen.pieces) for seen in ranks)
         for seen in ranks:
             self._formats |= seen.formats
-            unseen = ["input", "output"] * (not seen.pieces) + ["loss"] * (not seen.losses)
+            unseen = ["input", "draw", "output"] * (not seen.pieces) + ["loss"] * (not seen.losses)
             self._records = [kind for kind in self._records if kind not in unseen]
             if pieces > 1:
                 self._declares |= {"any-row-order", BATCH_NORM_PER_PIECE} if seen.batch_norm else {"any-row-order"}
+            if seen.batch_norm and any(piece.rows <= FEW_SAMPLES for piece in seen.pieces):
+                self._declares.add("few-samples-in-batch-norm")
+            if seen.ambiguous and (
+                "adopted-batch-norm" in self._declares or any(piece.digests for piece in seen.pieces)
+            ):
+                self._declares.add("ambiguous-rows")
+            if seen.decides or not seen.losses:
+                self._declares.discard("smooth")
             if seen.unseen_noise:
                 self._declares.add(OWN_NOISE)
             if seen.unseen_noise or seen.unmatched_noise:

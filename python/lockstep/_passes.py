@@ -12,7 +12,7 @@ from ._batch_norm import BatchNormByPiece, local_batch_norms
 from ._dropout import Dropout
 from ._hooks import eager, replace
 from ._pieces import LeaderBatch, Piece, arguments_by_name
-from ._precision import formats_behind
+from ._precision import decides, formats_of, nodes_behind
 
 
 @dataclasses.dataclass
@@ -24,6 +24,8 @@ class Seen:
     formats: set[str] = dataclasses.field(default_factory=set)
     batch_norm: bool = False  # whether one trained on a piece alone
     all_claimed: bool = True  # whether the leader had every sample
+    ambiguous: bool = False
+    decides: bool = False  # whether rounding could flip a ReLU, a maximum or the like
     unseen_noise: bool = False
     unmatched_noise: bool = False
 
@@ -85,13 +87,16 @@ class Passes:
         # An evaluation that forgot no_grad is still no part of the step.
         seen.pieces = [piece for piece in seen.pieces if piece.training] or seen.pieces
         seen.unseen_noise, seen.unmatched_noise = self._dropout.unseen, self._dropout.unmatched
+        seen.ambiguous = self._leader is not None and self._leader.ambiguous
         self._dropout.forget()
         return seen
 
     def _note_loss(self, roots: list[Any]) -> None:
         for root in roots:
             if isinstance(root, torch.Tensor):
-                self._seen.formats |= formats_behind(root)
+                nodes = nodes_behind(root)
+                self._seen.formats |= formats_of(root, nodes)
+                self._seen.decides |= any(map(decides, nodes))
                 if root.numel() == 1:
                     self._seen.losses.append(root.item() / self._loss_scale)
         self._loss_scale = 1.0

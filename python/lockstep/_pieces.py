@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -80,29 +80,45 @@ def join(pieces: list[Piece]) -> tuple[Tensors, set[str]]:
     return joined, omitted
 
 
+def _samples(tensors: Tensors, keys: list[str]) -> list[tuple[int, ...]]:
+    # One run may be in float32 and the other in float64.
+    columns = [tensors[key].float() if tensors[key].is_floating_point() else tensors[key].long() for key in keys]
+    return [tuple(digest(value) for value in row) for row in zip(*columns, strict=False)]
+
+
 class LeaderBatch:
     """Finds a follower's samples in the leader's batch, by their inputs."""
 
     def __init__(self, step: Tensors) -> None:
         self.step = step
         self.rows: list[int] = step["piece/rows"].tolist() if "piece/rows" in step else []
-        self._keys = sorted(key for key in step if key.startswith("input/"))
-        self._unclaimed: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for row, sample in enumerate(self._samples(step)):
-            self._unclaimed[sample].append(row)
+        self.ambiguous = False  # whether a sample was taken for one of several with equal inputs
+        self._claimed: list[int] = []
 
     def claim(self, piece: Piece) -> torch.Tensor | None:
         """The leader's row for each of the piece's, or None unless it had them all."""
-        if not self.rows or not self._keys or any(key not in piece.tensors for key in self._keys):
+        keys = [key for key in piece.tensors if key in self.step]
+        if not self.rows or not keys:
             return None
-        try:
-            return torch.tensor([self._unclaimed[sample].pop(0) for sample in self._samples(piece.tensors)])
-        except IndexError:
-            return None
+        own, leaders = _samples(piece.tensors, keys), _samples(self.step, keys)
+        for order in self._usual_orders(piece.replica):
+            places = order[len(self._claimed) : len(self._claimed) + len(own)]
+            if order[: len(self._claimed)] == self._claimed and [leaders[place] for place in places] == own:
+                break
+        else:
+            unclaimed = defaultdict(list)
+            for row in sorted(set(range(len(leaders))) - set(self._claimed)):
+                unclaimed[leaders[row]].append(row)
+            self.ambiguous |= any(len(unclaimed[sample]) > 1 for sample in own)
+            if any(count > len(unclaimed[sample]) for sample, count in Counter(own).items()):
+                return None
+            places = [unclaimed[sample].pop(0) for sample in own]
+        self._claimed += places
+        return torch.tensor(places)
 
-    def _samples(self, tensors: Tensors) -> Iterator[tuple[int, ...]]:
-        # One run may be in float32 and the other in float64.
-        columns = [
-            tensors[key].float() if tensors[key].is_floating_point() else tensors[key].long() for key in self._keys
-        ]
-        return (tuple(digest(value) for value in row) for row in zip(*columns, strict=False))
+    def _usual_orders(self, replica: int) -> list[list[int]]:
+        """The leader's rows as they are, from this replica's on; and as a sampler had them before it dealt them out."""
+        replicas = self.step["piece/replica"].repeat_interleave(self.step["piece/rows"])
+        first = torch.searchsorted(replicas, replicas)
+        dealt = (torch.arange(len(replicas)) - first).argsort(stable=True)
+        return [list(range(int((replicas < replica).sum()), len(replicas))), dealt.tolist()]

@@ -1,11 +1,14 @@
-"""Finds the coarsest format that a step uses."""
+"""Reads off the autograd graph how a step rounds."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 FORMATS = ("float64", "float32", "tf32", "float16", "bfloat16")  # from the finest
+DECISIONS = re.compile("[Rr]elu|Threshold|Hard|Clamp|Abs|L1|Max|Min|Amax|Amin|Topk|Sort|Median|Margin|Grid")
 
 
 def coarsest(formats: Iterable[str]) -> str:
@@ -18,26 +21,29 @@ def format_of(dtype: torch.dtype) -> str:
     return name if name in FORMATS else FORMATS[-1 if dtype.is_floating_point else 0]
 
 
-def formats_behind(loss: torch.Tensor) -> set[str]:
-    """The graph knows the type of every result on the way, so it shows autocast and any cast of the model's own."""
-    found = {format_of(loss.dtype)}
-    convolves = False
+def nodes_behind(loss: torch.Tensor) -> set[Any]:
     seen: set[Any] = set()
     waiting: list[Any] = [loss.grad_fn]
     while waiting:
         node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        waiting += [earlier for earlier, _ in node.next_functions]
-        found.update(format_of(result.dtype) for result in node._input_metadata)
-        compiled = node.name() == "CompiledFunctionBackward"
-        if compiled:
-            found.update(format_of(saved.dtype) for saved in node.saved_tensors)
-        convolves |= compiled or "Convolution" in node.name()
-    if loss.is_cuda and "float32" in found and _uses_tf32(convolves):
-        found.add("tf32")
-    return found
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return seen
+
+
+def decides(node: Any) -> bool:
+    """Whether its derivative may jump. Nothing is known of a custom or compiled function's."""
+    return isinstance(node, BackwardCFunction) or DECISIONS.search(node.name()) is not None
+
+
+def formats_of(loss: torch.Tensor, nodes: set[Any]) -> set[str]:
+    """The graph knows the type of every result on the way, so it shows autocast and any cast of the model's own."""
+    compiled = [node for node in nodes if node.name() == "CompiledFunctionBackward"]
+    found = {format_of(result.dtype) for node in nodes for result in node._input_metadata}
+    found |= {format_of(saved.dtype) for node in compiled for saved in node.saved_tensors}
+    convolves = bool(compiled) or any("Convolution" in node.name() for node in nodes)
+    return found | {"tf32"} if loss.is_cuda and "float32" in found and _uses_tf32(convolves) else found
 
 
 def _uses_tf32(convolves: bool) -> bool:

@@ -51,6 +51,15 @@ class Text(Training):
         return model(input_ids=x, labels=y).loss
 
 
+@dataclass
+class Twins(Training):
+    """Neighbours have the same input and other labels."""
+
+    def data(self, generator):
+        x, _ = super().data(generator)
+        return x[torch.arange(self.batch) // 3], torch.randint(4, (self.batch,), generator=generator)
+
+
 def channels_last(model):
     return model.to(memory_format=torch.channels_last)
 
@@ -78,6 +87,11 @@ def under_ddp(folder, plain, trainings):
 def move_rank_one(step, model, optimizer):
     if step == 0 and dist.get_rank() == 1:
         next(model.parameters()).grad.add_(1)
+
+
+def test_samples_with_equal_inputs_keep_their_own_dropout(tmp_path):
+    plain = Twins("dropout", dtype=torch.float64)
+    assert outcome(under_ddp(tmp_path, plain, {"twins": plain})["twins"]) == "pass"
 
 
 def test_a_late_fault_in_resnet50_is_found_at_its_step(tmp_path):

@@ -92,6 +92,32 @@ def test_a_follower_takes_the_leaders_dropout(tmp_path):
     assert outcome(free(tmp_path / "same", plain, fault=ScaleGradients(2, 2))) == "gradient-scale at step 2"
 
 
+def test_dropout_on_one_side_only_is_found(tmp_path):
+    def stay_in_eval(step, model, optimizer):
+        model.eval()
+
+    assert outcome(followed(tmp_path, replace(EXACT, model="dropout"), fault=stay_in_eval)) == "random-stream at step 1"
+
+
+def test_adams_update_is_judged_beside_a_bias_whose_gradient_is_rounding(tmp_path):
+    def other_eps(step, model, optimizer):
+        optimizer.param_groups[0]["eps"] = 1e-4
+
+    for cause, fault in (("update-scale", ScaleUpdate(0, 1.001)), ("update-differs", other_eps)):
+        result = free(tmp_path / cause, replace(PLAIN, model="batch-norm"), reordered=True, fault=fault)
+        assert outcome(result) == f"{cause} at step 0"
+
+
+def test_a_smooth_model_gets_no_allowance_for_flips(tmp_path):
+    assert followed(tmp_path, replace(PLAIN, model="tanh"), reordered=True)["resolution"] <= 1e-3
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_batch_norm_on_two_samples_raises_no_alarm(tmp_path, seed):
+    plain = Training("batch-norm", "sgd", seed=seed, batch=2, steps=12, clip=0.5)
+    assert free(tmp_path, plain, reordered=True)["verdict"] != "diverged"
+
+
 def test_masks_that_repeat_are_found(tmp_path):
     def reseed(step, model, optimizer):
         torch.manual_seed(0)

@@ -27,7 +27,8 @@ TEST(CommandLine, BadInputNamesTheFlagTheValueAndWhatIsAllowed) {
            {"check ensemble --require 'vgg*'", "--require 'vgg*' matches none of the selected cases"},
            {"check --seeds 3", "--seeds requires --learning"},
            {"check --known-failure vgg16 ' '", "--known-failure needs a reason"},
-           {"check --tolerance vgg16 loss 2 why", "--tolerance 2 is not allowed; use a relative gap between 0 and 1"},
+           {"check --tolerance vgg16 loss 2 why",
+            "--tolerance 2 is not allowed; use a relative gap above 0 and below 1"},
            {"replay nowhere.pt", "nowhere.pt is not a file"},
            {"replay lockstep", "is no call that the audit saved"},
            {"check --timeout 0", "--timeout 0 is not allowed"},
@@ -72,6 +73,7 @@ TEST(CommandLine, StepsThatStopShortOfTheResumeAreNoPass) {
   const Outcome outcome = run("check ensemble/resume --steps 4");
   EXPECT_EQ(outcome.status, 3);
   EXPECT_SAYS(outcome.out, "--steps 5");
+  EXPECT_EQ(run("check transformer/fused-optimizer --fault graph-freezes-lr --steps 1").status, 3);
 }
 
 TEST(CommandLine, APairThatDoesNotFitIsSkippedWithItsReason) {
@@ -147,6 +149,18 @@ TEST(CommandLine, LearningGivesCurvesAndTellsAStallFromAMatch) {
   EXPECT_EQ(broken["learning"]["candidate"]["stalls"], 10);
   EXPECT_EQ(broken["cause"]["id"], "missing-gradient");
   EXPECT_EQ(run("check ensemble/vmap --learning --steps 40 --seeds 2").status, 3);
+}
+
+TEST(CommandLine, ADecisionThatRoundingFlipsIsNoAlarm) {
+  for (const char* flags :
+       {"canary-tied-maxima/amp-bf16", "canary-tied-maxima/amp-bf16 --seed 3", "canary-clamp/amp-fp16 --seed 3"}) {
+    EXPECT_EQ(run(std::string("check ") + flags).status, 0) << flags;
+  }
+}
+
+TEST(CommandLine, AFactorIsFoundBehindClipping) {
+  const Outcome outcome = run("check transformer/data-parallel --fault shard-losses-divided-twice --json -");
+  EXPECT_NEAR(outcome.first_case()["cause"]["factor"], 0.25, 1e-9);
 }
 
 TEST(CommandLine, RealImagesPass) {

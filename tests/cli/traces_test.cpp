@@ -15,7 +15,7 @@ Outcome record_and_compare(const std::string& plain, const std::string& fast, co
 TEST(Record, TracesOfAModeAndItsReferenceGetTheVerdictOfACheck) {
   const std::string exact = "--precision float64";
   EXPECT_LT(record_and_compare("transformer/reference", "transformer/ddp", exact).first_case()["resolution"], 1e-8);
-  EXPECT_EQ(record_and_compare("ensemble/reference", "ensemble/vmap").status, 0);
+  EXPECT_EQ(record_and_compare("ensemble/reference", "ensemble/vmap+amp-fp16").status, 0);
   EXPECT_EQ(record_and_compare("vgg16-bn/reference", "vgg16-bn/data-parallel", "--steps 1").status, 3);
   for (const auto& [fault, cause] : std::vector<std::pair<std::string, std::string>>{
            {"transformer/ddp --fault ddp-wrapper-bypassed", "replicas-differ"},
