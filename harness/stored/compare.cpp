@@ -209,7 +209,7 @@ class Comparer {
 
   /// Returns the states from which the two sides take the next step.
   Sides take_step(std::int64_t step, const Sides& before, const Sides& stored, StoredRules& rules, Judge& judge) {
-    const Sides after = aligned(stored, reference_->header(), candidate_->header());
+    Sides after = aligned(stored, reference_->header(), candidate_->header());
     const std::array skipped{was_skipped(reference_->header(), step, before.reference, after.reference),
                              was_skipped(candidate_->header(), step, before.candidate, after.candidate)};
     const std::string excuse = excuse_for(stored);

@@ -61,7 +61,7 @@ class Plain final : public Optimizer {
       } else {
         state->momentum_buffer(copy("/momentum_buffer"));
       }
-      algorithm_.state()[item.second.unsafeGetTensorImpl()] = std::move(state);
+      algorithm_.state().emplace(item.second.unsafeGetTensorImpl(), std::move(state));
     }
   }
 

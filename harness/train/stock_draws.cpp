@@ -61,7 +61,7 @@ at::Tensor keyed(Context& context, Shape shape, std::optional<std::int64_t> axis
 using Shapes = std::map<SampleAxes::key_type, Shape>;
 
 Shapes shapes_drawn(const Job& job, const Model& model, std::int64_t rows, std::optional<std::string>& unkeyed) {
-  const at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const at::Generator& generator = at::detail::getDefaultCPUGenerator();
   const Batch batch = Feed(job).batch(0, at::arange(rows, at::kLong));
   Shapes shapes;
   for (const bool training : {true, false}) {

@@ -57,9 +57,9 @@ TEST(Upgrade, AFollowerTakesTheStoredStateAndInputsAtEachStep) {
   for (const std::string name : {"ensemble/vmap", "resnet50/sharded-optimizer", "resnet50/tensor-parallel"}) {
     // Under its own seed it would have other weights and samples.
     const std::string record = "./lockstep record " + name + " --precision float64 --steps 2 --batch 8 --out ";
-    const Outcome outcome =
-        Shell(record + "a --seed 1 >&2 && " + record + "b --follow a >&2 && exec ./lockstep compare a b --json -")
-            .wait();
+    std::string command = record + "a --seed 1 >&2 && ";
+    command += record + "b --follow a >&2 && exec ./lockstep compare a b --json -";
+    const Outcome outcome = Shell(command).wait();
     EXPECT_EQ(outcome.status, 0) << name << outcome.out;
   }
 }
