@@ -68,12 +68,13 @@ def test_free_float32_runs_pass_and_show_a_tenth_of_a_percent(tmp_path, model):
         assert result["cause"].get("factor", 1.001) == pytest.approx(1.001, abs=2e-5)
 
 
-def test_chaos_is_inconclusive_until_one_run_follows(tmp_path):
+def test_chaos_is_inconclusive_until_the_advice_is_taken(tmp_path):
     plain = Training("deep", "momentum", steps=30)
     result = free(tmp_path / "free", plain, reordered=True)
     assert result["verdict"] == "inconclusive"
     assert "follow=" in result["reason"]
-    assert outcome(followed(tmp_path, plain, reordered=True)) == "pass"
+    assert "float64" in result["reason"]
+    assert followed(tmp_path, replace(plain, dtype=torch.float64), reordered=True)["resolution"] < 1e-8
 
 
 def test_accumulation_with_batch_norm_is_a_declared_difference(tmp_path):
