@@ -1,4 +1,4 @@
-# Run by ctest, with `program`, `with_cuda` and `resource_file` set.
+# Run by ctest, with `program`, `cpu_check_flags`, `with_cuda` and `resource_file` set.
 execute_process(COMMAND "${program}" list --json - OUTPUT_VARIABLE listing RESULT_VARIABLE status)
 if(NOT status EQUAL 0)
   add_test(list-cases "${program}" list) # fails, and shows why
@@ -59,7 +59,7 @@ function(add_listed_tests list label verb)
     endif()
 
     if(NOT needs_gpu)
-      add_run("${label}/${name}" "${labels}" "" ${verb} "${name}")
+      add_run("${label}/${name}" "${labels}" "" ${verb} "${name}" ${ARGN})
     endif()
     if(needs_gpu OR with_cuda)
       add_run("gpu/${label}/${name}" "gpu;${labels}" "${resources}" ${verb} "${name}" ${on_gpu})
@@ -71,6 +71,6 @@ function(add_listed_tests list label verb)
   endforeach()
 endfunction()
 
-add_listed_tests(cases case check)
+add_listed_tests(cases case check ${cpu_check_flags})
 add_listed_tests(faults fault selftest)
 add_listed_tests(harmless harmless selftest)

@@ -61,4 +61,9 @@ nightly_test(FreeRunningTracesRaiseNoAlarm "${python_tests}/run" "${python_tests
 nightly_test(TraceReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")
 
 include(../cmake/discover_cases.cmake)
-lockstep_discover_cases(lockstep)
+file(STRINGS "${TORCH_INSTALL_PREFIX}/share/cmake/Torch/TorchConfigVersion.cmake" torch_version REGEX "PACKAGE_VERSION \"" LIMIT_COUNT 1)
+string(REGEX MATCH "[0-9][0-9.]+" torch_version "${torch_version}")
+if(torch_version VERSION_LESS 2.14)
+  set(known_failures --known-failure canary-bf16-sgd/fused-optimizer "fused SGD is wrong in bfloat16 (pytorch/pytorch#191763)")
+endif()
+lockstep_discover_cases(lockstep ${known_failures})
