@@ -9,8 +9,8 @@
 #include <cmath>
 #include <exception>
 
-#include "harness/gpu/memory_meter.hpp"
 #include "harness/run/kernel_choice.hpp"
+#include "harness/train/memory_meter.hpp"
 
 namespace lockstep {
 namespace {
@@ -24,7 +24,7 @@ struct Entrant {
   std::int64_t batch = 0;
   std::int64_t steps = 1;     ///< in each repetition
   std::vector<double> rates;  ///< samples a second, for each repetition
-  std::optional<std::int64_t> peak_bytes;
+  std::int64_t peak_bytes = 0;
 };
 
 /// The first steps allocate, and pick kernels. Doubling from there warms up while it finds a repetition's length.
@@ -33,9 +33,12 @@ Entrant warmed_up(const Case& chosen) {
   job.timed = true;
   // cuDNN's tuning and cuBLAS's workspaces take memory once in a process. A trainer that is thrown away pays for them.
   if (job.device.is_cuda()) chosen.candidate(job)->train(1);
-  const gpu::MemoryMeter meter(job.devices());
+  std::optional<MemoryMeter> meter(job.devices());
   Entrant entrant{.name = chosen.name, .trainer = chosen.candidate(job), .batch = job.batch};
   entrant.trainer->train(Feed::kStepsPerEpoch);
+  const auto remote = entrant.trainer->placement();
+  entrant.peak_bytes = remote ? remote->peak_bytes : meter->peak_bytes();
+  meter.reset();
   double seconds = entrant.trainer->train(entrant.steps);
   while (seconds < kRepetitionSeconds / 2) {
     entrant.steps *= 2;
@@ -43,9 +46,28 @@ Entrant warmed_up(const Case& chosen) {
   }
   entrant.steps =
       static_cast<std::int64_t>(std::ceil(static_cast<double>(entrant.steps) * kRepetitionSeconds / seconds));
-  const auto remote = entrant.trainer->placement();
-  entrant.peak_bytes = remote ? remote->peak_bytes : meter.peak_bytes();
   return entrant;
+}
+
+/// Its speed with deterministic kernels over that without, in short turns. The other trainer is made afresh, since a
+/// mode may have settled on its kernels.
+double deterministic_ratio(const Case& chosen, const Entrant& entrant) {
+  Job job = chosen.job;
+  job.timed = true;
+  std::unique_ptr<Trainer> careful;
+  const auto carefully = [&](std::int64_t steps) {
+    const Determinism determinism;
+    if (!careful) careful = chosen.candidate(job);
+    return careful->train(steps);
+  };
+  carefully(Feed::kStepsPerEpoch);
+  const std::int64_t steps = (entrant.steps / 5) + 1;
+  std::vector<double> ratios(kRepetitions);
+  for (double& ratio : ratios) {
+    ratio = entrant.trainer->train(steps);
+    ratio /= carefully(steps);
+  }
+  return Spread::of(ratios).median;
 }
 
 class Collector final : public benchmark::BenchmarkReporter {
@@ -127,10 +149,15 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
     const std::vector<double>& rates = entrant.rates;
     std::vector<double> speedups(rates.size());
     std::ranges::transform(rates, entrants.front().rates, speedups.begin(), std::divides<>());
-    speeds.push_back({.samples_per_second = Spread::of(rates),
+    progress(chosen->name + ": timing with deterministic kernels");
+    speeds.push_back({.series = chosen->series(),
+                      .members = chosen->job.members,
+                      .replicas = chosen->job.replicas,
+                      .samples_per_second = Spread::of(rates),
                       .speedup = Spread::of(speedups),
                       .repetitions = kRepetitions,
-                      .peak_device_bytes = entrant.peak_bytes});
+                      .peak_bytes = entrant.peak_bytes,
+                      .deterministic_ratio = deterministic_ratio(*chosen, entrant)});
   }
   return speeds;
 }

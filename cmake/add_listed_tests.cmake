@@ -1,7 +1,7 @@
-# Run by ctest, with `program`, `cpu_check_flags`, `with_cuda` and `resource_file` set.
+# Run by ctest, with `program`, `prefix`, `check_flags`, `with_cuda` and `resource_file` set.
 execute_process(COMMAND "${program}" list --json - OUTPUT_VARIABLE listing RESULT_VARIABLE status)
 if(NOT status EQUAL 0)
-  add_test(list-cases "${program}" list) # fails, and shows why
+  add_test("${prefix}/list-cases" "${program}" list) # fails, and shows why
   return()
 endif()
 
@@ -36,7 +36,7 @@ function(add_run name labels resources)
                                             ENVIRONMENT OMP_NUM_THREADS=1 TIMEOUT 900)
 endfunction()
 
-function(add_listed_tests list label verb)
+function(add_listed_tests list label folder verb)
   string(JSON count LENGTH "${listing}" ${list})
   if(count EQUAL 0)
     return()
@@ -59,18 +59,24 @@ function(add_listed_tests list label verb)
     endif()
 
     if(NOT needs_gpu)
-      add_run("${label}/${name}" "${labels}" "" ${verb} "${name}" ${ARGN})
+      add_run("${folder}/${name}" "${labels}" "" ${verb} "${name}" ${ARGN})
     endif()
     if(needs_gpu OR with_cuda)
-      add_run("gpu/${label}/${name}" "gpu;${labels}" "${resources}" ${verb} "${name}" ${on_gpu})
+      add_run("gpu/${folder}/${name}" "gpu;${labels}" "${resources}" ${verb} "${name}" ${on_gpu} ${gpu_flags})
     endif()
     # Ranks that share a GPU use Gloo, so on a runner with one GPU only a single rank gets to NCCL.
     if(with_cuda AND needs_ranks AND is_a_case)
-      add_run("gpu/one-rank/${name}" "gpu;${labels}" "gpus:1" ${verb} "${name}" --replicas 1 ${on_gpu})
+      add_run("gpu/${folder}/${name}/one-rank" "gpu;${labels}" "gpus:1" ${verb} "${name}" --replicas 1 ${on_gpu} ${gpu_flags})
     endif()
   endforeach()
 endfunction()
 
-add_listed_tests(cases case check ${cpu_check_flags})
-add_listed_tests(faults fault selftest)
-add_listed_tests(harmless harmless selftest)
+if(prefix)
+  set(gpu_flags ${check_flags})
+  add_listed_tests(cases case "${prefix}" check ${check_flags})
+else()
+  set(gpu_flags "") # lockstep's own flags are about the CPU's kernels
+  add_listed_tests(cases case case check ${check_flags})
+  add_listed_tests(faults fault fault selftest)
+  add_listed_tests(harmless harmless harmless selftest)
+endif()

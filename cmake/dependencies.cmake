@@ -7,3 +7,15 @@ find_package(nlohmann_json REQUIRED)
 
 # Torch's headers include fmt, so every layer takes the copy that Torch sees.
 find_path(LOCKSTEP_FMT_INCLUDE fmt/format.h HINTS "${TORCH_INSTALL_PREFIX}/include" REQUIRED)
+
+find_path(LOCKSTEP_MATIO_INCLUDE matio.h)
+find_library(LOCKSTEP_MATIO matio)
+if(LOCKSTEP_MATIO AND LOCKSTEP_MATIO_INCLUDE)
+  set(lockstep_matio lockstep_matio)
+  add_library(lockstep_matio INTERFACE)
+  target_include_directories(lockstep_matio SYSTEM INTERFACE "${LOCKSTEP_MATIO_INCLUDE}")
+  target_link_libraries(lockstep_matio INTERFACE "${LOCKSTEP_MATIO}")
+  list(APPEND lockstep_definitions LOCKSTEP_MATIO)
+else()
+  message(STATUS "No libmatio: --data will not read SVHN")
+endif()

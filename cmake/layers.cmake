@@ -2,10 +2,11 @@ add_library(lockstep_settings INTERFACE)
 target_compile_features(lockstep_settings INTERFACE cxx_std_20)
 target_include_directories(lockstep_settings INTERFACE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/harness/include")
 target_include_directories(lockstep_settings SYSTEM INTERFACE "${LOCKSTEP_FMT_INCLUDE}")
-target_compile_definitions(lockstep_settings INTERFACE FMT_HEADER_ONLY=1 ${lockstep_gpu_definitions})
+target_compile_definitions(lockstep_settings INTERFACE FMT_HEADER_ONLY=1 ${lockstep_definitions})
 # TORCH_CXX_FLAGS names the C++ ABI, which the layers without LibTorch must share.
 separate_arguments(torch_flags NATIVE_COMMAND "${TORCH_CXX_FLAGS}")
-target_compile_options(lockstep_settings INTERFACE ${torch_flags} -fopenmp-simd -Wall -Wextra
+# Without errno and traps, which nothing here reads, square roots and comparisons can be vectorised. No result changes.
+target_compile_options(lockstep_settings INTERFACE ${torch_flags} -fopenmp-simd -fno-math-errno -fno-trapping-math -Wall -Wextra
                                                    -Wno-missing-field-initializers)
 
 # One precompiled header serves every file that includes LibTorch.
@@ -15,9 +16,37 @@ target_link_libraries(lockstep_precompiled PRIVATE lockstep_settings ${TORCH_LIB
 target_precompile_headers(lockstep_precompiled PRIVATE <torch/torch.h> <fmt/format.h> <fmt/ranges.h>)
 set_target_properties(lockstep_precompiled PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
+# Records which folders the target may include, and fails if one of its files includes another.
+function(lockstep_keep_direction target folders uses)
+  set(allowed "")
+  foreach(folder IN LISTS folders)
+    cmake_path(ABSOLUTE_PATH folder NORMALIZE)
+    cmake_path(RELATIVE_PATH folder BASE_DIRECTORY "${PROJECT_SOURCE_DIR}")
+    list(APPEND allowed "${folder}")
+  endforeach()
+  foreach(used IN LISTS uses)
+    get_property(inherited GLOBAL PROPERTY LOCKSTEP_FOLDERS_OF_${used})
+    list(APPEND allowed ${inherited})
+  endforeach()
+  set_property(GLOBAL PROPERTY LOCKSTEP_FOLDERS_OF_${target} ${allowed})
+
+  list(TRANSFORM folders APPEND "/*pp")
+  file(GLOB files ${folders})
+  foreach(file IN LISTS files)
+    file(STRINGS "${file}" included REGEX "^#include \"(harness|modes|scenarios|reference|bench)/")
+    list(TRANSFORM included REPLACE ".*\"(.*)/[^/]*\".*" "\\1")
+    list(REMOVE_ITEM included ${allowed})
+    if(included)
+      message(SEND_ERROR "${file} includes ${included}, which ${target} does not use")
+    endif()
+  endforeach()
+endfunction()
+
 # lockstep_layer(NAME FOLDERS [OBJECT] [TORCH] [USES TARGET...]) makes lockstep_NAME of the sources in FOLDERS.
+# They are compiled as one, since LibTorch's templates cost each unit more than its own code does.
 function(lockstep_layer name folders)
   cmake_parse_arguments(PARSE_ARGV 2 layer "OBJECT;TORCH" "" "USES")
+  lockstep_keep_direction(lockstep_${name} "${folders}" "${layer_USES}")
   list(TRANSFORM folders APPEND "/*.cpp")
   file(GLOB sources CONFIGURE_DEPENDS ${folders})
   if(layer_OBJECT)
@@ -25,7 +54,7 @@ function(lockstep_layer name folders)
   else()
     add_library(lockstep_${name} STATIC ${sources})
   endif()
-  set_target_properties(lockstep_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  set_target_properties(lockstep_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(lockstep_${name} PUBLIC lockstep_settings ${layer_USES})
   if(layer_TORCH)
     target_link_libraries(lockstep_${name} PUBLIC ${TORCH_LIBRARIES})

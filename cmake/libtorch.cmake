@@ -1,9 +1,15 @@
-# Finds LibTorch, and sets TORCH_LIBRARIES, TORCH_INSTALL_PREFIX and lockstep_gpu_definitions.
+# Finds LibTorch, and sets TORCH_LIBRARIES, TORCH_INSTALL_PREFIX, lockstep_torch_version and lockstep_definitions.
+# The installed package includes it too.
 
 set(LOCKSTEP_CUDA AUTO CACHE STRING "Build the CUDA code: ON, OFF, or AUTO if LibTorch has CUDA and nvcc is there")
 
-find_library(LOCKSTEP_TORCH_CPU torch_cpu HINTS "${Torch_DIR}/../../../lib" "${Torch_ROOT}/lib" REQUIRED)
+find_library(LOCKSTEP_TORCH_CPU torch_cpu HINTS "${Torch_DIR}/../../../lib" "${Torch_ROOT}/lib" "${lockstep_torch_hint}/lib" REQUIRED)
 cmake_path(GET LOCKSTEP_TORCH_CPU PARENT_PATH torch_lib)
+cmake_path(GET torch_lib PARENT_PATH TORCH_INSTALL_PREFIX)
+file(STRINGS "${TORCH_INSTALL_PREFIX}/share/cmake/Torch/TorchConfigVersion.cmake" lockstep_torch_version
+     REGEX "PACKAGE_VERSION \"" LIMIT_COUNT 1)
+string(REGEX MATCH "[0-9][0-9.]+" lockstep_torch_version "${lockstep_torch_version}")
+
 set(with_cuda OFF)
 if(EXISTS "${torch_lib}/libtorch_cuda.so" AND LOCKSTEP_CUDA)
   find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDACXX PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
@@ -15,11 +21,12 @@ if(LOCKSTEP_CUDA AND NOT LOCKSTEP_CUDA STREQUAL AUTO AND NOT with_cuda)
   message(FATAL_ERROR "LOCKSTEP_CUDA is on, but nvcc is missing or the LibTorch in ${torch_lib} has no CUDA")
 endif()
 
+set_property(GLOBAL PROPERTY LOCKSTEP_WITH_CUDA ${with_cuda})
+
 if(EXISTS "${torch_lib}/libtorch_cuda.so" AND NOT with_cuda)
   # The CMake package of a CUDA build, which is what PyPI serves, insists on the toolkit. Its CPU half needs none.
   message(STATUS "Using only the CPU half of the LibTorch in ${torch_lib}")
-  cmake_path(GET torch_lib PARENT_PATH TORCH_INSTALL_PREFIX)
-  add_library(lockstep_torch_cpu INTERFACE)
+  add_library(lockstep_torch_cpu INTERFACE IMPORTED)
   target_include_directories(lockstep_torch_cpu SYSTEM INTERFACE "${TORCH_INSTALL_PREFIX}/include"
                              "${TORCH_INSTALL_PREFIX}/include/torch/csrc/api/include")
   target_compile_definitions(lockstep_torch_cpu INTERFACE USE_DISTRIBUTED USE_C10D_GLOO USE_RPC USE_TENSORPIPE)
@@ -29,18 +36,19 @@ if(EXISTS "${torch_lib}/libtorch_cuda.so" AND NOT with_cuda)
 endif()
 
 if(with_cuda AND NOT TORCH_CUDA_ARCH_LIST AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
-  set(TORCH_CUDA_ARCH_LIST 9.0) # no kernel is compiled here; this only keeps Torch from probing for a GPU
+  set(TORCH_CUDA_ARCH_LIST 7.5+PTX) # runs on any later GPU, and keeps Torch from probing for one
 endif()
-find_package(Torch REQUIRED)
+list(APPEND CMAKE_PREFIX_PATH "${TORCH_INSTALL_PREFIX}") # for the packages that Torch looks for in turn
+find_package(Torch REQUIRED HINTS "${TORCH_INSTALL_PREFIX}")
 
 if(with_cuda)
-  set(lockstep_gpu_definitions LOCKSTEP_CUDA)
+  set(lockstep_definitions LOCKSTEP_CUDA)
   # LibTorch's classes hold NCCL's structures by value, so the header must be that of the NCCL which it was built with.
   find_path(LOCKSTEP_NCCL_INCLUDE nccl.h HINTS "${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include"
                                                "${TORCH_INSTALL_PREFIX}/include")
   get_target_property(cuda_definitions torch_cuda INTERFACE_COMPILE_DEFINITIONS)
   if(LOCKSTEP_NCCL_INCLUDE AND USE_C10D_NCCL IN_LIST cuda_definitions)
-    list(APPEND lockstep_gpu_definitions LOCKSTEP_NCCL)
+    list(APPEND lockstep_definitions LOCKSTEP_NCCL)
     target_include_directories(torch SYSTEM INTERFACE "${LOCKSTEP_NCCL_INCLUDE}")
   else()
     message(WARNING "No NCCL: ranks on GPUs will use Gloo. Set LOCKSTEP_NCCL_INCLUDE to the folder of nccl.h.")

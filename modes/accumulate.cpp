@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::int64_t kMicroBatches = 2;
 
-void install(Loop& loop) {
+void install_accumulate(Loop& loop) {
   loop.differentiate.wrap([&job = loop.job](const auto& differentiate, const Piece& whole) {
     std::vector<Pass> passes;
     for (const Batch& batch : split(whole.batch, job.micro_batches)) {
@@ -20,18 +20,21 @@ void install(Loop& loop) {
   });
 }
 
-void declare(Job& job) {
+void declare_accumulate(Job& job) {
   job.micro_batches = kMicroBatches;
   if (job.scenario.has.batch_norm) job.contract.batch_norm_micro_batches = kMicroBatches;
 }
 
-Objection needs(const Job& job) {
+Objection needs_of_accumulate(const Job& job) {
   if (job.uses("ddp-sync-bn")) return "the reference has no contract for batch norm over every rank's micro-batch";
   return std::nullopt;
 }
 
-const bool kRegistered = register_mode(
-    {.name = "accumulate", .reach = Reach::Shard, .needs = needs, .declare = declare, .install = install});
+const bool kHasAccumulate = add_mode({.name = "accumulate",
+                                      .reach = Reach::Shard,
+                                      .needs = needs_of_accumulate,
+                                      .declare = declare_accumulate,
+                                      .install = install_accumulate});
 
 }  // namespace
 }  // namespace lockstep

@@ -57,28 +57,28 @@ void install_scaler(Loop& loop) {
   });
 }
 
-Objection needs(const Job& job) {
+Objection needs_of_amp(const Job& job) {
   if (job.uses("tf32") || (job.uses("amp-bf16") && job.uses("amp-fp16"))) return "each sets the format of the passes";
   if (job.storage != Precision::Float32) return "its weights are not in float32";
   return std::nullopt;
 }
 
-const bool kRegistered = register_mode({.name = "amp-bf16",
-                                        .needs = needs,
-                                        .declare = [](Job& job) { job.arithmetic = Precision::BFloat16; },
-                                        .install = install_autocast}) &&
-                         register_mode({.name = "amp-fp16",
-                                        .needs = needs,
-                                        .declare =
-                                            [](Job& job) {
-                                              job.arithmetic = Precision::Float16;
-                                              job.planted_overflow = LossScaler::kPlantedOverflow;
-                                            },
-                                        .install =
-                                            [](Loop& loop) {
-                                              install_autocast(loop);
-                                              install_scaler(loop);
-                                            }});
+const bool kHasAmp = add_mode({.name = "amp-bf16",
+                               .needs = needs_of_amp,
+                               .declare = [](Job& job) { job.arithmetic = Precision::BFloat16; },
+                               .install = install_autocast}) &&
+                     add_mode({.name = "amp-fp16",
+                               .needs = needs_of_amp,
+                               .declare =
+                                   [](Job& job) {
+                                     job.arithmetic = Precision::Float16;
+                                     job.planted_overflow = LossScaler::kPlantedOverflow;
+                                   },
+                               .install =
+                                   [](Loop& loop) {
+                                     install_autocast(loop);
+                                     install_scaler(loop);
+                                   }});
 
 }  // namespace
 }  // namespace lockstep

@@ -14,7 +14,7 @@ Batching::Batching(std::int64_t size)
       interceptor_([this](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
         for (std::size_t i = stack.size() - op.schema().arguments().size(); i < stack.size(); ++i)
           substitute_in(stack[i]);
-        op.callBoxed(stack);
+        if (!batch_dense_layer(op, stack)) op.callBoxed(stack);
       }) {}
 
 Batching::~Batching() { functorch::popDynamicLayerAndDeleteMetadata(); }
@@ -22,7 +22,8 @@ Batching::~Batching() { functorch::popDynamicLayerAndDeleteMetadata(); }
 at::Tensor Batching::batched(const at::Tensor& stack) const { return functorch::addBatchDim(stack, 0, level_); }
 
 at::Tensor Batching::stacked(const at::Tensor& result) const {
-  if (const auto* impl = functorch::maybeGetBatchedImpl(result)) return impl->value().movedim(impl->bdim(), 0);
+  if (const auto* impl = functorch::maybeGetBatchedImpl(result))
+    return impl->bdim() == 0 ? impl->value() : impl->value().movedim(impl->bdim(), 0);
   std::vector<std::int64_t> shape = result.sizes().vec();
   shape.insert(shape.begin(), size_);
   return result.expand(shape);
@@ -30,6 +31,21 @@ at::Tensor Batching::stacked(const at::Tensor& result) const {
 
 void Batching::substitute(const at::Tensor& original, const at::Tensor& stack) {
   substitutes_[original.unsafeGetTensorImpl()] = batched(stack);
+}
+
+/// vmap's own rule for addmm takes a dozen operators, and as many again backward. For a small layer they are the cost.
+bool Batching::batch_dense_layer(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {
+  static const c10::OperatorHandle addmm = c10::Dispatcher::singleton().findSchemaOrThrow("aten::addmm", "");
+  if (op != addmm) return false;
+  const c10::ArrayRef<c10::IValue> given = torch::jit::last(stack, 5);  // bias, input, weight, beta, alpha
+  if (given[0].toTensor().dim() != 1 || !functorch::isBatchedTensor(given[2].toTensor())) return false;
+  const c10::impl::ExcludeDispatchKeyGuard outside(c10::DispatchKeySet(
+      {c10::DispatchKey::FuncTorchDynamicLayerFrontMode, c10::DispatchKey::FuncTorchDynamicLayerBackMode}));
+  const at::Tensor result = at::baddbmm(stacked(given[0].toTensor()).unsqueeze(1), stacked(given[1].toTensor()),
+                                        stacked(given[2].toTensor()), given[3].toScalar(), given[4].toScalar());
+  torch::jit::drop(stack, given.size());
+  torch::jit::push(stack, batched(result));
+  return true;
 }
 
 void Batching::substitute_in(c10::IValue& argument) const {

@@ -29,6 +29,7 @@ class Batching {
   void substitute(const at::Tensor& original, const at::Tensor& stack);
 
  private:
+  bool batch_dense_layer(const c10::OperatorHandle& op, torch::jit::Stack& stack) const;
   void substitute_in(c10::IValue& argument) const;
 
   std::int64_t size_;

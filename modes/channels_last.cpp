@@ -9,7 +9,7 @@ at::Tensor channels_last(const at::Tensor& tensor) {
   return tensor.dim() == 4 ? tensor.contiguous(at::MemoryFormat::ChannelsLast) : tensor;
 }
 
-void install(Loop& loop) {
+void install_channels_last(Loop& loop) {
   loop.make_model.wrap([](const auto& make_model, at::Device device) {
     Model model = make_model(device);
     for (const auto& [name, parameter] : model.parameters) parameter.set_data(channels_last(parameter.detach()));
@@ -21,13 +21,14 @@ void install(Loop& loop) {
   });
 }
 
-Objection needs(const Job& job) {
+Objection needs_of_channels_last(const Job& job) {
   if (!job.scenario.has.images) return "it takes no images";
   if (job.uses("vmap") || job.uses("sharded-optimizer")) return "the other mode lays the weights out anew";
   return std::nullopt;
 }
 
-const bool kRegistered = register_mode({.name = "channels-last", .needs = needs, .install = install});
+const bool kHasChannelsLast =
+    add_mode({.name = "channels-last", .needs = needs_of_channels_last, .install = install_channels_last});
 
 }  // namespace
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 
 #include "harness/train/registry.hpp"
 #include "harness/train/stock_draws.hpp"
+#include "modes/keepsake.hpp"
 
 namespace lockstep {
 namespace {
@@ -11,10 +12,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-struct Recomputation : torch::CustomClassHolder {
-  explicit Recomputation(std::function<at::Tensor(const at::Tensor&)> again) : run(std::move(again)) {}
-  std::function<at::Tensor(const at::Tensor&)> run;
-};
+using Recomputation = Keepsake<std::function<at::Tensor(const at::Tensor&)>>;
 
 /// Stands in the graph for a region that ran without one.
 class Recompute : public torch::autograd::Function<Recompute> {
@@ -35,7 +33,7 @@ class Recompute : public torch::autograd::Function<Recompute> {
       return output;
     };
     node->save_for_backward({x});
-    node->saved_data["again"] = c10::IValue::make_capsule(c10::make_intrusive<Recomputation>(again));
+    Recomputation::leave(node, again);
     return y;
   }
 
@@ -43,14 +41,12 @@ class Recompute : public torch::autograd::Function<Recompute> {
     const at::Tensor saved = node->get_saved_variables()[0];
     const at::Tensor x = saved.detach().requires_grad_(saved.requires_grad());
     const at::AutoGradMode with_grad(true);
-    c10::static_intrusive_pointer_cast<Recomputation>(node->saved_data["again"].toCapsule())
-        ->run(x)
-        .backward(incoming[0]);
+    Recomputation::of(node)(x).backward(incoming[0]);
     return {x.grad(), {}, {}, {}, {}};
   }
 };
 
-void install(Loop& loop) {
+void install_checkpoint(Loop& loop) {
   loop.part<Checkpoint>();  // made now, since replicas' threads look it up
   loop.means.region = [&loop](const at::Tensor& x, const Context::Region& region, Context& context) {
     return Recompute::apply(x, at::empty({0}).requires_grad_(), &loop, &region, &context);
@@ -65,14 +61,15 @@ void install(Loop& loop) {
   };
 }
 
-Objection needs(const Job& job) {
+Objection needs_of_checkpoint(const Job& job) {
   if (job.scenario.has.inner_backward) return "its forward pass calls autograd, which is off inside a region";
   if (!job.scenario.has.regions) return "it marks no regions";
   if (job.uses("vmap")) return "vmap does not allow the custom autograd function that recomputes";
   return std::nullopt;
 }
 
-const bool kRegistered = register_mode({.name = "checkpoint", .needs = needs, .install = install});
+const bool kHasCheckpoint =
+    add_mode({.name = "checkpoint", .needs = needs_of_checkpoint, .install = install_checkpoint});
 
 }  // namespace
 }  // namespace lockstep

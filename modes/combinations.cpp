@@ -5,7 +5,7 @@
 namespace lockstep {
 namespace {
 
-const bool kRegistered = register_combinations({
+const bool kHasCombinations = add_combinations({
     "resnet50/ddp+amp-bf16+accumulate",
     "transformer/sharded-optimizer+amp-fp16+fused-optimizer",
     "transformer/tensor-parallel+amp-bf16+checkpoint",

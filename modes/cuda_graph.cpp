@@ -33,7 +33,7 @@ void record(Loop& loop, CudaGraph::Recording& recording, const Piece& first,
   recording.replay = loop.part<CudaGraph>().capture(warm_up, [work] { OperatorWatch::unseen(work); });
 }
 
-void install(Loop& loop) {
+void install_cuda_graph(Loop& loop) {
   CudaGraph& mode = loop.part<CudaGraph>();
   mode.capture = [&loop](const auto& warm_up, const auto& work) {
     return gpu::capture(loop.job.device, warm_up, work);
@@ -49,15 +49,18 @@ void install(Loop& loop) {
   });
 }
 
-Objection needs(const Job& job) {
+Objection needs_of_cuda_graph(const Job& job) {
   if (job.scenario.has.inner_backward) return "its forward pass calls autograd a varying number of times";
   if (job.scenario.weight) return "the weight of its loss changes with each batch, and a graph would freeze it";
   if (job.uses("checkpoint")) return "a recomputation cannot be recorded from inside the backward pass";
   return std::nullopt;
 }
 
-const bool kRegistered =
-    register_mode({.name = "cuda-graph", .reach = Reach::Step, .needs = needs, .needs_gpu = true, .install = install});
+const bool kHasCudaGraph = add_mode({.name = "cuda-graph",
+                                     .reach = Reach::Step,
+                                     .needs = needs_of_cuda_graph,
+                                     .needs_gpu = true,
+                                     .install = install_cuda_graph});
 
 }  // namespace
 }  // namespace lockstep

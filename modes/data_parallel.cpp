@@ -17,7 +17,7 @@ void add_gradients(const Tensors& parameters, const Model& replica) {
   }
 }
 
-void install(Loop& loop) {
+void install_data_parallel(Loop& loop) {
   const Job& job = loop.job;
   DataParallel& mode = loop.part<DataParallel>();
   mode.replicate = [&](std::int64_t replica) { return loop.make_model(job.device_of(replica)); };
@@ -51,12 +51,12 @@ void install(Loop& loop) {
       });
 }
 
-const bool kRegistered = register_mode({
+const bool kHasDataParallel = add_mode({
     .name = "data-parallel",
     .reach = Reach::Step,
     .replicas = Replicas::Threads,
     .declare = declare_batch_norm_per_replica,
-    .install = install,
+    .install = install_data_parallel,
 });
 
 }  // namespace

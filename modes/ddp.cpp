@@ -42,11 +42,11 @@ void install_ddp(Loop& loop) {
 
 namespace {
 
-const bool kRegistered = register_mode({.name = "ddp",
-                                        .reach = Reach::Step,
-                                        .replicas = Replicas::Processes,
-                                        .declare = declare_batch_norm_per_replica,
-                                        .install = install_ddp});
+const bool kHasDdp = add_mode({.name = "ddp",
+                               .reach = Reach::Step,
+                               .replicas = Replicas::Processes,
+                               .declare = declare_batch_norm_per_replica,
+                               .install = install_ddp});
 
 }  // namespace
 }  // namespace lockstep

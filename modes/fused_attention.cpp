@@ -7,16 +7,16 @@
 namespace lockstep {
 namespace {
 
-void install(Loop& loop) {
+void install_fused_attention(Loop& loop) {
   loop.means.causal_attention = [](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
     return at::scaled_dot_product_attention(query, key, value, {}, /*dropout_p=*/0, /*is_causal=*/true);
   };
 }
 
-const bool kRegistered = register_mode({
+const bool kHasFusedAttention = add_mode({
     .name = "fused-attention",
     .needs = [](const Job& job) { return job.scenario.has.attention ? Objection() : "it has no attention"; },
-    .install = install,
+    .install = install_fused_attention,
 });
 
 }  // namespace

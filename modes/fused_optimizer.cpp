@@ -83,11 +83,12 @@ class Fused final : public Optimizer {
   Tensors slots_;
 };
 
-void install(Loop& loop) {
+void install_fused_optimizer(Loop& loop) {
   loop.make_optimizer = [&loop] { loop.optimizer = fused_optimizer(loop.job.scenario.recipe, loop.parameters); };
 }
 
-const bool kRegistered = register_mode({.name = "fused-optimizer", .install = install});
+const bool kHasFusedOptimizer =
+    add_mode({.name = "fused-optimizer", .replaces = {"the update"}, .install = install_fused_optimizer});
 
 }  // namespace
 

@@ -44,7 +44,7 @@ Named<std::int64_t*> counters_of(Loop& loop) {
       {"position/step", &loop.index}, {"position/data", &loop.batches_taken}, {"position/noise", &loop.noise_drawn}};
 }
 
-void install(Loop& loop) {
+void install_resume(Loop& loop) {
   Resume& mode = loop.part<Resume>();
   mode.collect = [&loop] {
     Tensors saved =
@@ -70,8 +70,8 @@ void install(Loop& loop) {
   });
 }
 
-const bool kRegistered = register_mode(
-    {.name = "resume", .declare = [](Job& job) { job.least_steps = Resume::kStep + 1; }, .install = install});
+const bool kHasResume = add_mode(
+    {.name = "resume", .declare = [](Job& job) { job.least_steps = Resume::kStep + 1; }, .install = install_resume});
 
 }  // namespace
 }  // namespace lockstep

@@ -91,7 +91,7 @@ void load(Loop& loop, const ShardedOptimizer& mode, const Tensors& whole) {
   assign(loop.state(), own);
 }
 
-void install(Loop& loop) {
+void install_sharded_optimizer(Loop& loop) {
   install_ranks(loop);
   const Group& group = *loop.job.group;
   ShardedOptimizer& mode = loop.part<ShardedOptimizer>();
@@ -117,11 +117,11 @@ void install(Loop& loop) {
   loop.unpack = [&](const Tensors& record) { return unshard(record, loop.model, group); };
 }
 
-const bool kRegistered = register_mode({.name = "sharded-optimizer",
-                                        .reach = Reach::Step,
-                                        .replicas = Replicas::Processes,
-                                        .declare = declare_batch_norm_per_replica,
-                                        .install = install});
+const bool kHasShardedOptimizer = add_mode({.name = "sharded-optimizer",
+                                            .reach = Reach::Step,
+                                            .replicas = Replicas::Processes,
+                                            .declare = declare_batch_norm_per_replica,
+                                            .install = install_sharded_optimizer});
 
 }  // namespace
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include "harness/train/interceptor.hpp"
 #include "harness/train/registry.hpp"
 #include "modes/ddp.hpp"
+#include "modes/keepsake.hpp"
 
 namespace lockstep {
 namespace {
@@ -69,13 +70,13 @@ class Normalise : public torch::autograd::Function<Normalise> {
     const at::Tensor inverse_deviation = along((variance + layer->eps).rsqrt(), x);
     at::Tensor y = (x - along(mean, x)).mul_(inverse_deviation);
     context->save_for_backward({y, inverse_deviation});
-    context->saved_data["layer"] = c10::IValue::make_capsule(c10::make_intrusive<Held>(*layer));
+    Keepsake<Layer>::leave(context, *layer);
     return y;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
     const variable_list saved = context->get_saved_variables();
-    const Layer& layer = c10::static_intrusive_pointer_cast<Held>(context->saved_data["layer"].toCapsule())->layer;
+    const Layer& layer = Keepsake<Layer>::of(context);
     const at::Tensor& y = saved[0];
     const at::Tensor& dy = incoming[0];
     const std::vector<std::int64_t> dimensions = all_but_channels(y);
@@ -84,12 +85,6 @@ class Normalise : public torch::autograd::Function<Normalise> {
     const at::Tensor centred = dy - along((shares * means.first).sum(0), y);
     return {{}, centred.addcmul_(y, along((shares * means.second).sum(0), y), -1).mul_(saved[1])};
   }
-
- private:
-  struct Held : torch::CustomClassHolder {
-    explicit Held(Layer kept) : layer(std::move(kept)) {}
-    Layer layer;
-  };
 };
 
 /// batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
@@ -115,7 +110,7 @@ void synchronise(const Group& group, const SyncBatchNorm& mode, const c10::Opera
   torch::jit::push(stack, std::move(y));
 }
 
-void install(Loop& loop) {
+void install_sync_batch_norm(Loop& loop) {
   loop.compute.wrap(
       [&loop, &mode = loop.part<SyncBatchNorm>()](const auto& compute, const std::function<void()>& work) {
         const Interceptor convert([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
@@ -126,12 +121,12 @@ void install(Loop& loop) {
   install_ddp(loop);
 }
 
-const bool kRegistered = register_mode({
+const bool kHasSyncBatchNorm = add_mode({
     .name = "ddp-sync-bn",
     .reach = Reach::Step,
     .needs = [](const Job& job) { return job.scenario.has.batch_norm ? Objection() : "it has no batch norm"; },
     .replicas = Replicas::Processes,
-    .install = install,
+    .install = install_sync_batch_norm,
 });
 
 }  // namespace

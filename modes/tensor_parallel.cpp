@@ -7,6 +7,7 @@
 #include "harness/trace/key.hpp"
 #include "harness/train/registry.hpp"
 #include "modes/ddp.hpp"
+#include "modes/keepsake.hpp"
 
 namespace lockstep {
 namespace {
@@ -50,18 +51,12 @@ at::Tensor summed(const at::Tensor& part, const Group& group) {
 
 /// Where the ranks part: each will know only its own share of the gradient.
 struct Fork : torch::autograd::Function<Fork> {
-  struct Held : torch::CustomClassHolder {
-    explicit Held(const Group* kept) : group(kept) {}
-    const Group* group;
-  };
   static at::Tensor forward(AutogradContext* node, const at::Tensor& x, const Group* group) {
-    node->saved_data["group"] = c10::IValue::make_capsule(c10::make_intrusive<Held>(group));
+    Keepsake<const Group*>::leave(node, group);
     return x.view_as(x);
   }
   static variable_list backward(AutogradContext* node, const variable_list& incoming) {
-    return {
-        summed(incoming[0], *c10::static_intrusive_pointer_cast<Held>(node->saved_data["group"].toCapsule())->group),
-        {}};
+    return {summed(incoming[0], *Keepsake<const Group*>::of(node)), {}};
   }
 };
 
@@ -141,7 +136,7 @@ Tensors unsplit(const Tensors& record, const Loop& loop, const TensorParallel& m
   return whole;
 }
 
-void install(Loop& loop) {
+void install_tensor_parallel(Loop& loop) {
   const Group& group = *loop.job.group;
   TensorParallel& mode = loop.part<TensorParallel>();
   loop.wrap_model.then([&] {
@@ -172,13 +167,13 @@ void install(Loop& loop) {
   };
 }
 
-const bool kRegistered = register_mode({
+const bool kHasTensorParallel = add_mode({
     .name = "tensor-parallel",
     .reach = Reach::Step,
     .needs = [](const Job& job) { return job.scenario.has.linear ? Objection() : "it offers no dense layer to split"; },
     .replicas = Replicas::Processes,
     .declare = [](Job& job) { job.splits_batch = false; },
-    .install = install,
+    .install = install_tensor_parallel,
 });
 
 }  // namespace

@@ -7,18 +7,18 @@
 namespace lockstep {
 namespace {
 
-void install(Loop& loop) {
+void install_tf32(Loop& loop) {
   loop.differentiate.wrap([](const auto& differentiate, const Piece& piece) {
     const gpu::Tf32 tensor_cores(true);
     return differentiate(piece);
   });
 }
 
-const bool kRegistered = register_mode({.name = "tf32",
-                                        .reach = Reach::Process,
-                                        .needs_gpu = true,
-                                        .declare = [](Job& job) { job.arithmetic = Precision::Tf32; },
-                                        .install = install});
+const bool kHasTf32 = add_mode({.name = "tf32",
+                                .reach = Reach::Process,
+                                .needs_gpu = true,
+                                .declare = [](Job& job) { job.arithmetic = Precision::Tf32; },
+                                .install = install_tf32});
 
 }  // namespace
 }  // namespace lockstep

@@ -45,39 +45,48 @@ Tensors unstack(const Tensors& record, const Vmap& vmap, std::int64_t members) {
   return each;
 }
 
-void install(Loop& loop) {
+void install_vmap(Loop& loop) {
   Vmap& vmap = loop.part<Vmap>();
-  auto first = std::make_shared<Model>();
-  loop.wrap_model.then([&loop, &vmap, first] {
-    first->parameters = parameters_of(*loop.model.members.front());
-    first->buffers = buffers_of(*loop.model.members.front());
-    vmap.parameters = stack_members(loop, first->parameters, loop.model.parameters);
-    vmap.buffers = stack_members(loop, first->buffers, loop.model.buffers);
-    loop.parameters = vmap.parameters;
-  });
+  stack_the_members(loop);
 
   const at::Tensor numbers = at::arange(loop.job.members, at::TensorOptions(loop.job.device).dtype(at::kLong));
-  loop.forward = [&loop, &vmap, first, numbers](const Piece& piece) {
+  loop.forward = [&loop, &vmap, numbers](const Piece& piece) {
     const at::Tensor streams = numbers + piece.occasion.stream;
-    Batching batching(loop.job.members);
-    for (const auto& [name, tensor] : first->parameters) batching.substitute(tensor, vmap.parameters[name]);
-    for (const auto& [name, tensor] : first->buffers) batching.substitute(tensor, vmap.buffers[name]);
-    const Occasion occasion{.stream = batching.batched(streams), .means = piece.occasion.means};
     Pass pass;
-    loop.compute([&] { pass = forward_member(loop.job, *piece.model->members.front(), piece.batch, occasion); });
-    return Pass{.loss = vmap.combine(batching.stacked(pass.loss)) / piece.weight,
-                .rows = pass.rows.map([&](const at::Tensor& rows) { return batching.stacked(rows).transpose(0, 1); })};
+    {
+      Batching batching(loop.job.members);
+      for (const auto& [name, tensor] : vmap.first.parameters) batching.substitute(tensor, vmap.parameters[name]);
+      for (const auto& [name, tensor] : vmap.first.buffers) batching.substitute(tensor, vmap.buffers[name]);
+      const Occasion occasion{.stream = batching.batched(streams), .means = piece.occasion.means};
+      loop.compute([&] { pass = forward_member(loop.job, *piece.model->members.front(), piece.batch, occasion); });
+      pass = {.loss = batching.stacked(pass.loss),
+              .rows = pass.rows.map([&](const at::Tensor& rows) { return batching.stacked(rows).transpose(0, 1); })};
+    }
+    pass.loss = vmap.combine(pass.loss) / piece.weight;  // outside the transform, which taxes every operator
+    return pass;
   };
-  loop.unpack = [&loop, &vmap](const Tensors& record) { return unstack(record, vmap, loop.job.members); };
 }
 
-Objection needs(const Job& job) {
+Objection needs_of_vmap(const Job& job) {
   if (job.scenario.has.inner_backward) return "its forward pass calls autograd, which vmap does not allow";
   if (!job.ensemble) return "it is one model; add --members N to make it an ensemble";
   return std::nullopt;
 }
 
-const bool kRegistered = register_mode({.name = "vmap", .reach = Reach::Step, .needs = needs, .install = install});
+const bool kHasVmap = add_mode({.name = "vmap", .reach = Reach::Step, .needs = needs_of_vmap, .install = install_vmap});
 
 }  // namespace
+
+void stack_the_members(Loop& loop) {
+  Vmap& vmap = loop.part<Vmap>();
+  loop.wrap_model.then([&] {
+    vmap.first.parameters = parameters_of(*loop.model.members.front());
+    vmap.first.buffers = buffers_of(*loop.model.members.front());
+    vmap.parameters = stack_members(loop, vmap.first.parameters, loop.model.parameters);
+    vmap.buffers = stack_members(loop, vmap.first.buffers, loop.model.buffers);
+    loop.parameters = vmap.parameters;
+  });
+  loop.unpack = [&](const Tensors& record) { return unstack(record, vmap, loop.job.members); };
+}
+
 }  // namespace lockstep

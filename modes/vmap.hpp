@@ -10,6 +10,7 @@ namespace lockstep {
 struct Vmap {
   Tensors parameters;  ///< stacked, under one member's names
   Tensors buffers;
+  Model first;  ///< that member's own tensors
 
   Stage<at::Tensor(const std::vector<at::Tensor>&)> stack = [](const std::vector<at::Tensor>& each) {
     return at::stack(each);
@@ -20,5 +21,8 @@ struct Vmap {
   /// The members are independent, so their losses add.
   Stage<at::Tensor(const at::Tensor&)> combine = [](const at::Tensor& losses) { return losses.sum(); };
 };
+
+/// Gives the optimizer the stacks in place of the members' tensors, and unstacks the records.
+void stack_the_members(Loop& loop);
 
 }  // namespace lockstep

@@ -90,7 +90,7 @@ Scenario<TwoLayers> masked_rows(Size /*size*/) {
   return canary(attend, {"fused-optimizer"});
 }
 
-const bool kRegistered =
+const bool kHasCanaries =
     register_scenario("canary-clamp", clamp) && register_scenario("canary-tied-maxima", tied_maxima) &&
     register_scenario("canary-masked-rows", masked_rows) && register_scenario("canary-bf16-sgd", bf16_sgd) &&
     register_scenario("canary-bf16-adam", bf16_adam) && register_scenario("canary-stock-dropout", stock_dropout);

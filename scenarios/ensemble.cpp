@@ -22,7 +22,7 @@ Scenario<Member> ensemble(Size size) {
   };
 }
 
-const bool kRegistered = register_scenario("ensemble", ensemble);
+const bool kHasEnsemble = register_scenario("ensemble", ensemble);
 
 }  // namespace
 }  // namespace lockstep

@@ -53,7 +53,7 @@ Scenario<ResNet50> resnet50(Size size) {
                               {.batch_norm = true});
 }
 
-const bool kRegistered = register_scenario("resnet50", resnet50);
+const bool kHasResnet = register_scenario("resnet50", resnet50);
 
 }  // namespace
 

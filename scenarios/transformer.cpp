@@ -127,7 +127,7 @@ Scenario<Transformer> transformer(Size size) {
   };
 }
 
-const bool kRegistered = register_scenario("transformer", transformer);
+const bool kHasTransformer = register_scenario("transformer", transformer);
 
 }  // namespace
 }  // namespace lockstep

@@ -63,7 +63,7 @@ Scenario<Vgg16> vgg16(Size size) {
                            {.noise = true, .batch_norm = kBatchNorm});
 }
 
-const bool kRegistered = register_scenario("vgg16", vgg16<false>) && register_scenario("vgg16-bn", vgg16<true>);
+const bool kHasVgg = register_scenario("vgg16", vgg16<false>) && register_scenario("vgg16-bn", vgg16<true>);
 
 }  // namespace
 }  // namespace lockstep

@@ -6,14 +6,14 @@ set(LOCKSTEP_FASHION_MNIST "/usr/share/datasets/fashion-mnist" CACHE PATH "Real 
 # Tests run side by side, so each keeps to one thread.
 function(lockstep_tests name label)
   add_executable(${name})
-  target_link_libraries(${name} PRIVATE ${ARGN} GTest::gtest_main) # which a main of its own overrides
+  target_link_libraries(${name} PRIVATE ${ARGN} GTest::gtest_main)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 NO_PRETTY_VALUES
                        PROPERTIES LABELS ${label} ENVIRONMENT OMP_NUM_THREADS=1 TIMEOUT 900)
 endfunction()
 
 lockstep_layer(judge_tests "judge;report;stored" OBJECT USES lockstep_stored GTest::gtest)
-lockstep_layer(training_tests "audit;data;gpu;run;modes;scenarios" OBJECT TORCH USES lockstep_run GTest::gtest)
-lockstep_layer(oracles ../reference/oracles OBJECT TORCH USES lockstep_run GTest::gtest)
+lockstep_layer(training_tests "audit;data;gpu;run;modes;scenarios" OBJECT TORCH USES ${lockstep_everything} GTest::gmock)
+lockstep_layer(oracles ../reference/oracles OBJECT TORCH USES lockstep_run lockstep_scenarios GTest::gtest)
 lockstep_layer(command_tests cli OBJECT USES nlohmann_json::nlohmann_json GTest::gtest)
 
 file(CONFIGURE OUTPUT generated/tests/paths.hpp CONTENT [[
@@ -60,10 +60,8 @@ nightly_test(FaultsAreCaughtOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 5 selft
 nightly_test(FreeRunningTracesRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep.py")
 nightly_test(TraceReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")
 
-include(../cmake/discover_cases.cmake)
-file(STRINGS "${TORCH_INSTALL_PREFIX}/share/cmake/Torch/TorchConfigVersion.cmake" torch_version REGEX "PACKAGE_VERSION \"" LIMIT_COUNT 1)
-string(REGEX MATCH "[0-9][0-9.]+" torch_version "${torch_version}")
-if(torch_version VERSION_LESS 2.14)
+
+if(lockstep_torch_version VERSION_LESS 2.14)
   set(known_failures --known-failure canary-bf16-sgd/fused-optimizer "fused SGD is wrong in bfloat16 (pytorch/pytorch#191763)")
 endif()
-lockstep_discover_cases(lockstep ${known_failures})
+_lockstep_discover(lockstep "" ${known_failures})

@@ -3,9 +3,8 @@
 
 #include <fmt/format.h>
 
-#include <lockstep/main.hpp>
+#include <lockstep/check.hpp>
 
-#include "harness/distributed/rank_process.hpp"
 #include "harness/run/kernel_choice.hpp"
 #include "harness/run/ranks.hpp"
 #include "harness/run/selection.hpp"
@@ -76,6 +75,6 @@ void compare(int seeds) {
 }  // namespace lockstep
 
 int main(int argc, char** argv) {
-  if (argc > 1 && std::string_view(argv[1]) == lockstep::kRankArgument) return lockstep::main(argc, argv);
+  lockstep::serve_if_rank();
   lockstep::compare(argc > 1 ? std::stoi(argv[1]) : 1);
 }

@@ -36,10 +36,10 @@ std::optional<Accuracy> run_and_rerun(const Call& call, torch::jit::Stack& stack
   return rerun(call, after, torch::jit::last(stack, call.op.schema().returns().size()));
 }
 
-class Audit final : public Trainer {
+class Audit final : public WatchedLoop {
  public:
-  explicit Audit(std::unique_ptr<Loop> loop) : loop_(std::move(loop)) {
-    loop_->differentiate.wrap([this](const auto& differentiate, const Piece& piece) {
+  explicit Audit(std::unique_ptr<Loop> watched) : WatchedLoop(std::move(watched)) {
+    loop().differentiate.wrap([this](const auto& differentiate, const Piece& piece) {
       stage_ = Stage::Passes;
       Pass pass = differentiate(piece);
       stage_ = Stage::Update;
@@ -47,15 +47,11 @@ class Audit final : public Trainer {
     });
   }
 
-  Tensors enter() override { return loop_->enter(); }
-  Tensors evaluate() override { return loop_->evaluate(); }
-  double train(std::int64_t steps) override { return loop_->train(steps); }
-
   Tensors step() override {
     stage_ = Stage::Batch;
     const OperatorWatch watch([this](const c10::OperatorHandle& op, torch::jit::Stack& stack) { audit(op, stack); },
                               OperatorWatch::Depth::Kernels);
-    Tensors record = loop_->step();
+    Tensors record = loop().step();
     ++tally_.steps;
     return record;
   }
@@ -109,10 +105,9 @@ class Audit final : public Trainer {
     }
   }
 
-  std::unique_ptr<Loop> loop_;
   std::atomic<Stage> stage_ = Stage::Batch;
   std::mutex mutex_;
-  Judgement tally_{.check = kKernelCheck, .precision = loop_->job.arithmetic};
+  Judgement tally_{.check = kKernelCheck, .precision = loop().job.arithmetic};
   std::set<std::string> seen_;
   std::set<std::string> not_audited_;
 };

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "harness/audit/rerun.hpp"
+#include "harness/system/files.hpp"
 #include "harness/trace/safetensors.hpp"
 #include "harness/train/operator_watch.hpp"
 
@@ -39,20 +40,16 @@ void add(const at::Tensor& result, Entry& entry) {
   entry.length = std::sqrt(squares);
 }
 
-class Logged final : public Trainer {
+class Logged final : public WatchedLoop {
  public:
-  Logged(std::unique_ptr<Loop> loop, std::int64_t step, std::string file)
-      : loop_(std::move(loop)), step_(step), file_(std::move(file)) {}
-
-  Tensors enter() override { return loop_->enter(); }
-  Tensors evaluate() override { return loop_->evaluate(); }
-  double train(std::int64_t steps) override { return loop_->train(steps); }
+  Logged(std::unique_ptr<Loop> watched, std::int64_t step, std::string file)
+      : WatchedLoop(std::move(watched)), step_(step), file_(std::move(file)) {}
 
   Tensors step() override {
-    if (loop_->index != step_) return loop_->step();
+    if (loop().index != step_) return loop().step();
     const OperatorWatch watch([this](const c10::OperatorHandle& op, torch::jit::Stack& stack) { log(op, stack); },
                               OperatorWatch::Depth::Kernels);
-    Tensors record = loop_->step();
+    Tensors record = loop().step();
     replace_file(file_, {Json(entries_).dump()});
     return record;
   }
@@ -75,7 +72,6 @@ class Logged final : public Trainer {
     entries_.push_back(std::move(entry));
   }
 
-  std::unique_ptr<Loop> loop_;
   std::int64_t step_;
   std::string file_;
   std::mutex mutex_;

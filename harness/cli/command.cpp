@@ -10,19 +10,38 @@ namespace lockstep {
 namespace {
 
 /// Decimal only: CLI11's own conversion would read 010 as 8.
+std::int64_t whole_number(const std::string& flag, const std::string& text, std::int64_t least, std::int64_t most) {
+  std::int64_t value = 0;
+  const char* end = std::to_address(text.end());
+  const auto [stop, problem] = std::from_chars(text.data(), end, value);
+  if (problem != std::errc() || stop != end || value < least || value > most) {
+    throw UsageError(fmt::format("{} {} is not allowed; use a whole number from {} to {}", flag, text, least, most));
+  }
+  return value;
+}
+
 template <class Target>
 void add_number(CLI::App& verb, const std::string& flag, Target& target, std::int64_t least, std::int64_t most,
                 const std::string& help) {
-  const auto read = [&target, flag, least, most](const std::string& text) {
-    std::int64_t value = 0;
-    const char* end = std::to_address(text.end());
-    const auto [stop, problem] = std::from_chars(text.data(), end, value);
-    if (problem != std::errc() || stop != end || value < least || value > most) {
-      throw UsageError(fmt::format("{} {} is not allowed; use a whole number from {} to {}", flag, text, least, most));
-    }
-    target = value;
+  const auto read = [=, &target](const std::string& text) { target = whole_number(flag, text, least, most); };
+  verb.add_option_function<std::string>(flag, read, fmt::format("{}; up to {}", help, most))->type_name("N");
+}
+
+void add_numbers(CLI::App& verb, const std::string& flag, std::vector<std::int64_t>& target, std::int64_t most,
+                 const std::string& help) {
+  const auto read = [=, &target](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) target.push_back(whole_number(flag, text, 1, most));
   };
-  verb.add_option_function<std::string>(flag, read, help)->type_name("N");
+  verb.add_option_function<std::vector<std::string>>(flag, read, help)
+      ->type_name("N,N")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+}
+
+std::string reason(const std::string& flag, const std::string& text) {
+  if (text.find_first_not_of(" \t\n") == std::string::npos)
+    throw UsageError(flag + " needs a reason, which the report prints");
+  return text;
 }
 
 void add_path(CLI::App& verb, const std::string& flag, std::string& target, const std::string& type,
@@ -33,14 +52,9 @@ void add_path(CLI::App& verb, const std::string& flag, std::string& target, cons
 }
 
 void add_waivers(CLI::App& verb, Options& options) {
-  const auto reason = [](const std::string& flag, const std::string& text) {
-    if (text.find_first_not_of(" \t\n") == std::string::npos)
-      throw UsageError(flag + " needs a reason, which the report prints");
-    return text;
-  };
   verb.add_option_function<std::vector<std::array<std::string, 2>>>(
           "--known-failure",
-          [&options, reason](const auto& all) {
+          [&options](const auto& all) {
             for (const auto& [cases, why] : all)
               options.known_failures.push_back({cases, reason("--known-failure", why)});
           },
@@ -49,7 +63,7 @@ void add_waivers(CLI::App& verb, Options& options) {
       ->allow_extra_args(false);
   verb.add_option_function<std::vector<std::array<std::string, 4>>>(
           "--tolerance",
-          [&options, reason](const auto& all) {
+          [&options](const auto& all) {
             for (const auto& [cases, keys, text, why] : all) {
               double gap = 0;
               if (!CLI::detail::lexical_cast(text, gap) || !(gap > 0 && gap < 1)) {
@@ -79,7 +93,7 @@ void add_run_flags(CLI::App& verb, Options& options) {
   verb.add_flag("--if-available", options.if_available, "Skip the cases if that device is missing, instead of failing");
   add_number(verb, "--timeout", options.timeout, 1, kLongestTimeout,
              fmt::format("Seconds that the ranks may take over one step ({})", kDefaultTimeout));
-  add_path(verb, "--data", options.data, "DIR", "CIFAR-10 binary or IDX files, in place of synthetic images");
+  add_path(verb, "--data", options.data, "DIR", "CIFAR-10 binary, SVHN or IDX files, in place of synthetic images");
 }
 
 void add_require(CLI::App& verb, Command& command) {
@@ -131,6 +145,42 @@ void add_bench(CLI::App& app, Command& command) {
   CLI::App* verb = add_judging(app, "bench", "Time the cases that pass", command);
   add_fault(*verb, command.options);
   add_strict(*verb, command.options);
+  add_numbers(*verb, "--scale-members", command.scaling.members, kMostMembers,
+              "Also check and time ensembles at these sizes");
+  add_numbers(*verb, "--scale-replicas", command.scaling.replicas, kMostReplicas, "Likewise, with so many replicas");
+  add_path(*verb, "--history", command.history, "FILE", "Append to this history (results/history.csv)");
+  verb->add_flag("--no-history", command.no_history, "Append to none")->excludes("--history");
+  add_path(*verb, "--commit", command.commit, "TEXT", "The commit in the history (git's HEAD)");
+  add_path(*verb, "--machine", command.machine, "TEXT", "The machine in the history (its processor, threads and GPU)");
+  add_path(*verb, "--export", command.exported, "FILE",
+           "Write a median a case for github-action-benchmark and Bencher");
+}
+
+void add_history(CLI::App& app, Command& command) {
+  CLI::App* verb = app.add_subcommand("history", "Find the changes of speed in the benchmark history");
+  verb->add_option("FILE", command.history, "The history (results/history.csv)");
+  verb->add_option_function<std::array<std::string, 2>>(
+          "--accept", [&command](const auto& given) { command.accept = {given[0], reason("--accept", given[1])}; },
+          "Accept the recent slowdowns of the series that match, and write the reason into the history")
+      ->type_name("NAME REASON");
+  add_path(*verb, "--machine", command.machine, "GLOB", "Look only at these machines");
+}
+
+void add_report(CLI::App& app, Command& command) {
+  CLI::App* verb = app.add_subcommand("report", "Make one HTML page of stored results and the history");
+  verb->add_option("RESULT", command.patterns, "Files that --json wrote (results/*.json)");
+  add_path(*verb, "--history", command.history, "FILE", "The history (results/history.csv, if no RESULT is named)");
+  add_path(*verb, "--html", command.html, "FILE", "Where the page goes (report.html)");
+  add_path(*verb, "--markdown", command.markdown, "FILE", "Also write a summary for a CI job");
+}
+
+void add_outputs(CLI::App& verb, Command& command) {
+  const std::string name = verb.get_name();
+  if (name == "record" || name == "report") return;
+  add_path(verb, "--json", command.json, "FILE", "Write the result as JSON; - prints only that");
+  if (name == "list") return;
+  add_path(verb, "--html", command.html, "FILE", "Write the result as one page that works offline");
+  if (name != "history") add_path(verb, "--junit", command.junit, "FILE", "Write the result as JUnit XML");
 }
 
 void add_record(CLI::App& app, Command& command) {
@@ -171,28 +221,27 @@ void add_upgrade(CLI::App& app, Command& command) {
 
 }  // namespace
 
-std::optional<Command> parse_command(int argc, char** argv) {
+std::optional<Command> parse_command(std::vector<std::string> arguments) {
+  if (!registry().mistake.empty()) throw UsageError(registry().mistake);
   Command command;
   CLI::App app("Does my faster training still compute the same thing, and how much faster is it?", "lockstep");
   app.require_subcommand(0, 1);
-  app.footer("Exit status: 0 passed, 1 diverged, 2 error, 3 inconclusive, 77 all skipped.");
+  app.footer("Exit status: 0 passed, 1 diverged or slower, 2 error, 3 inconclusive, 77 all skipped.");
 
   app.add_subcommand("list", "Show the cases and faults");
   CLI::App* check = add_check(app, command);
   add_selftest(app, command);
   add_bench(app, command);
+  add_history(app, command);
+  add_report(app, command);
   add_record(app, command);
   add_compare(app, command);
   add_upgrade(app, command);
   app.add_subcommand("replay", "Judge one operator call that the audit saved")
-      ->add_option("FILE", command.patterns)
+      ->add_option("FILE", command.patterns, "The file that a kernel-error names")
       ->required()
       ->expected(1);
-  for (CLI::App* verb : app.get_subcommands({})) {
-    if (verb->get_name() == "record") continue;
-    add_path(*verb, "--json", command.json, "FILE", "Write the result as JSON; - prints only that");
-    if (verb->get_name() != "list") add_path(*verb, "--junit", command.junit, "FILE", "Write the result as JUnit XML");
-  }
+  for (CLI::App* verb : app.get_subcommands({})) add_outputs(*verb, command);
 
   const auto verbs = [&] {
     std::string names;
@@ -200,7 +249,8 @@ std::optional<Command> parse_command(int argc, char** argv) {
     return names;
   };
   try {
-    app.parse(argc, argv);
+    std::ranges::reverse(arguments);  // as CLI11 wants them
+    app.parse(arguments);
   } catch (const CLI::Success& help) {
     app.exit(help);
     return std::nullopt;
@@ -214,6 +264,7 @@ std::optional<Command> parse_command(int argc, char** argv) {
   if (check->count("--steps") > 0 && check->count("--learning-steps") == 0)
     command.options.learning_steps = command.options.steps;
   command.options.plant_overflow = command.verb != "record" || !command.options.fault.empty();
+  command.options.aftermath = !command.json.empty() || !command.html.empty();
   return command;
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "bench/bench.hpp"
 #include "harness/run/options.hpp"
 
 namespace lockstep {
@@ -15,6 +16,9 @@ struct Command {
   Options options;
   std::string json;  ///< a file, or "-" for standard output
   std::string junit;
+  std::string html;
+  std::string markdown;
+  std::string exported;
   std::string out;
   bool overwrite = false;
   bool time = false;
@@ -22,9 +26,15 @@ struct Command {
   std::string to;
   std::string script;
   std::vector<std::string> required;  ///< globs of the cases that must not be skipped
+  Scaling scaling;
+  std::string history;
+  bool no_history = false;
+  std::string commit;
+  std::string machine;
+  std::optional<Excuse> accept;
 };
 
 /// Nothing, if it has printed the help that was asked for. Throws UsageError.
-std::optional<Command> parse_command(int argc, char** argv);
+std::optional<Command> parse_command(std::vector<std::string> arguments);
 
 }  // namespace lockstep

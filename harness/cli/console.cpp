@@ -14,7 +14,7 @@ namespace {
 
 /// Looks without opening, so that an earlier result stays until there is a new one.
 void require_writable(const std::string& flag, const std::string& file) {
-  if (file.empty() || file == "-") return;
+  if (file == "-") return;
   const std::filesystem::path path = std::filesystem::absolute(file);
   if (std::filesystem::is_directory(path)) throw UsageError(fmt::format("{} {} is a folder; name a file", flag, file));
   if (access((std::filesystem::exists(path) ? path : path.parent_path()).c_str(), W_OK) != 0) {
@@ -35,12 +35,25 @@ std::string inert(std::string text) {
   return text;
 }
 
-Console::Console(const Command& command)
-    : quiet_(command.json == "-" || command.junit == "-"), terminal_(isatty(STDERR_FILENO) != 0) {
-  require_writable("--json", command.json);
-  require_writable("--junit", command.junit);
-  if (!command.json.empty() && command.json == command.junit) {
-    throw UsageError(fmt::format("--json and --junit both name {}; give each a file of its own", command.json));
+Console::Console(const Command& command) : terminal_(isatty(STDERR_FILENO) != 0) {
+  Named<std::string> flags;  // by the file that they name
+  const auto claim = [&](const char* flag, const std::string& file) {
+    const std::string place =
+        file == "-" ? file : std::filesystem::weakly_canonical(std::filesystem::absolute(file)).string();
+    if (const std::string* other = flags.find(place))
+      throw UsageError(fmt::format("{} and {} both name {}; give each a file of its own", *other, flag, file));
+    flags.set(place, flag);
+  };
+  if (!command.history.empty()) claim("the history", command.history);
+  for (const auto& [flag, file] : {std::pair{"--json", command.json},
+                                   {"--junit", command.junit},
+                                   {"--html", command.html},
+                                   {"--markdown", command.markdown},
+                                   {"--export", command.exported}}) {
+    if (file.empty()) continue;
+    require_writable(flag, file);
+    claim(flag, file);
+    quiet_ = quiet_ || file == "-";
   }
 }
 

@@ -26,7 +26,7 @@ class Console {
   void write(const std::string& file, const std::string& text) const;
 
  private:
-  bool quiet_;
+  bool quiet_ = false;
   bool terminal_;
 };
 

@@ -1,4 +1,5 @@
 #include <iostream>
+#include <lockstep/check.hpp>
 #include <lockstep/main.hpp>
 
 #include "harness/cli/console.hpp"
@@ -11,15 +12,19 @@
 
 namespace lockstep {
 
+void serve_if_rank() {
+  if (std::getenv(kRankVariable) == nullptr) return;
+  Determinism::prepare_process();
+  serve_as_rank(World::from_environment().value(), std::chrono::seconds(kLongestTimeout), /*logged=*/true);
+}
+
 int main(int argc, char** argv) {
   try {
+    serve_if_rank();
     take_gpus_from_ctest();
     Determinism::prepare_process();
     const std::optional<World> world = World::from_environment();
-    if (world && argc > 1 && std::string_view(argv[1]) == kRankArgument) {
-      serve_as_rank(*world, std::chrono::seconds(kLongestTimeout), /*logged=*/true);
-    }
-    const std::optional<Command> command = parse_command(argc, argv);
+    const std::optional<Command> command = parse_command({argv + 1, argv + argc});
     if (!command) return 0;
     // In a job that was given, the process of rank 0 leads, and the others serve it.
     if (world && world->rank > 0)

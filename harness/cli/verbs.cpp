@@ -3,10 +3,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <lockstep/check.hpp>
 
+#include "bench/logbook.hpp"
 #include "bench/throughput.hpp"
 #include "harness/audit/audit.hpp"
 #include "harness/cli/console.hpp"
+#include "harness/cli/reports.hpp"
+#include "harness/page/page.hpp"
+#include "harness/report/google_benchmark.hpp"
 #include "harness/report/json.hpp"
 #include "harness/report/junit.hpp"
 #include "harness/report/terminal.hpp"
@@ -18,48 +23,13 @@
 #include "harness/run/selection.hpp"
 #include "harness/run/waivers.hpp"
 #include "harness/stored/compare.hpp"
+#include "harness/system/shell.hpp"
 #include "harness/upgrade/upgrade.hpp"
 
 namespace lockstep {
 namespace {
 
 using Add = std::function<void(CaseResult)>;
-
-/// Checks cases of one scenario, and times those that pass.
-std::vector<CaseResult> bench(const std::vector<Case>& cases, const Progress& progress) {
-  std::vector<CaseResult> results;
-  std::vector<const Case*> passed;
-  for (const Case& chosen : cases) {
-    results.push_back(check_case(chosen, progress));
-    if (passes(results.back().verdict)) passed.push_back(&chosen);
-  }
-  if (passed.empty()) return results;
-  const auto result_of = [&](const Case* chosen) -> CaseResult& { return results[chosen - cases.data()]; };
-  try {
-    const std::vector<Speed> speeds = measure_throughput(passed, progress);
-    for (std::size_t i = 0; i < passed.size(); ++i) result_of(passed[i]).speed = speeds[i];
-  } catch (const std::exception& error) {
-    for (const Case* chosen : passed) {
-      result_of(chosen).verdict = Verdict::Error;
-      result_of(chosen).resolution.reset();
-      result_of(chosen).reason = "The check passed, but timing failed: " + message_of(error);
-    }
-  }
-  return results;
-}
-
-/// Cases that share a reference.
-Named<std::vector<Case>> by_reference(const std::vector<Case>& cases) {
-  Named<std::vector<Case>> groups;
-  for (const Case& chosen : cases) {
-    const std::string key = chosen.scenario() + " on " + chosen.job.device.str();
-    const std::vector<Case>* earlier = groups.find(key);
-    std::vector<Case> group = earlier != nullptr ? *earlier : std::vector<Case>();
-    group.push_back(chosen);
-    groups.set(key, group);
-  }
-  return groups;
-}
 
 CaseResult replay(const std::string& file) {
   const Determinism determinism;
@@ -68,7 +38,7 @@ CaseResult replay(const std::string& file) {
           .verdict = check.verdict,
           .finding = check.finding,
           .reason = check.reason,
-          .replay = "./lockstep replay " + quoted_for_shell(file),
+          .replay = own_command({"replay", file}),
           .checks = {check}};
 }
 
@@ -101,8 +71,7 @@ CaseResult compare(const Command& command, const Progress& progress) {
       compare_traces(reference, candidate,
                      {.strict = options.strict, .overrides = overrides_for(command.to, options), .progress = progress});
   result.name = command.to;
-  result.replay = fmt::format("./lockstep compare {} {}{}", quoted_for_shell(command.from),
-                              quoted_for_shell(command.to), options.strict ? " --strict" : "");
+  result.replay = own_command({"compare", command.from, command.to}) + (options.strict ? " --strict" : "");
   return result;
 }
 
@@ -126,7 +95,7 @@ int record(const Command& command, const Console& console, const Progress& progr
                                  cases.size(), cases.front().name));
   }
   const Case& chosen = cases.front();
-  if (const Objection excuse = chosen.objection ? chosen.objection : chosen.lack) {
+  if (const Objection excuse = chosen.excuse()) {
     const Result skipped{.cases = {{.name = chosen.name, .verdict = Verdict::Skipped, .reason = *excuse}}};
     console.print(as_text(skipped.cases.front()));
     return exit_status(skipped);
@@ -148,43 +117,92 @@ void judge(const Command& command, const Progress& progress, const Add& add) {
   if (command.verb == "compare") return add(compare(command, progress));
   if (command.verb == "upgrade") return upgrade(command, progress, add);
   const std::vector<Case> cases = select(command);
-  if (command.verb == "bench") {
-    for (const auto& group : by_reference(cases)) std::ranges::for_each(bench(group.second, progress), add);
-    return;
-  }
+  if (command.verb == "bench") return bench_cases(cases, command.scaling, progress, add);
   for (const Case& chosen : cases)
     add(command.verb == "selftest" ? selftest(chosen, progress) : check_case(chosen, progress));
 }
 
+Result judge_all(const Command& command, const Console& console, const std::function<void(const CaseResult&)>& show) {
+  Result result{.environment = describe_environment()};
+  if (command.verb == "bench") {
+    result.environment.set("commit", command.commit.empty() ? current_commit() : command.commit);
+    result.environment.set("machine", command.machine.empty() ? machine_label(result.environment) : command.machine);
+  }
+  judge(
+      command, [&](const std::string& doing) { console.progress(doing); },
+      [&](CaseResult one) {
+        if (one.verdict == Verdict::Skipped &&
+            std::ranges::any_of(command.required, [&](const std::string& glob) { return selects(glob, one.name); })) {
+          withdraw(one, Verdict::Error, "--require forbids skipping this case, but " + one.reason + ".");
+        }
+        note_waivers(command.options, one);
+        show(one);
+        result.cases.push_back(std::move(one));
+      });
+  console.write(command.json, as_json(result));
+  console.write(command.junit, as_junit(result));
+  if (!command.exported.empty()) console.write(command.exported, as_google_benchmark(result));
+  return result;
+}
+
+void write_page(const Command& command, const Console& console, const Result& result) {
+  if (command.html.empty()) return;
+  Contents contents;
+  contents.add_result(as_json(result), "this run");
+  if (!command.history.empty() && std::filesystem::exists(command.history))
+    contents.trends = find_trends(read_history(command.history));
+  console.write(command.html, as_html(contents));
+}
+
 }  // namespace
 
-int run_verb(const Command& command) {
+int run_verb(Command command) {
+  const bool logs = command.verb == "bench" && !command.no_history;
+  if (command.history.empty() && (logs || command.verb == "history")) command.history = usual_history();
+  if (command.verb == "history") return show_history(command);
+  if (command.verb == "report") return make_report(command);
+
   const Ranks ranks(command.options);
   const Console console(command);
-  const Progress progress = [&](const std::string& doing) { console.progress(doing); };
-  if (command.verb == "record") return record(command, console, progress);
+  if (command.verb == "record")
+    return record(command, console, [&](const std::string& doing) { console.progress(doing); });
   if (command.verb == "list") {
     const Listing listing = list_everything(command.options);
     console.print(as_text(listing));
     console.write(command.json, as_json(listing));
     return 0;
   }
-
-  Result result{.environment = describe_environment()};
-  judge(command, progress, [&](CaseResult one) {
-    if (one.verdict == Verdict::Skipped &&
-        std::ranges::any_of(command.required, [&](const std::string& glob) { return selects(glob, one.name); })) {
-      one.verdict = Verdict::Error;
-      one.reason = "--require forbids skipping this case, but " + one.reason + ".";
-    }
-    note_waivers(command.options, one);
-    console.print(as_text(one));
-    result.cases.push_back(std::move(one));
-  });
+  if (logs) require_usable_history(command.history);
+  const Result result = judge_all(command, console, [&](const CaseResult& one) { console.print(as_text(one)); });
   console.print(summary_of(result));
-  console.write(command.json, as_json(result));
-  console.write(command.junit, as_junit(result));
+  if (logs) log_speeds(result, command.history);
+  write_page(command, console, result);
   return exit_status(result);
+}
+
+Outcome check(const std::string& name, const std::vector<std::string>& flags) {
+  CaseResult found{.name = name};
+  try {
+    Determinism::prepare_process();
+    std::vector<std::string> arguments{"check", name};
+    arguments.insert(arguments.end(), flags.begin(), flags.end());
+    const std::optional<Command> command = parse_command(arguments);
+    if (!command || select(*command).size() != 1) throw UsageError("name one case, as scenario/mode");
+    const Ranks ranks(command->options);
+    const Console console(*command);
+    write_page(*command, console, judge_all(*command, console, [&](const CaseResult& one) { found = one; }));
+  } catch (const std::exception& error) {
+    found = {.name = name, .reason = message_of(error)};
+  }
+  found.replay.clear();  // this program may have no command line
+  const Finding finding = found.finding.value_or(Finding{.step = -1});
+  return {.passed = passes(counted(found)),
+          .verdict = std::string(name_of(found.verdict)),
+          .resolution = found.resolution.value_or(0),
+          .cause = std::string(found.finding ? id_of(finding.cause) : ""),
+          .step = finding.step,
+          .tensor = finding.tensor,
+          .message = inert(as_text(found))};
 }
 
 }  // namespace lockstep

@@ -5,6 +5,6 @@
 namespace lockstep {
 
 /// Does what the command says, and returns the exit status. Bad input throws.
-int run_verb(const Command& command);
+int run_verb(Command command);
 
 }  // namespace lockstep

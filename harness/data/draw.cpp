@@ -11,7 +11,7 @@ namespace {
 const at::Tensor& class_patterns() {
   static const at::Tensor patterns = [] {
     constexpr std::int64_t kCells = 4;
-    Noise noise(at::zeros({}, at::kLong), at::arange(kClasses, at::kLong), at::kFloat);
+    Noise noise({at::zeros({}, at::kLong), at::arange(kClasses, at::kLong), at::kFloat});
     return noise.integers(160, {3, kCells, kCells})
         .repeat_interleave(kImageSide / kCells, 2)
         .repeat_interleave(kImageSide / kCells, 3);

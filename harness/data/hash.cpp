@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <span>
+
 namespace lockstep {
 namespace {
 
@@ -32,6 +34,13 @@ std::int64_t stream_key(std::int64_t seed, Purpose purpose, std::int64_t index) 
 }
 
 at::Tensor scramble(const at::Tensor& counters) {
+  // The same in one loop, where no device or transform needs the operators.
+  if (counters.is_cpu() && !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
+    at::Tensor bits = counters.clone(at::MemoryFormat::Contiguous);
+    for (std::int64_t& each : std::span(bits.data_ptr<std::int64_t>(), bits.numel()))
+      each = static_cast<std::int64_t>(scramble(static_cast<std::uint64_t>(each)));
+    return bits;
+  }
   at::Tensor z = (counters + 1).mul_(static_cast<std::int64_t>(kGolden));
   fold(z, 30);
   z.mul_(static_cast<std::int64_t>(kFirst));

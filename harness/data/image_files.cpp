@@ -10,6 +10,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "harness/data/svhn.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -190,11 +192,18 @@ Images read_images(const fs::path& folder) {
   if (!fs::is_directory(folder)) throw std::runtime_error("it is not a folder; name the folder that holds the files");
   std::vector<fs::path> files = files_in(folder);
   const std::vector<fs::path> sets = named(
-      files, R"(data_batch_[1-5]\.bin(\.gz)?|cifar-10-binary\.(tar|tar\.gz|tgz)|train-images[-.]idx3-ubyte(\.gz)?)");
+      files,
+      R"(data_batch_[1-5]\.bin(\.gz)?|cifar-10-binary\.(tar|tar\.gz|tgz)|train-images[-.]idx3-ubyte(\.gz)?|train_32x32\.mat)");
+  if (sets.empty() &&
+      !named(files, R"(data_batch_[1-5](\.mat)?|cifar-10-(python|matlab)\.(tar|tar\.gz|tgz))").empty()) {
+    throw std::runtime_error(
+        "it holds CIFAR-10's Python or MATLAB version, which is not read; download the binary version, "
+        "cifar-10-binary.tar.gz");
+  }
   if (sets.empty()) {
     throw std::runtime_error(
         "it holds no training set; expected CIFAR-10's binary version (cifar-10-binary.tar.gz or data_batch_1.bin), "
-        "or IDX files (train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not)");
+        "SVHN's train_32x32.mat, or IDX files (train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not)");
   }
 
   const fs::path home = home_of(sets.front());
@@ -203,6 +212,10 @@ Images read_images(const fs::path& folder) {
       throw std::runtime_error(
           fmt::format("it holds several data sets, in {} and {}; name one", home.string(), home_of(other).string()));
     }
+  }
+  if (const std::vector<fs::path> svhn = named(sets, R"(.*\.mat)"); !svhn.empty()) {
+    if (svhn.size() == sets.size()) return read_svhn(svhn.front());
+    throw std::runtime_error("it holds several data sets, SVHN and another; give each a folder of its own");
   }
   if (!named({sets.front()}, "cifar.*").empty()) return read_cifar_archive(sets.front());
   std::erase_if(files, [&](const fs::path& file) { return home_of(file) != home; });

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <functional>
-#include <lockstep/noise.hpp>
+#include <lockstep/scenario.hpp>
 
 namespace lockstep::detail {
 
@@ -10,6 +10,7 @@ struct Means {
   std::function<at::Tensor(const at::Tensor& x, const Context::Region&, Context&)> region;
   std::function<at::Tensor(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value)> causal_attention;
   std::function<at::Tensor(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias)> linear;
+  std::function<Loss(torch::nn::Module&, const Batch&, Context&)> loss;  ///< in place of the whole of it
 };
 
 }  // namespace lockstep::detail

@@ -13,8 +13,10 @@ constexpr std::int64_t kLevels = 0x1000000;
 
 }  // namespace
 
-Noise::Noise(at::Tensor stream, at::Tensor samples, at::ScalarType dtype)
-    : stream_(std::move(stream)), samples_(std::move(samples)), dtype_(dtype) {}
+const std::vector<at::Tensor>& detail::draws_of(const Noise& noise) { return noise.draws_; }
+
+Noise::Noise(detail::Source source)
+    : stream_(std::move(source.stream)), samples_(std::move(source.samples)), dtype_(source.dtype) {}
 
 at::Tensor Noise::next_key() { return scramble(scramble(stream_) + static_cast<std::int64_t>(draws_.size())); }
 

@@ -30,6 +30,8 @@ int listen_on_loopback(const Descriptor& socket) {
 
 Crew::Crew(int size, const std::optional<World>& given, std::chrono::seconds timeout)
     : size_(size), local_size_(given ? given->local_size : size), timeout_(timeout) {
+  // Or it would start ranks of its own, and they too.
+  if (std::getenv(kRankVariable) != nullptr) throw std::logic_error("main must call lockstep::serve_if_rank first");
   std::array<int, 2> ends{-1, -1};
   socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data());
   channel_.emplace(Descriptor(ends[0]), [this] { look_after_ranks(); });

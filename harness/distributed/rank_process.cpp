@@ -33,8 +33,9 @@ std::vector<std::string> environment_with(const Named<std::string>& variables) {
 
 pid_t start(int rank, const Named<std::string>& variables, const std::vector<int>& inherited, int log) {
   // The child of a threaded process must not allocate, so all is made ready before the fork.
-  std::vector<std::string> arguments{"lockstep", kRankArgument, std::to_string(rank)};
+  std::vector<std::string> arguments{"lockstep", "--as-rank", std::to_string(rank)};  // for the process list
   std::vector<std::string> environment = environment_with(variables);
+  environment.push_back(fmt::format("{}=1", kRankVariable));
   const std::vector<char*> argv = pointers_to(arguments);
   const std::vector<char*> envp = pointers_to(environment);
   const pid_t leader = getpid();

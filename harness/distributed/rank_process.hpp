@@ -11,8 +11,8 @@
 
 namespace lockstep {
 
-/// The argument with which a leader starts a rank. Its number follows, for those who look at the process list.
-inline constexpr const char* kRankArgument = "--as-rank";
+/// Set in a process that a leader started as a rank. It is no argument, since the program may have a main of its own.
+inline constexpr const char* kRankVariable = "LOCKSTEP_AS_RANK";
 
 /// This program, started again as a rank. It is killed with this object, or by the kernel when the leader dies, and
 /// what it prints is kept in memory, so it leaves nothing behind.

@@ -1,13 +1,13 @@
 #include "harness/judge/judge.hpp"
 
 #include <fmt/format.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "harness/judge/diagnosis.hpp"
 #include "harness/judge/tolerance.hpp"
+#include "harness/system/shell.hpp"
 
 namespace lockstep {
 namespace {
@@ -46,15 +46,27 @@ void Judge::start(const Record& reference, const Record& candidate) {
   });
   count(0, rows);
   find(0, diagnose_as(Cause::InitialStateDiffers, "before it began", "The two sides built other values", rows));
+  if (tally_.finding) mapper_.add(0, std::move(rows));
 }
 
 void Judge::enter(std::int64_t index, const Record& left, const Record& entering) {
-  if (!all_same_bits(left, entering)) {
-    find(index, diagnose_as(Cause::StaleState, "on entering it", "The state changed between the steps",
-                            compare_states(left, entering, 0)));
-  }
-  find(index, diagnose_as(Cause::ReplicasDiffer, "on entering it", "Replicas are not equal",
-                          compare_replicas(entering, /*with_statistics=*/true)));
+  const auto hold = [&](Cause cause, const char* what, Comparisons rows) {
+    find(index, diagnose_as(cause, "on entering it", what, rows));
+    if (tally_.finding) mapper_.add(index, std::move(rows));
+  };
+  if (!all_same_bits(left, entering))
+    hold(Cause::StaleState, "The state changed between the steps", compare_states(left, entering, 0));
+  hold(Cause::ReplicasDiffer, "Replicas are not equal", compare_replicas(entering, /*with_statistics=*/true));
+}
+
+void Judge::note_losses(const Record& reference, const Record& candidate) {
+  const auto loss_in = [](const Record& record) {
+    const Array* loss = record.find("loss");
+    return loss != nullptr && loss->size() == 1 ? loss->element(0) : NAN;
+  };
+  if (tally_.losses.reference.size() == Losses::kMostSteps) return;
+  tally_.losses.reference.push_back(loss_in(reference));
+  tally_.losses.candidate.push_back(loss_in(candidate));
 }
 
 void Judge::step(std::int64_t index, const Step& step) {
@@ -69,6 +81,7 @@ void Judge::step(std::int64_t index, const Step& step) {
   if (skipped) std::erase_if(rows, backward);
   const Comparisons replicas = compare_replicas(step.candidate, !terms_.statistics_per_replica);
   rows.insert(rows.end(), replicas.begin(), replicas.end());
+  note_losses(step.reference, step.candidate);
   conclude(index, std::move(rows), skipped);
 }
 
@@ -93,6 +106,7 @@ void Judge::conclude(std::int64_t index, Comparisons rows, bool skipped) {
   } else {
     find(index, std::move(finding));
   }
+  mapper_.add(index, std::move(rows));
 }
 
 void Judge::evaluation(std::int64_t index, const Step& step) {
@@ -100,6 +114,7 @@ void Judge::evaluation(std::int64_t index, const Step& step) {
   apply_overrides(rows);
   count(index, rows);
   find(index, diagnose_step(rows));
+  mapper_.add(index, std::move(rows));
 }
 
 void Judge::narrow(Precision precision) { formats_.arithmetic = std::max(formats_.arithmetic, precision); }
@@ -109,7 +124,7 @@ void Judge::apply_overrides(Comparisons& rows) const {
     for (Comparison& row : rows) {
       const bool apart = row.standing == Standing::Open || row.standing == Standing::Differs;
       const bool measured = row.standing <= Standing::Agrees || apart;
-      if (!measured || fnmatch(given.keys.c_str(), row.key.c_str(), 0) != 0) continue;
+      if (!measured || !matches(given.keys, row.key)) continue;
       row.allowance = std::max(row.allowance, given.gap);
       if (apart && row.relative <= given.gap) row.standing = Standing::Agrees;
     }
@@ -184,6 +199,7 @@ Judgement Judge::judgement() const {
   if (!result.finding) result.reason = why_no_pass();
   if (result.finding) {
     result.verdict = Verdict::Diverged;
+    result.finding->map = mapper_.map(result.finding->tensor);
   } else if (result.reason.empty()) {
     result.verdict = identical_ ? Verdict::Identical : Verdict::Equivalent;
   }
@@ -193,9 +209,14 @@ Judgement Judge::judgement() const {
 
 std::optional<Finding> judge_repetition(std::int64_t index, const Record& first, const Record& second) {
   if (all_same_bits(first, second)) return std::nullopt;
-  std::optional<Finding> finding = diagnose_as(Cause::NotRepeatable, "from its own repetition",
-                                               "Two runs of one seed differ", compare_states(first, second, 0));
-  if (finding) finding->step = index;
+  Comparisons rows = compare_states(first, second, 0);
+  std::optional<Finding> finding =
+      diagnose_as(Cause::NotRepeatable, "from its own repetition", "Two runs of one seed differ", rows);
+  if (!finding) return finding;
+  HeatMapper mapper;
+  mapper.add(index, std::move(rows));
+  finding->step = index;
+  finding->map = mapper.map(finding->tensor);
   return finding;
 }
 

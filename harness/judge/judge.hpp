@@ -25,7 +25,8 @@ struct Terms {
   bool updates_seen = true;
 };
 
-/// Follows two runs step by step, and keeps only its tallies. It sees tensors and their keys, and nothing else.
+/// Follows two runs step by step, and keeps only its tallies and the latest gaps. It sees tensors and their keys, and
+/// nothing else.
 class Judge {
  public:
   Judge(std::string check, Formats formats, Terms terms = {});
@@ -37,6 +38,7 @@ class Judge {
   void step(std::int64_t index, const Step& step);
   /// The same, for a step whose tensors were compared under other rules.
   void conclude(std::int64_t index, Comparisons rows, bool skipped);
+  void note_losses(const Record& reference, const Record& candidate);
   /// An evaluation after step `index`.
   void evaluation(std::int64_t index, const Step& step);
 
@@ -57,6 +59,7 @@ class Judge {
   Formats formats_;
   Terms terms_;
   Judgement tally_;
+  HeatMapper mapper_;
   std::set<std::string> unjudged_;
   std::int64_t gradients_ = 0;
   std::int64_t unjudged_gradients_ = 0;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "harness/judge/cause.hpp"
+#include "harness/judge/heat_map.hpp"
 #include "harness/trace/precision.hpp"
 
 namespace lockstep {
@@ -31,9 +32,18 @@ struct Finding {
   std::vector<std::string> evidence;  ///< sentences
   std::string advice;
   std::string saved;  ///< the file with the inputs of a failing kernel
+  HeatMap map;
 };
 
 inline constexpr const char* kKernelCheck = "kernels";
+
+/// Of the first steps that were judged.
+struct Losses {
+  static constexpr std::size_t kMostSteps = 1000;
+
+  std::vector<double> reference;
+  std::vector<double> candidate;
+};
 
 /// What one check found.
 struct Judgement {
@@ -49,6 +59,14 @@ struct Judgement {
   std::int64_t tensors = 0;           ///< comparisons made
   std::vector<std::string> unjudged;  ///< keys that were too noisy to judge at some step, or operators not audited
   std::vector<std::int64_t> skipped_steps;  ///< whose gradients overflowed
+  Losses losses;
 };
+
+/// Takes back the verdict of a check or a case, with its resolution.
+void withdraw(auto& outcome, Verdict instead, std::string why) {
+  outcome.verdict = instead;
+  outcome.resolution.reset();
+  outcome.reason = std::move(why);
+}
 
 }  // namespace lockstep

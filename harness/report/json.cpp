@@ -3,12 +3,12 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "harness/trace/json_text.hpp"
+
 namespace lockstep {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-constexpr int kVersion = 1;
 
 Json number(double value) {
   if (std::isfinite(value)) return value;
@@ -55,12 +55,28 @@ Json of_settings(const Settings& settings) {
 
 Json of_speed(const Speed& speed) {
   const auto quartiles = [](const Spread& spread) { return Json::array({number(spread.low), number(spread.high)}); };
-  Json json{{"samples_per_second", number(speed.samples_per_second.median)},
-            {"samples_per_second_quartiles", quartiles(speed.samples_per_second)},
-            {"speedup", number(speed.speedup.median)},
-            {"speedup_quartiles", quartiles(speed.speedup)},
-            {"repetitions", speed.repetitions}};
-  if (speed.peak_device_bytes) json["peak_device_bytes"] = *speed.peak_device_bytes;
+  return {{"samples_per_second", number(speed.samples_per_second.median)},
+          {"samples_per_second_quartiles", quartiles(speed.samples_per_second)},
+          {"speedup", number(speed.speedup.median)},
+          {"speedup_quartiles", quartiles(speed.speedup)},
+          {"repetitions", speed.repetitions},
+          {"peak_bytes", speed.peak_bytes},
+          {"deterministic_ratio", number(speed.deterministic_ratio)},
+          {"series", speed.series},
+          {"members", speed.members},
+          {"replicas", speed.replicas}};
+}
+
+Json of_map(const HeatMap& map) {
+  Json json{{"steps", map.steps}, {"tensors", Json::array()}, {"left_out", map.left_out}};
+  for (const HeatMap::Tensor& tensor : map.tensors) {
+    Json entry{{"key", tensor.key}};
+    for (const std::optional<HeatMap::Cell>& cell : tensor.cells) {
+      entry["gaps"].push_back(cell ? number(cell->gap) : Json());
+      entry["parts"].push_back(cell && cell->parts);
+    }
+    json["tensors"].push_back(entry);
+  }
   return json;
 }
 
@@ -84,10 +100,6 @@ Json of_learning(const Learning& learning) {
                               {"control", numbers(run.control)}});
   }
   return json;
-}
-
-double number_in(const nlohmann::json& json) {
-  return json.is_string() ? std::stod(json.get<std::string>()) : json.get<double>();
 }
 
 /// The value of an enumeration, up to `last`, that has this name.
@@ -132,6 +144,7 @@ Json of_case(const CaseResult& result) {
   add_outcome(json, result);
   if (const auto& expected = result.expectation) json["expected"] = {{"what", expected->what}, {"met", expected->met}};
   if (result.speed) json["speed"] = of_speed(*result.speed);
+  for (const Speed& point : result.scaling) json["scaling"].push_back(of_speed(point));
   if (const auto& departure = result.departure) {
     json["contract"] = {{"what", departure->what},
                         {"gradient_difference", number(departure->gradient)},
@@ -142,6 +155,11 @@ Json of_case(const CaseResult& result) {
   for (const Judgement& check : result.checks) json["checks"].push_back(of_check(check));
   if (result.learning) json["learning"] = of_learning(*result.learning);
   if (result.upgrade) json["upgrade"] = of_upgrade(*result.upgrade);
+  if (result.finding && !result.finding->map.steps.empty()) json["map"] = of_map(result.finding->map);
+  if (!result.checks.empty() && !result.checks.front().losses.reference.empty()) {
+    const Losses& losses = result.checks.front().losses;
+    json["losses"] = {{"reference", numbers(losses.reference)}, {"candidate", numbers(losses.candidate)}};
+  }
   json["notes"] = result.notes;
   json["replay"] = result.replay;
   json["seconds"] = {{"total", result.seconds}, {"copying_and_comparing", result.overhead_seconds}};
@@ -152,9 +170,11 @@ Json of_needs(const Listing::Needs& needs) {
   return {{"gpu", needs.gpu}, {"replicas", needs.replicas}, {"ranks", needs.ranks}};
 }
 
-std::string text_of(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
-
 }  // namespace
+
+double number_in(const nlohmann::json& json) {
+  return json.is_string() ? std::stod(json.get<std::string>()) : json.get<double>();
+}
 
 void to_json(nlohmann::json& json, const Judgement& check) { json = of_check(check); }
 
@@ -171,14 +191,14 @@ void from_json(const nlohmann::json& json, Judgement& check) {
 }
 
 std::string as_json(const Result& result) {
-  Json json{{"version", kVersion}, {"environment", Json::object()}, {"cases", Json::array()}};
+  Json json{{"version", kResultVersion}, {"environment", Json::object()}, {"cases", Json::array()}};
   for (const auto& [name, value] : result.environment) json["environment"][name] = value;
   for (const CaseResult& one : result.cases) json["cases"].push_back(of_case(one));
   return text_of(json);
 }
 
 std::string as_json(const Listing& listing) {
-  Json json{{"version", kVersion}, {"gpus", listing.gpus}};
+  Json json{{"version", kResultVersion}, {"gpus", listing.gpus}};
   for (const char* list : {"cases", "unfit", "faults", "harmless"}) json[list] = Json::array();
   for (const Listing::Pair& pair : listing.pairs) {
     Json entry{{"name", pair.name}, {"needs", of_needs(pair.needs)}};

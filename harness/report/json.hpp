@@ -7,9 +7,14 @@
 
 namespace lockstep {
 
-/// Version 1 of the result format, which docs/command-line.md describes.
+inline constexpr int kResultVersion = 1;
+
+/// The result format, which docs/results.md describes.
 std::string as_json(const Result& result);
 std::string as_json(const Listing& listing);
+
+/// A number of a result, which may be "nan", "inf" or "-inf".
+double number_in(const nlohmann::json& json);
 
 /// One check, as it stands in a result.
 void to_json(nlohmann::json& json, const Judgement& check);

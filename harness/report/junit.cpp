@@ -3,28 +3,12 @@
 #include <fmt/format.h>
 
 #include <map>
-#include <nlohmann/json.hpp>
 
+#include "harness/report/markup.hpp"
 #include "harness/report/terminal.hpp"
 
 namespace lockstep {
 namespace {
-
-std::string escaped(const std::string& given) {
-  // The round trip replaces whatever is not UTF-8.
-  const auto text =
-      nlohmann::json::parse(nlohmann::json(given).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace))
-          .get<std::string>();
-  std::string safe;
-  for (const char c : text) {
-    if (std::string_view("<>&\"").find(c) != std::string_view::npos) {
-      safe += fmt::format("&#{};", static_cast<int>(c));
-    } else {
-      safe += static_cast<unsigned char>(c) < ' ' && c != '\n' && c != '\t' ? '?' : c;  // XML has no control characters
-    }
-  }
-  return safe;
-}
 
 const char* element_for(Verdict verdict) {
   if (passes(verdict)) return "system-out";

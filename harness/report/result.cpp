@@ -19,6 +19,16 @@ Spread Spread::of(std::vector<double> values) {
           .high = values[last - (last / 4)]};
 }
 
+std::vector<Speed> Result::speeds() const {
+  Named<Speed> all;
+  for (const CaseResult& one : cases) {
+    if (!one.speed) continue;
+    for (const Speed& point : one.scaling) all.set(point.series, point);
+    all.set(one.speed->series, *one.speed);
+  }
+  return all.values();
+}
+
 int exit_status(const Result& result) {
   std::set<Verdict> verdicts;
   for (const CaseResult& one : result.cases) verdicts.insert(counted(one));

@@ -21,10 +21,14 @@ struct Spread {
 };
 
 struct Speed {
+  std::string series;  ///< the case's name, and its settings that are not the default
+  std::int64_t members = 1;
+  std::int64_t replicas = 1;
   Spread samples_per_second;
   Spread speedup;
   std::int64_t repetitions = 0;
-  std::optional<std::int64_t> peak_device_bytes;  ///< on any one GPU
+  std::int64_t peak_bytes = 0;     ///< in tensors, on any one device of any one process
+  double deterministic_ratio = 1;  ///< its speed with deterministic kernels, over that without
 };
 
 /// A difference from plain training that the mode declares, and its size at step 0.
@@ -83,12 +87,16 @@ struct CaseResult {
   double overhead_seconds = 0;  ///< spent on copying and comparing
   std::optional<Expectation> expectation;
   std::optional<Speed> speed;
+  std::vector<Speed> scaling;  ///< at other numbers of members and replicas
 };
 
 /// All that a run found. Every printer reads this alone.
 struct Result {
   Named<std::string> environment;
   std::vector<CaseResult> cases;
+
+  /// One for each series that was timed.
+  [[nodiscard]] std::vector<Speed> speeds() const;
 };
 
 inline constexpr int kExitError = 2;

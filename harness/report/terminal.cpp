@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <map>
-#include <regex>
 #include <sstream>
+#include <utility>
+
+#include "harness/system/shell.hpp"
 
 namespace lockstep {
 namespace {
@@ -40,7 +42,7 @@ std::string headline(const CaseResult& result) {
   return result.verdict == Verdict::Error ? "ERROR" : "INCONCLUSIVE";
 }
 
-std::string of_check(const Judgement& check) {
+std::string check_line(const Judgement& check) {
   std::string line = fmt::format("  {:<14} {:<9} ", check.check, name_of(check.precision));
   if (!passes(check.verdict)) return line + fmt::format("{}: {}\n", name_of(check.verdict), check.reason);
   const bool audit = check.check == kKernelCheck;
@@ -62,15 +64,23 @@ std::string of_check(const Judgement& check) {
                  : ""));
 }
 
-std::string of_speed(const Speed& speed) {
-  const Spread& rate = speed.samples_per_second;
-  return fmt::format(
-      "  {:.0f} samples/s ({:.0f} to {:.0f}), {:.2f}x the reference ({:.2f} to {:.2f}): medians and "
-      "quartiles of {} repetitions\n",
-      rate.median, rate.low, rate.high, speed.speedup.median, speed.speedup.low, speed.speedup.high, speed.repetitions);
+std::string speed_lines(const Speed& own, const std::vector<Speed>& scaling) {
+  const Spread& rate = own.samples_per_second;
+  std::string text = fmt::format(
+      "  {:.0f} samples/s ({:.0f} to {:.0f}), {:.2f}x the reference ({:.2f} to {:.2f}): medians and quartiles of {}\n"
+      "  {:.3f} MB of tensors at most; deterministic kernels leave {:.2f} of the speed\n",
+      rate.median, rate.low, rate.high, own.speedup.median, own.speedup.low, own.speedup.high, own.repetitions,
+      static_cast<double>(own.peak_bytes) / 1e6, own.deterministic_ratio);
+  if (!scaling.empty()) text += "  members  replicas   samples/s   speed-up         MB\n";
+  for (const Speed& point : scaling) {
+    text +=
+        fmt::format("  {:>7}  {:>8}  {:>10.0f}  {:>9.2f}  {:>9.3f}\n", point.members, point.replicas,
+                    point.samples_per_second.median, point.speedup.median, static_cast<double>(point.peak_bytes) / 1e6);
+  }
+  return text;
 }
 
-std::string of_learning(const Learning& learning) {
+std::string learning_table(const Learning& learning) {
   std::string text = fmt::format("\n  Free runs of {} steps on {} seeds   stalled   median final loss\n",
                                  learning.runs.front().reference.size(), learning.runs.size());
   for (const auto& [name, side] : {std::pair{"the mode", learning.candidate},
@@ -86,19 +96,16 @@ std::string details(const CaseResult& result) {
   if (const auto& finding = result.finding) {
     text += "\n" + paragraph(fmt::format("{}\nFirst tensor: {}", fmt::join(finding->evidence, "\n"), finding->tensor));
     text += "\n" + paragraph(finding->advice);
-    if (!finding->saved.empty())
-      text += fmt::format("  Alone: ./lockstep replay {}\n", quoted_for_shell(finding->saved));
+    if (!finding->saved.empty()) text += fmt::format("  Alone: {}\n", own_command({"replay", finding->saved}));
   } else if (passes(result.verdict) && result.speed) {
-    text += of_speed(*result.speed);
-    if (const auto bytes = result.speed->peak_device_bytes)
-      text += fmt::format("  {} MB at most on a GPU\n", *bytes / 1'000'000);
+    text += speed_lines(*result.speed, result.scaling);
   } else if (passes(result.verdict)) {
-    for (const Judgement& check : result.checks) text += of_check(check);
+    for (const Judgement& check : result.checks) text += check_line(check);
   } else {
     text += paragraph(result.reason);
   }
   if (const auto& learning = result.learning) {
-    text += of_learning(*learning);
+    text += learning_table(*learning);
     if (text.find(paragraph(learning->explanation)) == std::string::npos) text += paragraph(learning->explanation);
   }
   if (const auto& upgrade = result.upgrade;
@@ -115,16 +122,11 @@ std::string details(const CaseResult& result) {
         departure->what, 100 * departure->gradient, 100 * departure->loss));
   }
   for (const std::string& note : result.notes) text += paragraph(note);
-  if (!passes(result.verdict)) text += fmt::format("\n  Replay: {}\n", result.replay);
+  if (!passes(result.verdict) && !result.replay.empty()) text += fmt::format("\n  Replay: {}\n", result.replay);
   return text + "\n";
 }
 
 }  // namespace
-
-std::string quoted_for_shell(const std::string& word) {
-  if (std::regex_match(word, std::regex(R"([\w./+:=@-]+)"))) return word;
-  return "'" + std::regex_replace(word, std::regex("'"), R"('\'')") + "'";
-}
 
 std::string as_text(const CaseResult& result) {
   const std::string title = result.fault.empty() ? result.name : fmt::format("{} with {}", result.name, result.fault);

@@ -6,9 +6,6 @@
 
 namespace lockstep {
 
-/// The word as a shell must be given it.
-std::string quoted_for_shell(const std::string& word);
-
 /// One case, printed as soon as it is known.
 std::string as_text(const CaseResult& result);
 /// The closing line of a run.

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <map>
@@ -14,9 +13,9 @@
 #include "harness/data/image_files.hpp"
 #include "harness/distributed/group.hpp"
 #include "harness/gpu/gpu.hpp"
-#include "harness/report/terminal.hpp"
 #include "harness/run/ranks.hpp"
 #include "harness/run/recording.hpp"
+#include "harness/system/shell.hpp"
 
 namespace lockstep {
 namespace {
@@ -72,26 +71,38 @@ std::int64_t count_replicas(const Job& job, const Options& options, const Fault&
 }
 
 /// In the order in which they are installed. The reference has none.
-std::vector<const Mode*> modes_of(const std::string& name) {
+std::vector<const StagedMode*> modes_of(const std::string& name) {
   const std::string joined = name.substr(name.find('/') + 1);
-  std::vector<const Mode*> modes;
+  std::vector<const StagedMode*> modes;
   if (joined == "reference") return modes;
   std::istringstream parts(joined + "+");
   for (std::string part; std::getline(parts, part, '+');) {
-    const Mode* mode =
+    const StagedMode* mode =
         &look_up(registry().modes, part, fmt::format("the case '{}' has no known mode '{}'", name, part));
     if (std::ranges::count(modes, mode) > 0) throw UsageError(fmt::format("the case '{}' names {} twice", name, part));
     modes.push_back(mode);
   }
-  std::ranges::sort(modes, {}, [](const Mode* mode) { return std::tie(mode->reach, mode->name); });
+  std::ranges::sort(modes, {}, [](const StagedMode* mode) { return std::tie(mode->reach, mode->name); });
   return modes;
 }
 
-}  // namespace
-
-bool matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+Objection objection_among(const std::vector<const StagedMode*>& modes, const std::string& scenario) {
+  Named<std::string> owners;
+  for (const StagedMode* mode : modes) {
+    if (!mode->scenarios.empty() && std::ranges::count(mode->scenarios, scenario) == 0)
+      return fmt::format("{} is written for {}", mode->name, fmt::join(mode->scenarios, " and "));
+    std::vector<std::string> parts = mode->replaces;
+    if (mode->reach == Reach::Step) parts.emplace_back("the whole step");
+    for (const std::string& part : parts) {
+      if (const std::string* owner = owners.find(part))
+        return fmt::format("{} and {} each take over {}", *owner, mode->name, part);
+      owners.set(part, mode->name);
+    }
+  }
+  return std::nullopt;
 }
+
+}  // namespace
 
 bool selects(const std::string& pattern, const std::string& name) {
   return matches(pattern, name) || matches(pattern + "/*", name);
@@ -120,20 +131,18 @@ Case Case::make(const std::string& name, const Options& options) {
   job.ensemble = options.members || job.members > 1;
   job.images = images_in(options.data);
 
-  const std::vector<const Mode*> modes = modes_of(name);
-  for (const Mode* mode : modes) job.modes.push_back(mode->name);
-  choose_device(made, std::ranges::any_of(modes, &Mode::needs_gpu));
-  const Mode* whole_step = nullptr;
-  for (const Mode* mode : modes) {
+  const std::vector<const StagedMode*> modes = modes_of(name);
+  for (const StagedMode* mode : modes) job.modes.push_back(mode->name);
+  choose_device(made, std::ranges::any_of(modes, &StagedMode::needs_gpu));
+
+  for (const StagedMode* mode : modes) {
     job.distributed = job.distributed || mode->replicas == Replicas::Processes;
+    made.has_replicas = made.has_replicas || mode->replicas != Replicas::None;
     if (mode->replicas != Replicas::None) job.replicas = count_replicas(job, options, defaults);
     mode->declare(job);
     if (!made.objection) made.objection = mode->needs(job);
-    if (mode->reach == Reach::Step && whole_step != nullptr) {
-      made.objection = fmt::format("{} and {} each take over the whole step", whole_step->name, mode->name);
-    }
-    if (mode->reach == Reach::Step) whole_step = mode;
   }
+  if (Objection clash = objection_among(modes, scenario)) made.objection = std::move(clash);
   job.least_steps = std::max(job.least_steps, defaults.first_step + 1);
   if (!options.plant_overflow) job.planted_overflow.reset();
   return made;
@@ -211,17 +220,36 @@ std::vector<std::string> Case::flags(std::int64_t steps) const {
   return words;
 }
 
+std::string Case::series() const {
+  const Job usual = make(name, {.size = options.size, .device = options.device, .fault = options.fault}).job;
+  std::vector<std::string> words{name};
+  const auto add = [&](const char* flag, const auto& value, bool unusual) {
+    if (unusual) words.insert(words.end(), {flag, fmt::to_string(value)});
+  };
+  add("--size", options.size, job.size != Size::Small);
+  add("--device", "cuda", job.device.is_cuda());
+  add("--batch", job.batch, job.batch != usual.batch);
+  add("--members", job.members, job.members != usual.members || job.ensemble != usual.ensemble);
+  add("--replicas", job.replicas, job.replicas != usual.replicas || (job.distributed && World::from_environment()));
+  add("--seed", job.seed, job.seed != usual.seed);
+  add("--data", options.data, job.images && job.scenario.has.images);
+  add("--fault", options.fault, fault != nullptr);
+  return quoted_for_shell(words);
+}
+
 std::string Case::replay(std::int64_t steps) const {
-  std::string command = "./lockstep check " + quoted_for_shell(name);
-  for (const std::string& word : flags(steps)) command += " " + quoted_for_shell(word);
+  std::vector<std::string> words{"check", name};
+  std::ranges::copy(flags(steps), std::back_inserter(words));
   for (const Tolerance& given : options.tolerances) {
     if (!selects(given.cases, name)) continue;
-    command += fmt::format(" --tolerance {} {} {} {}", quoted_for_shell(given.cases), quoted_for_shell(given.keys),
-                           given.gap, quoted_for_shell(given.reason));
+    words.insert(words.end(), {"--tolerance", given.cases, given.keys, fmt::to_string(given.gap), given.reason});
   }
-  if (options.learning)
-    command += fmt::format(" --learning --seeds {} --learning-steps {}", options.seeds, options.learning_steps);
-  return options.strict ? command + " --strict" : command;
+  if (options.learning) {
+    words.insert(words.end(), {"--learning", "--seeds", std::to_string(options.seeds), "--learning-steps",
+                               std::to_string(options.learning_steps)});
+  }
+  if (options.strict) words.emplace_back("--strict");
+  return own_command(words);
 }
 
 }  // namespace lockstep

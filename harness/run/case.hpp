@@ -15,8 +15,9 @@ struct Case {
   Options options;
   Job job;
   const Fault* fault = nullptr;
-  Objection objection;  ///< why the mode does not fit the scenario
-  Objection lack;       ///< why it cannot run on this machine
+  bool has_replicas = false;  ///< --replicas applies to it
+  Objection objection;        ///< why the mode does not fit the scenario
+  Objection lack;             ///< why it cannot run on this machine
 
   /// Throws UsageError for an unknown name. `validate` is left to the caller, who may drop the case instead.
   static Case make(const std::string& name, const Options& options);
@@ -24,6 +25,8 @@ struct Case {
   /// Throws UsageError if the options contradict each other for this case.
   void validate() const;
 
+  /// Why it is skipped, if it is.
+  [[nodiscard]] Objection excuse() const { return objection ? objection : lack; }
   [[nodiscard]] std::string scenario() const { return name.substr(0, name.find('/')); }
 
   /// The same scenario and settings, trained plainly.
@@ -35,12 +38,12 @@ struct Case {
   [[nodiscard]] Settings settings() const;
   /// The flags that make this training, for so many steps.
   [[nodiscard]] std::vector<std::string> flags(std::int64_t steps) const;
+  /// Its name in the history: with each setting that is not the default, as `bench` would be given it.
+  [[nodiscard]] std::string series() const;
   /// The command that runs the first `steps` of this case again.
   [[nodiscard]] std::string replay(std::int64_t steps) const;
 };
 
-/// As a shell matches, except that `*` also matches a slash.
-bool matches(const std::string& pattern, const std::string& name);
 /// Whether the pattern matches the case or its scenario.
 bool selects(const std::string& pattern, const std::string& name);
 

@@ -15,6 +15,7 @@
 #include "harness/trace/key.hpp"
 #include "harness/train/stock_draws.hpp"
 #include "harness/train/thread_count.hpp"
+#include "harness/train/vetting.hpp"
 
 namespace lockstep {
 namespace {
@@ -65,6 +66,7 @@ void conclude(const Trial& trial, CaseResult& result) {
     for (const Judgement& check : checks) {
       const bool same_step = check.finding && check.finding->step == finding->step;
       if (same_step && result.finding->tensor.starts_with("kernel/")) result.finding->tensor = check.finding->tensor;
+      if (same_step && result.finding->map.steps.empty()) result.finding->map = check.finding->map;
     }
     return;
   }
@@ -164,10 +166,10 @@ void add_learning(const Trial& trial, CaseResult& result) {
                           "No single step is provably wrong. Look at what the mode declares or rounds: batch norm over "
                           "fewer samples, skipped steps, a narrower format."};
   } else if (passes(result.verdict)) {
-    result.verdict = Verdict::Inconclusive;
-    result.reason =
+    withdraw(
+        result, Verdict::Inconclusive,
         "Every step agrees with the reference, but the free runs show neither that the mode learns the same nor that "
-        "it learns worse.";
+        "it learns worse.");
   }
 }
 
@@ -177,7 +179,8 @@ Trial trial_of(const Case& chosen, const MakeCandidate& make_candidate, const Pr
               .make_candidate = make_candidate,
               .steps = options.steps,
               .overrides = overrides_for(chosen.name, options),
-              .progress = [&](const std::string& doing) { progress(chosen.name + ": " + doing); }};
+              .progress = [&](const std::string& doing) { progress(chosen.name + ": " + doing); },
+              .aftermath = options.aftermath};
   if (options.learning) trial.learning = {.seeds = options.seeds, .steps = options.learning_steps};
   return trial;
 }
@@ -197,26 +200,13 @@ std::optional<std::string> describe_placement(const Job& job, const Settings& se
 
 }  // namespace
 
-std::string message_of(const std::exception& error) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  const std::string text = from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
-  std::string message = text.substr(0, text.find("\nException raised from"));
-  const bool out_of_memory = dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
-                             dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
-                             message.find("DefaultCPUAllocator: can't allocate") != std::string::npos;
-  if (!out_of_memory) return message;
-  return fmt::format(
-      "out of memory. A check holds the reference beside the mode, in float64; use a smaller --batch or --size, or "
-      "fewer --replicas or --members.\n({})",
-      message);
-}
-
 CaseResult run_checks(Trial trial, bool strict) {
   const auto start = std::chrono::steady_clock::now();
   CaseResult result;
   const Contract declared = trial.job.contract;
   if (strict) trial.job.contract = {};
   try {
+    vet_scenario(trial.job);
     if (key_stock_draws(trial, result)) {
       run_each_check(trial, result);
       conclude(trial, result);
@@ -242,7 +232,7 @@ CaseResult run_checks(Trial trial, bool strict) {
 }
 
 CaseResult check_case(const Case& chosen, const Progress& progress) {
-  const Objection excuse = chosen.objection ? chosen.objection : chosen.lack;
+  const Objection excuse = chosen.excuse();
   CaseResult result{.verdict = Verdict::Skipped, .reason = excuse.value_or("")};
   Settings settings = chosen.settings();
   bool placed = false;

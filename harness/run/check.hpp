@@ -3,6 +3,7 @@
 #include "harness/report/result.hpp"
 #include "harness/run/case.hpp"
 #include "harness/run/trial.hpp"
+#include "harness/train/errors.hpp"
 
 namespace lockstep {
 
@@ -14,8 +15,5 @@ CaseResult check_case(const Case& chosen, const Progress& progress);
 
 /// Whether a fault was caught at its step with one of its causes, or a harmless change passed.
 Expectation expectation_of(const Fault& fault, const CaseResult& result);
-
-/// An exception's message, without LibTorch's backtrace.
-std::string message_of(const std::exception& error);
 
 }  // namespace lockstep

@@ -13,12 +13,20 @@
 namespace lockstep {
 namespace {
 
+/// A virtual machine may give one name to every generation, so the numbers are added.
 std::string processor() {
+  Named<std::string> facts;
   std::ifstream info("/proc/cpuinfo");
-  for (std::string line; std::getline(info, line);) {
-    if (line.starts_with("model name")) return line.substr(line.find(':') + 2);
+  for (std::string line; std::getline(info, line) && !line.empty();) {
+    if (const std::size_t colon = line.find(": "); colon != std::string::npos)
+      facts.set(line.substr(0, line.find('\t')), line.substr(colon + 2));
   }
-  return "unknown processor";
+  const auto fact = [&](const char* on_x86, const char* on_arm) {
+    const std::string* found = facts.find(facts.find(on_x86) != nullptr ? on_x86 : on_arm);
+    return found != nullptr ? *found : "unknown";
+  };
+  return fmt::format("{} (family {} model {})", fact("model name", "CPU implementer"),
+                     fact("cpu family", "CPU architecture"), fact("model", "CPU part"));
 }
 
 }  // namespace

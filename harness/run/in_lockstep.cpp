@@ -18,6 +18,7 @@ namespace {
 constexpr std::int64_t kEarlyEvaluation = 1;
 
 constexpr int kMostProbes = 24;
+constexpr std::int64_t kAftermath = 5;
 
 bool holds_state(const std::string& key) { return is_state(kind_of(key)); }
 
@@ -55,16 +56,23 @@ class Lockstep {
 
   void step(std::int64_t index) {
     enter(index);
-    if (judge_.done()) return;
-    const Tensors led = watched([&] { return candidate_->step(); });
-    const auto work = [&] { return reference_->follow(led); };
-    hold(index, work, [&](const Record& reference) {
-      const Record candidate = as_record(led);
-      judge_.step(index, {state_.record(), reference, candidate, probe_.record(), job_.may_skip(index)});
-      if (question_ == Question::Backward) consider_abstaining(reference, candidate);
-    });
-    const Trial::Overhead overhead(*trial_);
-    state_.take(led, holds_state);
+    if (!judge_.done()) take(index);
+  }
+
+  /// A judgement that has a finding, with the map and the losses of a few more steps, which show how it spreads.
+  Judgement with_aftermath(Judgement found, std::int64_t steps) {
+    aftermath_ = true;
+    try {
+      for (std::int64_t index = taken_; index < std::min(steps, found.finding->step + kAftermath); ++index) {
+        if (index == entered_) enter(index);
+        take(index);
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a broken run may not get far; the finding stands
+    }
+    const Judgement later = judge_.judgement();
+    found.finding->map = later.finding->map;
+    found.losses = later.losses;
+    return found;
   }
 
   void evaluate(std::int64_t index) {
@@ -86,7 +94,21 @@ class Lockstep {
   [[nodiscard]] const Narrowing& narrowing() const { return narrowing_; }
 
  private:
+  void take(std::int64_t index) {
+    ++taken_;
+    const Tensors led = watched([&] { return candidate_->step(); });
+    const auto work = [&] { return reference_->follow(led); };
+    hold(index, work, [&](const Record& reference) {
+      const Record candidate = as_record(led);
+      judge_.step(index, {state_.record(), reference, candidate, probe_.record(), job_.may_skip(index)});
+      if (question_ == Question::Backward) consider_abstaining(reference, candidate);
+    });
+    const Trial::Overhead overhead(*trial_);
+    state_.take(led, holds_state);
+  }
+
   void enter(std::int64_t index) {
+    ++entered_;
     const Tensors entering = candidate_->enter();
     const Trial::Overhead overhead(*trial_);
     const Record record = as_record(entering);
@@ -122,7 +144,7 @@ class Lockstep {
       const Trial::Overhead overhead(*trial_);
       judge(as_record(followed));
       const bool doubtful = judge_.done() && judge_.precision() != Precision::Float64 &&
-                            question_ != Question::Backward && !trial_->parted;
+                            question_ != Question::Backward && !trial_->parted && !aftermath_;
       const std::optional<Finding> finding = doubtful ? judge_.judgement().finding : std::nullopt;
       if (!finding || !has_measured_noise(finding->tensor) || probes_ == kMostProbes) return;
       const Precision precision = judge_.precision();
@@ -169,7 +191,10 @@ class Lockstep {
   Trial* trial_;
   Question question_;
   int probes_ = 1;  ///< of the step being judged
+  std::int64_t entered_ = 0;
+  std::int64_t taken_ = 0;
   bool abstains_ = false;
+  bool aftermath_ = false;
   std::set<std::int64_t> equal_on_;  ///< sizes of batch
   Job job_;
   std::unique_ptr<Trainer> candidate_;
@@ -196,7 +221,8 @@ Judgement check_in_lockstep(Trial& trial, Question question) {
     trial.notes.push_back(fmt::format("The float64 run is narrowed to {} by {}, which lowers the resolution.",
                                       name_of(found.coarsest()), fmt::join(found.operators(), ", ")));
   }
-  return both.judgement();
+  const Judgement found = both.judgement();
+  return found.finding && trial.aftermath && !trial.parted ? both.with_aftermath(found, trial.steps) : found;
 }
 
 }  // namespace lockstep

@@ -20,15 +20,15 @@ inline constexpr std::int64_t kDefaultTimeout = 300;
 
 inline constexpr std::int64_t kLongestTimeout = 86'400;
 inline constexpr std::int64_t kMostSteps = 1'000'000;
-inline constexpr std::int64_t kLargestBatch = 4096;
+
 inline constexpr std::int64_t kMostReplicas = 64;
-inline constexpr std::int64_t kMostMembers = 16'384;
 
 inline constexpr std::int64_t kDefaultSeeds = 10;
 inline constexpr std::int64_t kMostSeeds = 1000;
 inline constexpr std::int64_t kDefaultLearningSteps = 100;
 
-struct KnownFailure {
+/// Why the cases that match a glob may fail, or be slower.
+struct Excuse {
   std::string cases;
   std::string reason;
 };
@@ -57,10 +57,11 @@ struct Options {
   std::string follow;          ///< a trace whose state and inputs the mode takes at each step
   std::string operator_log;    ///< a file for what the operators of the last step give
   bool strict = false;
+  bool aftermath = false;  ///< a heat map will be written
   bool learning = false;
   std::int64_t seeds = kDefaultSeeds;
   std::int64_t learning_steps = kDefaultLearningSteps;
-  std::vector<KnownFailure> known_failures;
+  std::vector<Excuse> known_failures;
   std::vector<Tolerance> tolerances;
   bool if_available = false;               ///< a missing device skips the cases
   std::int64_t timeout = kDefaultTimeout;  ///< seconds for the ranks to answer

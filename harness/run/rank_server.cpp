@@ -9,11 +9,11 @@
 
 #include "harness/distributed/channel.hpp"
 #include "harness/distributed/group.hpp"
-#include "harness/gpu/memory_meter.hpp"
 #include "harness/report/json.hpp"
 #include "harness/run/check.hpp"
 #include "harness/run/joint_record.hpp"
 #include "harness/run/kernel_choice.hpp"
+#include "harness/train/memory_meter.hpp"
 #include "harness/train/stock_draws.hpp"
 
 namespace lockstep {
@@ -60,7 +60,7 @@ class Server {
     if (what == "make") run.timed = request["timed"];
     std::optional<Determinism> checking;
     std::optional<Production> timing;
-    run.timed ? void(timing.emplace()) : void(checking.emplace());
+    run.timed && !request["deterministic"] ? void(timing.emplace()) : void(checking.emplace());
 
     if (what == "make") return make(run, request);
     if (what == "train") return train(run, request["steps"]);
@@ -81,7 +81,7 @@ class Server {
     std::string name;
     bool timed = false;
     std::int64_t steps = 0;
-    std::optional<gpu::MemoryMeter> meter;
+    std::optional<MemoryMeter> meter;  ///< until its first steps are done
     std::unique_ptr<Trainer> trainer;
   };
 
@@ -95,7 +95,7 @@ class Server {
     job.group = &group_;
     if (job.device.is_cuda()) job.device = group_.use_gpu();
     run.name = chosen.name;
-    run.meter.emplace(job.devices());
+    if (run.timed) run.meter.emplace(job.devices());
     run.trainer = chosen.candidate(job);
     const bool cuda = job.device.is_cuda();
     return {.fields = {{"backend", cuda && group_.uses_nccl() ? "NCCL" : "Gloo"},
@@ -123,7 +123,8 @@ class Server {
   /// The job is as slow, and as large, as its worst rank.
   Message train(Run& run, std::int64_t steps) {
     Message own{.fields = {{"seconds", run.trainer->train(steps)}}};
-    if (const auto peak = run.meter->peak_bytes()) own.fields["peak_bytes"] = *peak;
+    if (run.meter) own.fields["peak_bytes"] = run.meter->peak_bytes();
+    run.meter.reset();
     for (const Message& other : group_.gather(own)) {
       for (const auto& field : other.fields.items()) {
         own.fields[field.key()] = std::max(own.fields[field.key()], field.value());

@@ -43,6 +43,7 @@ class RemoteTrainer final : public Trainer {
   Message ask(const char* what, nlohmann::json fields = {}) {
     fields["do"] = what;
     fields["trainer"] = number_;
+    fields["deterministic"] = at::globalContext().deterministicAlgorithms();
     fields["threads"] = std::max(1, at::get_num_threads() / crew_->local_size());
     Message answer = crew_->ask({.fields = std::move(fields)});
     const nlohmann::json& told = answer.fields;

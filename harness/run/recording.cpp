@@ -7,12 +7,14 @@
 #include "harness/run/narrowing.hpp"
 #include "harness/run/records.hpp"
 #include "harness/train/stock_draws.hpp"
+#include "harness/train/vetting.hpp"
 
 namespace lockstep {
 
 void record_case(const Case& chosen, TraceWriter& trace, const Progress& progress) {
   const Determinism determinism;
   Job job = chosen.job;
+  vet_scenario(job);
   if (chosen.options.float64) job.storage = job.arithmetic = Precision::Float64;
   const StockDraws draws = find_stock_draws(job);
   job.stock_draws = draws.axes;

@@ -5,14 +5,20 @@
 #include <algorithm>
 
 #include "harness/gpu/gpu.hpp"
+#include "harness/system/shell.hpp"
 
 namespace lockstep {
 namespace {
 
 bool is_glob(const std::string& pattern) { return pattern.find_first_of("*?[") != std::string::npos; }
 
+bool has_scenario(const std::string& name) {
+  return registry().scenarios.find(name.substr(0, name.find('/'))) != nullptr;
+}
+
 std::vector<std::string> all_pairs() {
   std::vector<std::string> names = registry().combinations;
+  std::erase_if(names, [](const std::string& name) { return !has_scenario(name); });
   for (const auto& scenario : registry().scenarios) {
     const std::vector<std::string> usual = scenario.second(Size::Small).defaults.modes;
     for (const auto& mode : registry().modes) {
@@ -28,6 +34,17 @@ Objection fault_objection(const Case& chosen) {
   return chosen.fault != nullptr ? chosen.fault->needs(chosen.job) : std::nullopt;
 }
 
+/// The case that shows a fault. A program with other scenarios has the first that it fits in the same modes, or none.
+std::optional<std::string> showcase_of(const Fault& fault) {
+  if (has_scenario(fault.shown_on)) return fault.shown_on;
+  for (const auto& scenario : registry().scenarios) {
+    const Case tried =
+        Case::make(scenario.first + fault.shown_on.substr(fault.shown_on.find('/')), {.fault = fault.name});
+    if (!tried.objection && !fault_objection(tried)) return tried.name;
+  }
+  return std::nullopt;
+}
+
 Listing::Needs needs_of(const Case& chosen) {
   return {.gpu = chosen.lack || chosen.job.device.is_cuda(),
           .replicas = chosen.job.replicas > 1,
@@ -37,8 +54,9 @@ Listing::Needs needs_of(const Case& chosen) {
 Case named_in_full(const std::string& name, const Options& options) {
   Case chosen = Case::make(name, options);
   if (const Objection objection = fault_objection(chosen); objection && !chosen.objection) {
-    throw UsageError(fmt::format("--fault {} does not fit {}: {}; try it on {}", options.fault, name, *objection,
-                                 chosen.fault->shown_on));
+    const std::optional<std::string> better = showcase_of(*chosen.fault);
+    throw UsageError(fmt::format("--fault {} does not fit {}: {}{}", options.fault, name, *objection,
+                                 better ? "; try it on " + *better : ""));
   }
   return chosen;
 }
@@ -88,11 +106,12 @@ std::vector<Case> select_faults(const std::vector<std::string>& patterns, const 
     if (!is_glob(pattern)) fault_named(pattern);
     bool any = false;
     for (const auto& [name, fault] : registry().faults) {
-      if (!matches(pattern, name)) continue;
+      const std::optional<std::string> showcase = matches(pattern, name) ? showcase_of(fault) : std::nullopt;
+      if (!showcase) continue;
       Options with_fault = options;
       with_fault.fault = name;
       with_fault.steps = std::max(options.steps, fault.first_step + 1);
-      Case chosen = Case::make(fault.shown_on, with_fault);
+      Case chosen = Case::make(*showcase, with_fault);
       if (!chosen.objection) chosen.objection = fault_objection(chosen);
       if (!chosen.objection) chosen.validate();
       selected.set(name, chosen);
@@ -110,11 +129,13 @@ Listing list_everything(const Options& options) {
     listing.pairs.push_back({.name = name, .reason = pair.objection.value_or(""), .needs = needs_of(pair)});
   }
   for (const auto& [name, fault] : registry().faults) {
+    const std::optional<std::string> showcase = showcase_of(fault);
+    if (!showcase) continue;
     listing.changes.push_back({.name = name,
-                               .shown_on = fault.shown_on,
+                               .shown_on = *showcase,
                                .summary = fault.summary,
                                .causes = fault.causes,
-                               .needs = needs_of(Case::make(fault.shown_on, options))});
+                               .needs = needs_of(Case::make(*showcase, options))});
   }
   return listing;
 }

@@ -30,6 +30,7 @@ struct Trial {
   std::vector<Override> overrides;
   std::optional<FreeRuns> learning;
   Progress progress = [](const std::string&) {};
+  bool aftermath = false;  ///< go on for a few steps past a divergence, for its heat map
 
   bool parted = false;  ///< an earlier check has proved a divergence
   std::vector<std::string> notes;

@@ -19,7 +19,7 @@ void note_waivers(const Options& options, CaseResult& result) {
     if (!selects(given.cases, result.name)) continue;
     result.notes.push_back(fmt::format("--tolerance allows {} a gap of {}: {}", given.keys, given.gap, given.reason));
   }
-  for (const KnownFailure& known : options.known_failures) {
+  for (const Excuse& known : options.known_failures) {
     if (!selects(known.cases, result.name)) continue;
     result.expectation = {
         .what = "a known failure: " + known.reason, .met = result.verdict == Verdict::Diverged, .known_failure = true};

@@ -233,6 +233,7 @@ class Comparer {
       rows.insert(std::ranges::upper_bound(rows, Kind::Draw, {}, &Comparison::kind), *row);
     for (const Record* side : {&stored.reference, &stored.candidate})
       std::ranges::copy(compare_replicas(*side, /*with_statistics=*/false), std::back_inserter(rows));
+    judge.note_losses(after.reference, after.candidate);
     judge.conclude(start() + step, std::move(rows), skipped[0] || skipped[1]);
 
     if (!follows()) return after;
@@ -268,11 +269,10 @@ class Comparer {
 
   [[nodiscard]] CaseResult conclude(Judgement check, double hidden) const {
     if (check.verdict == Verdict::Equivalent && hidden > tolerance::stored::kMostHidden) {
-      check.verdict = Verdict::Inconclusive;
-      check.reason = fmt::format(
-          "The rounding of the parameters could hide {:.0f}% of their updates. A higher rate would show them.",
-          100 * hidden);
-      check.resolution.reset();
+      withdraw(check, Verdict::Inconclusive,
+               fmt::format(
+                   "The rounding of the parameters could hide {:.0f}% of their updates. A higher rate would show them.",
+                   100 * hidden));
     }
     if (check.resolution) check.resolution = std::max(*check.resolution, hidden);
     CaseResult result{
@@ -287,11 +287,10 @@ class Comparer {
 
   void add_notes(CaseResult& result) const {
     if (declares(declared::kAdoptedBatchNorm) && options_->strict && passes(result.verdict)) {
-      result.verdict = Verdict::Inconclusive;
-      result.resolution.reset();
-      result.reason =
+      withdraw(
+          result, Verdict::Inconclusive,
           "The plain run normalised each of the fast run's pieces alone, which --strict does not allow. Record it with "
-          "strict=True.";
+          "strict=True.");
     } else if (declares(declared::kAdoptedBatchNorm)) {
       if (result.verdict == Verdict::Identical) result.verdict = Verdict::Equivalent;
       result.notes.emplace_back(

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 namespace lockstep {
@@ -53,6 +54,15 @@ Json parse_object(std::string_view text) {
   Json json = Json::parse(text);
   if (!json.is_object()) throw std::runtime_error("it is not a JSON object");
   return json;
+}
+
+std::string as_utf8(const std::string& bytes) {
+  if (std::ranges::all_of(bytes, [](unsigned char c) { return c < 0x80; })) return bytes;
+  return Json::parse(text_of(bytes));
+}
+
+std::string text_of(const nlohmann::ordered_json& json) {
+  return json.dump(2, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace lockstep

@@ -11,4 +11,10 @@ inline constexpr int kDeepestJson = 32;
 /// outermost object.
 nlohmann::json parse_object(std::string_view text);
 
+/// With U+FFFD for whatever is not UTF-8.
+std::string as_utf8(const std::string& bytes);
+
+/// Indented, with a last line end, and likewise in UTF-8.
+std::string text_of(const nlohmann::ordered_json& json);
+
 }  // namespace lockstep

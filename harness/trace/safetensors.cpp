@@ -12,6 +12,7 @@
 #include <fstream>
 #include <map>
 
+#include "harness/system/files.hpp"
 #include "harness/trace/json_text.hpp"
 
 namespace lockstep {
@@ -259,20 +260,6 @@ void write_safetensors(const std::filesystem::path& file, const Record& tensors)
   parts[0] = {length.data(), length.size()};
   parts[1] = text;
   replace_file(file, parts);
-}
-
-void replace_file(const std::filesystem::path& file, const std::vector<std::string_view>& parts) {
-  const std::filesystem::path partial = file.string() + ".partial";
-  std::ofstream stream(partial, std::ios::binary);
-  for (const std::string_view part : parts) stream << part;
-  stream.close();
-  if (!stream) {
-    const int problem = errno;
-    std::error_code ignored;
-    std::filesystem::remove(partial, ignored);
-    throw std::system_error(problem, std::generic_category(), "could not write " + file.string());
-  }
-  std::filesystem::rename(partial, file);
 }
 
 }  // namespace lockstep

@@ -21,7 +21,4 @@ Record parse_safetensors(std::string_view bytes, const std::shared_ptr<const voi
 /// Float16 is written as float32, and the rest as it was stored. The file appears whole or not at all.
 void write_safetensors(const std::filesystem::path& file, const Record& tensors);
 
-/// Writes the parts under another name, and then renames the file.
-void replace_file(const std::filesystem::path& file, const std::vector<std::string_view>& parts);
-
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <regex>
 
+#include "harness/system/files.hpp"
 #include "harness/trace/safetensors.hpp"
 
 namespace lockstep {

@@ -19,9 +19,13 @@ std::int64_t Feed::short_batch() const {
 at::Tensor Feed::samples(std::int64_t step, std::int64_t seed) {
   const std::int64_t key = stream_key(seed, Purpose::Order, job_->timed ? 0 : step / kStepsPerEpoch);
   if (key != shuffle_key_) {
-    const std::int64_t count = job_->images ? job_->images->labels.size(0) : kSyntheticSamples;
-    const std::int64_t passes = ((kStepsPerEpoch * job_->batch) + count - 1) / count;
-    shuffle_ = at::randperm(count, at::detail::createCPUGenerator(key), at::kLong).repeat({passes});
+    const std::int64_t count =
+        job_->images && job_->scenario.has.images ? job_->images->labels.size(0) : job_->scenario.defaults.samples;
+    // In memory of its own, so that it does not count among the training's tensors.
+    std::vector<std::int64_t> order(count);
+    at::Tensor whole = at::from_blob(order.data(), {count}, at::kLong);
+    at::randperm_out(whole, count, at::detail::createCPUGenerator(key));
+    shuffle_ = whole.index_select(0, at::arange(kStepsPerEpoch * job_->batch, at::kLong) % count);
     shuffle_key_ = key;
   }
   const std::int64_t position = step % kStepsPerEpoch;
@@ -32,7 +36,7 @@ Batch Feed::batch(std::int64_t step, const at::Tensor& samples) {
   if (const auto found = made_.find(step % kStepsPerEpoch); found != made_.end()) return found->second;
 
   const at::Tensor stream = at::scalar_tensor(stream_key(job_->seed, Purpose::Batch, step), at::kLong);
-  Draw draw(Noise(stream, samples, job_->dtype()), job_->images.get());
+  Draw draw({stream, samples, job_->dtype()}, job_->images.get());
   Batch batch{{"sample", samples}};
   batch.merge(job_->scenario.batch(draw));
   for (const auto& [name, tensor] : batch) {

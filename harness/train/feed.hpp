@@ -8,9 +8,6 @@
 
 namespace lockstep {
 
-/// Synthetic data sets have this many samples.
-inline constexpr std::int64_t kSyntheticSamples = 50'000;
-
 /// A job's batches. An epoch is the start of a new shuffle: two full batches and a short one, so that a few steps
 /// meet the rare events of a long run.
 class Feed {

@@ -16,6 +16,10 @@ namespace lockstep {
 
 class Group;
 
+inline constexpr std::int64_t kLargestBatch = 4096;
+inline constexpr std::int64_t kMostMembers = 16'384;
+inline constexpr std::int64_t kMostSamples = 10'000'000;
+
 /// What the reference is told about a mode: the documented ways in which it departs from plain training.
 struct Contract {
   /// Batch norm sees one of this many shards at a time, and the first shard's running statistics are kept.

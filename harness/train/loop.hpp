@@ -127,4 +127,20 @@ class Loop final : public Trainer {
   std::map<std::type_index, std::shared_ptr<void>> parts_;
 };
 
+/// A loop whose steps something looks on at.
+class WatchedLoop : public Trainer {
+ public:
+  explicit WatchedLoop(std::unique_ptr<Loop> loop) : loop_(std::move(loop)) {}
+
+  Tensors enter() override { return loop_->enter(); }
+  Tensors evaluate() override { return loop_->evaluate(); }
+  double train(std::int64_t steps) override { return loop_->train(steps); }
+
+ protected:
+  [[nodiscard]] Loop& loop() const { return *loop_; }
+
+ private:
+  std::unique_ptr<Loop> loop_;
+};
+
 }  // namespace lockstep

@@ -1,7 +1,5 @@
 #include "harness/train/model.hpp"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <torch/utils.h>
 
@@ -9,6 +7,7 @@
 #include <unordered_set>
 
 #include "harness/data/hash.hpp"
+#include "harness/train/kept_generator.hpp"
 
 namespace lockstep {
 namespace {
@@ -31,30 +30,33 @@ void convert(const Tensors& tensors, at::Device device, at::ScalarType dtype) {
   }
 }
 
-void refuse_too_many(const Job& job, const Tensors& parameters) {
-  std::int64_t each = 0;
-  for (const auto& [name, tensor] : parameters) each += tensor.numel();
-  if (each * job.members > kMostParameters) {
-    throw std::runtime_error(
-        fmt::format("--members {} of {} parameters each is past the limit of {} in all; use 1 to {}", job.members, each,
-                    kMostParameters, kMostParameters / each));
+/// Given the first member.
+void refuse_too_many(const Job& job, const Model& model) {
+  std::int64_t parameters = 0;
+  for (const auto& [name, tensor] : model.parameters) parameters += tensor.numel();
+  for (const auto& [each, most, what] :
+       {std::tuple{parameters, kMostParameters, "parameters"}, {std::ssize(model.saved()), kMostTensors, "tensors"}}) {
+    if (each > most) throw std::runtime_error(fmt::format("the model has {} {}; the limit is {}", each, what, most));
+    if (each * job.members <= most) continue;
+    throw std::runtime_error(fmt::format("--members {} of {} {} each is past the limit of {} in all; use 1 to {}",
+                                         job.members, each, what, most, most / each));
   }
 }
 
 }  // namespace
 
 Model Model::build(const Job& job, at::Device device, std::int64_t seed) {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const auto restore = c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
+  KeptGenerator generator;
 
   Model model;
   for (std::int64_t member = 0; member < job.members; ++member) {
-    generator.set_current_seed(stream_key(seed, Purpose::Weights, member));
+    generator.seed(stream_key(seed, Purpose::Weights, member));
     model.members.push_back(job.scenario.model());
+    if (!model.members.back()) throw std::runtime_error("the scenario's model returned a null pointer");
     const std::string prefix = job.ensemble ? fmt::format("{}.", member) : "";
     model.parameters.merge(parameters_of(*model.members.back()), prefix);
     model.buffers.merge(buffers_of(*model.members.back()), prefix);
-    if (member == 0) refuse_too_many(job, model.parameters);
+    if (member == 0) refuse_too_many(job, model);
   }
   convert(model.saved(), device, job.dtype());
   return model;

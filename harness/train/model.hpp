@@ -8,8 +8,9 @@
 
 namespace lockstep {
 
-/// No model, with all its members, may have more parameters than this.
+/// Of a model with all its members.
 inline constexpr std::int64_t kMostParameters = 1'000'000'000;
+inline constexpr std::int64_t kMostTensors = 100'000;  ///< parameters and buffers
 
 /// The scenario's modules, one for each member, and their tensors by name. Tied weights appear once.
 struct Model {

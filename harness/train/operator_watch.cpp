@@ -10,7 +10,7 @@ namespace {
 using c10::DispatchKey;
 
 // Unused by LibTorch itself, and above autocast and autograd.
-constexpr DispatchKey kKey = DispatchKey::TESTING_ONLY_GenericMode;
+constexpr DispatchKey kWatchKey = DispatchKey::TESTING_ONLY_GenericMode;
 
 std::atomic<const OperatorWatch*> active = nullptr;
 
@@ -35,24 +35,24 @@ TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, library) {  // NOLINT: the macro
 }
 
 OperatorWatch::OperatorWatch(Handler handler, Depth depth)
-    : handler_(std::move(handler)), depth_(depth), watching_(kKey) {
+    : handler_(std::move(handler)), depth_(depth), watching_(kWatchKey) {
   active = this;
 }
 
 OperatorWatch::~OperatorWatch() { active = nullptr; }
 
 void OperatorWatch::unseen(const std::function<void()>& work) {
-  const c10::impl::ExcludeDispatchKeyGuard below(kKey);
+  const c10::impl::ExcludeDispatchKeyGuard below(kWatchKey);
   work();
 }
 
 void OperatorWatch::dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const OperatorWatch* watch = active;
   if (watch != nullptr && watch->depth_ == Depth::Kernels && is_rewritten(op, keys, *stack)) {
-    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kWatchKey), stack);
     return;
   }
-  const c10::impl::ExcludeDispatchKeyGuard below(kKey);
+  const c10::impl::ExcludeDispatchKeyGuard below(kWatchKey);
   if (watch != nullptr) {
     watch->handler_(op, *stack);
   } else {

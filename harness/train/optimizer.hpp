@@ -17,6 +17,7 @@ class Optimizer {
 
   /// Sets the rate to the recipe's times `factor`.
   void schedule(double factor) { rate_ = base_rate_ * factor; }
+  [[nodiscard]] double rate() const { return rate_; }
   /// The rates that `step` uses, one for each parameter group.
   [[nodiscard]] at::Tensor rates() const;
   virtual void step() = 0;
@@ -33,7 +34,6 @@ class Optimizer {
   };
 
   [[nodiscard]] const std::vector<ParameterGroup>& groups() const { return groups_; }
-  [[nodiscard]] double rate() const { return rate_; }
 
  private:
   std::vector<ParameterGroup> groups_;

@@ -22,22 +22,26 @@ Occasion Occasion::of_evaluation(const Job& job, std::int64_t step) {
 }
 
 Pass forward_member(const Job& job, torch::nn::Module& member, const Batch& batch, const Occasion& occasion) {
-  Context context(Noise(occasion.stream, batch["sample"], job.dtype()), occasion.training, occasion.means);
+  Context context({occasion.stream, batch["sample"], job.dtype()}, occasion.training, occasion.means);
   const Loss loss = [&] {
     const KeyedDraws keyed(job, context);
-    return job.scenario.loss(member, batch, context);
+    const bool replaced = occasion.means != nullptr && occasion.means->loss;
+    return (replaced ? occasion.means->loss : job.scenario.loss)(member, batch, context);
   }();
   const std::int64_t rows = rows_of(batch);
+  if (!loss.per_sample.defined()) throw std::runtime_error("the loss is undefined; set Loss::per_sample");
   if (loss.per_sample.dim() != 1 || loss.per_sample.size(0) != rows) {
-    throw std::runtime_error(fmt::format("the loss has the shape [{}]; it must have one value a sample, [{}]",
-                                         fmt::join(loss.per_sample.sizes(), ", "), rows));
+    throw std::runtime_error(fmt::format(
+        "the loss has the shape [{}]; it must have one value a sample, [{}]: reduce over every dimension but the first",
+        fmt::join(loss.per_sample.sizes(), ", "), rows));
   }
 
   Pass pass{.loss = loss.per_sample.sum()};
   if (job.timed) return pass;
-  for (const at::Tensor& draw : context.draws()) pass.rows.set(fmt::format("noise/{}", pass.rows.size()), draw);
+  for (const at::Tensor& draw : detail::draws_of(context))
+    pass.rows.set(fmt::format("noise/{}", pass.rows.size()), draw);
   for (const auto& [name, output] : loss.outputs) {
-    if (output.dim() == 0 || output.size(0) != rows) {
+    if (!output.defined() || output.dim() == 0 || output.size(0) != rows) {
       throw std::runtime_error(fmt::format("the output '{}' must have one row for each of the {} samples", name, rows));
     }
     pass.rows.set("output/" + name, output.detach());
@@ -51,11 +55,11 @@ Pass forward(const Job& job, const Model& model, const Batch& batch, const Occas
   std::vector<Tensors> rows;
   Occasion own = occasion;
   for (const auto& member : model.members) {
+    if (!losses.empty()) own.stream = own.stream + 1;
     Pass pass = forward_member(job, *member, batch, own);
     if (!job.ensemble) return {.loss = pass.loss / weight, .rows = std::move(pass.rows)};
     losses.push_back(pass.loss);
     rows.push_back(pass.rows.map([](const at::Tensor& tensor) { return tensor.unsqueeze(0); }));
-    own.stream = own.stream + 1;
   }
   return {.loss = at::stack(losses).sum() / weight,
           .rows = join(rows).map([](const at::Tensor& tensor) { return tensor.transpose(0, 1); })};

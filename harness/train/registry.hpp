@@ -32,10 +32,12 @@ enum class Reach : std::uint8_t {
   Process,  ///< settings that all threads share
 };
 
-/// A way to speed training up.
-struct Mode {
+/// A way to speed training up, as changes to the stages of the loop.
+struct StagedMode {
   std::string name;
   Reach reach = Reach::Part;
+  std::vector<std::string> scenarios;  ///< those that it is written for; if empty, all
+  std::vector<std::string> replaces;   ///< parts of the step, of which no other mode in a case may replace one
   Needs needs = [](const Job&) { return Objection(); };
   Replicas replicas = Replicas::None;
   bool needs_gpu = false;
@@ -65,17 +67,18 @@ struct Fault {
 /// All that is linked into the program.
 struct Registry {
   Named<std::function<detail::AnyScenario(Size)>> scenarios;
-  Named<Mode> modes;
+  Named<StagedMode> modes;
   std::vector<std::string> combinations;  ///< cases with several modes that run by default
   Named<Fault> faults;
   std::function<std::unique_ptr<Follower>(const Job&)> reference;
+  std::string mistake;  ///< in a registration, which the first command reports
 };
 
 Registry& registry();
 
 /// Call these from the initialiser of a constant at namespace scope.
-bool register_mode(const Mode& mode);
-bool register_combinations(const std::vector<std::string>& cases);
-bool register_faults(const std::vector<Fault>& faults);
+bool add_mode(const StagedMode& mode);
+bool add_combinations(const std::vector<std::string>& cases);
+bool add_faults(const std::vector<Fault>& faults);
 
 }  // namespace lockstep

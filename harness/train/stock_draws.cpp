@@ -1,9 +1,9 @@
 #include "harness/train/stock_draws.hpp"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <c10/util/ScopeExit.h>
 
 #include "harness/train/feed.hpp"
+#include "harness/train/kept_generator.hpp"
 #include "harness/train/pass.hpp"
 
 namespace lockstep {
@@ -51,7 +51,7 @@ at::Tensor from(Noise& noise, at::IntArrayRef shape, bool normal) {
 at::Tensor keyed(Context& context, Shape shape, std::optional<std::int64_t> axis, bool normal) {
   if (!axis) {
     const auto key = static_cast<std::int64_t>(context.shared_uniform() * 0x1p24);
-    Noise shared(at::scalar_tensor(key, at::kLong), context.draws().back().new_zeros({1}), context.dtype());
+    Noise shared({at::scalar_tensor(key, at::kLong), detail::draws_of(context).back().new_zeros({1}), context.dtype()});
     return from(shared, shape, normal)[0];
   }
   std::rotate(shape.begin(), shape.begin() + *axis, shape.begin() + *axis + 1);
@@ -66,13 +66,13 @@ Shapes shapes_drawn(const Job& job, const Model& model, std::int64_t rows, std::
   Shapes shapes;
   for (const bool training : {true, false}) {
     model.set_training(training);
-    Context context(Noise(Occasion::of_step(job, 0).stream, batch["sample"], job.dtype()), training);
+    Context context({Occasion::of_step(job, 0).stream, batch["sample"], job.dtype()}, training);
     const Interceptor observe([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
       if (!op.hasTag(at::Tag::nondeterministic_seeded) && op.schema().name().find("dropout") == std::string::npos) {
         return op.callBoxed(stack);
       }
       const auto note = [&](const Shape& shape, bool normal) {
-        shapes[{training, context.draws().size()}] = shape;
+        shapes[{training, detail::draws_of(context).size()}] = shape;
         return keyed(context, shape, std::nullopt, normal);
       };
       if (redraw(op, stack, note)) return;
@@ -88,8 +88,7 @@ Shapes shapes_drawn(const Job& job, const Model& model, std::int64_t rows, std::
 }  // namespace
 
 StockDraws find_stock_draws(const Job& given) {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const auto restore = c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
+  const KeptGenerator generator;
   Job job = given;
   job.device = at::kCPU;
   job.members = 1;
@@ -111,7 +110,7 @@ KeyedDraws::KeyedDraws(const Job& job, Context& context) {
   if (job.stock_draws.empty()) return;
   interceptor_.emplace([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     const auto draws = [&](const Shape& shape, bool normal) {
-      const auto found = job.stock_draws.find({context.training(), context.draws().size()});
+      const auto found = job.stock_draws.find({context.training(), detail::draws_of(context).size()});
       return keyed(context, shape, found != job.stock_draws.end() ? found->second : std::optional<std::int64_t>(0),
                    normal);
     };

@@ -14,7 +14,7 @@ namespace lockstep {
 struct Placement {
   std::string backend;
   bool own_devices = false;
-  std::optional<std::int64_t> peak_bytes;  ///< on any one GPU, once it has been timed
+  std::int64_t peak_bytes = 0;  ///< on any one rank's device, once it has been timed
 };
 
 /// A training run, as the checks see it. All tensors are unstacked, unsharded and under trace keys. They may be the

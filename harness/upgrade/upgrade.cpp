@@ -8,19 +8,16 @@
 #include <nlohmann/json.hpp>
 
 #include "harness/audit/operator_log.hpp"
-#include "harness/report/terminal.hpp"
 #include "harness/run/check.hpp"
 #include "harness/run/waivers.hpp"
 #include "harness/stored/compare.hpp"
-#include "harness/upgrade/process.hpp"
+#include "harness/system/process.hpp"
+#include "harness/system/shell.hpp"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// The launcher sets it.
-constexpr const char* kCheckout = "LOCKSTEP_CHECKOUT";
 
 class Scratch {
  public:
@@ -44,13 +41,12 @@ class Scratch {
 bool is_executable(const std::string& path) { return fs::is_regular_file(path) && access(path.c_str(), X_OK) == 0; }
 
 Installation provided(const char* what, const std::string& flag, const std::string& name) {
-  const char* checkout = std::getenv(kCheckout);
-  if (checkout == nullptr) {
+  if (!checkout()) {
     throw UsageError(
         fmt::format("{} {} is not an existing {}, and only the launcher ./lockstep can install or build one", flag,
                     name, std::string_view(what) == "program" ? "build of lockstep" : "Python interpreter"));
   }
-  const Finished made = run_process({fs::path(checkout) / "ci/provide", what, name}, {}, Errors::Shown);
+  const Finished made = run_process({*checkout() / "ci/provide", what, name}, {}, Errors::Shown);
   if (made.status != 0)
     throw UsageError(fmt::format("{} {} could not be set up; use a version from 2.8 on, or the path of an installation",
                                  flag, name));
@@ -74,8 +70,8 @@ Upgrade::Side side_of(const Trace& trace, const Installation& installation) {
   return side;
 }
 
-std::string flags_of(const Installation& from, const Installation& to) {
-  return fmt::format("./lockstep upgrade --from {} --to {}", quoted_for_shell(from.name), quoted_for_shell(to.name));
+std::string upgrade_command(const Installation& from, const Installation& to, const std::vector<std::string>& rest) {
+  return own_command({"upgrade", "--from", from.name, "--to", to.name}) + " " + quoted_for_shell(rest);
 }
 
 class CaseUpgrade {
@@ -98,9 +94,7 @@ class CaseUpgrade {
     if (passes(worst.verdict))
       result.resolution = chosen_->job.arithmetic > chosen_->job.storage ? working.resolution : logic.resolution;
     if (const auto excuse = chosen_->job.stops_short(chosen_->options.steps); excuse && passes(result.verdict)) {
-      result.verdict = Verdict::Inconclusive;
-      result.resolution.reset();
-      result.reason = *excuse;
+      withdraw(result, Verdict::Inconclusive, *excuse);
     }
     if (result.finding) explain(logic_first, result);
   }
@@ -223,13 +217,14 @@ Installation Installation::interpreter(const std::string& flag, const std::strin
 
 CaseResult check_upgrade(const Case& chosen, const Installation& from, const Installation& to,
                          const Progress& progress) {
-  const Objection excuse = chosen.objection ? chosen.objection : chosen.lack;
+  const Objection excuse = chosen.excuse();
   CaseResult result = excuse ? CaseResult{.verdict = Verdict::Skipped, .reason = *excuse}
                              : timed([&](CaseResult& own) { CaseUpgrade(chosen, from, to, progress).run(own); });
   result.name = chosen.name;
   result.settings = chosen.settings();
-  result.replay = flags_of(from, to) + " " + quoted_for_shell(chosen.name);
-  for (const std::string& word : chosen.flags(chosen.options.steps)) result.replay += " " + quoted_for_shell(word);
+  std::vector<std::string> words = chosen.flags(chosen.options.steps);
+  words.insert(words.begin(), chosen.name);
+  result.replay = upgrade_command(from, to, words);
   return result;
 }
 
@@ -240,10 +235,10 @@ CaseResult check_upgrade(const std::vector<std::string>& script, const Installat
     const auto record = [&](const Installation& side, const std::string& folder, const std::string& leader) {
       progress(fmt::format("{}: under {}", script.front(), side.name));
       Named<std::string> variables{{"LOCKSTEP_TRACE", folder}, {"LOCKSTEP_FOLLOW", leader}};
-      if (const char* checkout = std::getenv(kCheckout)) {
+      if (checkout()) {
         const char* path = std::getenv("PYTHONPATH");
-        variables.set("PYTHONPATH",
-                      fmt::format("{}/python{}{}", checkout, path != nullptr ? ":" : "", path != nullptr ? path : ""));
+        variables.set("PYTHONPATH", fmt::format("{}/python{}{}", checkout()->string(), path != nullptr ? ":" : "",
+                                                path != nullptr ? path : ""));
       }
       std::vector<std::string> words{side.path};
       words.insert(words.end(), script.begin(), script.end());
@@ -260,9 +255,10 @@ CaseResult check_upgrade(const std::vector<std::string>& script, const Installat
                                     own.upgrade->to.version));
   });
   result.name = script.front();
-  result.replay =
-      flags_of(from, to) + " --script " + quoted_for_shell(script.front()) + (script.size() > 1 ? " --" : "");
-  for (std::size_t i = 1; i < script.size(); ++i) result.replay += " " + quoted_for_shell(script[i]);
+  std::vector<std::string> words{"--script", script.front()};
+  if (script.size() > 1) words.emplace_back("--");
+  words.insert(words.end(), script.begin() + 1, script.end());
+  result.replay = upgrade_command(from, to, words);
   return result;
 }
 

@@ -26,7 +26,7 @@ void initialize_from_a_shard(Loop& loop) {
 
 void make_optimizer_first(Loop& loop) { std::swap(loop.wrap_model, loop.make_optimizer); }
 
-const bool kRegistered = register_faults({
+const bool kHasDataParallelFaults = add_faults({
     {.name = "replica-parameters-hidden",
      .summary = "a replica lists no parameters, so a custom backward pass skips them (pytorch/pytorch#74426)",
      .shown_on = "flow/data-parallel",

@@ -60,7 +60,7 @@ Needs unequal_synchronised_shards() {
 
 Needs sharded() { return needs::both(needs::mode("sharded-optimizer"), needs::replicas()); }
 
-const bool kRegistered = register_faults({
+const bool kHasDistributedFaults = add_faults({
     {.name = "ddp-wrapper-bypassed",
      .summary = "the reducer is never armed, so each rank steps on its own gradient (jingyaogong/minimind#854)",
      .shown_on = "vgg16/ddp",

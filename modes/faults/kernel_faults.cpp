@@ -32,7 +32,7 @@ void apply_updates_by_kernel(Loop& loop) {
   });
 }
 
-const bool kRegistered = register_faults({
+const bool kHasKernelFaults = add_faults({
     {.name = "kernel-drops-tail",
      .summary = "a float32 kernel ignores the elements after its last full vector (after pytorch/pytorch#191763)",
      .shown_on = "vgg16/fused-optimizer",

@@ -27,7 +27,8 @@ inline Needs mode(const std::string& name) {
 }
 
 inline Needs any_mode() {
-  return that([](const Job& job) { return !job.modes.empty(); }, "a mode other than the reference");
+  return that([](const Job& job) { return !job.modes.empty() && !job.uses("kernel"); },
+              "a mode whose stages can be changed");
 }
 
 inline Needs replicas() {

@@ -31,7 +31,7 @@ void keep_drawing(Loop& loop) {
   loop.part<Checkpoint>().rewind = [](const Context&, const Context& after) { return after; };
 }
 
-const bool kRegistered = register_faults({
+const bool kHasPassFaults = add_faults({
     {.name = "mean-of-token-means",
      .summary = "micro-batches with unequal numbers of tokens weigh the same (verl-project/verl#5625)",
      .shown_on = "transformer/accumulate",

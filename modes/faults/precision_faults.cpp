@@ -74,7 +74,7 @@ Needs cached_casts() {
                          "convolutions whose weights autocast caches"));
 }
 
-const bool kRegistered = register_faults({
+const bool kHasPrecisionFaults = add_faults({
     {.name = "autocast-cache-stale",
      .summary = "one autocast region spans the steps, and reuses the first casts (X-GenGroup/Flow-Factory#186)",
      .shown_on = "vgg16-bn/amp-bf16",

@@ -16,7 +16,7 @@ void use_three_threads(Loop& loop) {
   });
 }
 
-const bool kRegistered = register_faults({
+const bool kHasShardFaults = add_faults({
     {.name = "gradients-summed",
      .summary = "the replicas' mean gradients are added",
      .shown_on = "vgg16/data-parallel",

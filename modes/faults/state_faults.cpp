@@ -57,7 +57,7 @@ std::function<void(Loop&)> after_loading(void (*spoil)(Loop&)) {
   };
 }
 
-const bool kRegistered = register_faults({
+const bool kHasStateFaults = add_faults({
     {.name = "ema-in-bf16",
      .summary =
          "the EMA is kept in bfloat16, where its increments round to nothing (d8ahazard/sd_dreambooth_extension#1417)",

@@ -28,7 +28,7 @@ void never_write_back(Loop& loop) {
   loop.part<Vmap>().write_back = [](const at::Tensor&, const at::Tensor&) {};
 }
 
-const bool kRegistered = register_faults({
+const bool kHasVmapFaults = add_faults({
     {.name = "stacked-copy-not-optimized",
      .summary = "the stack takes the gradient, while the optimizer holds the originals (pytorch/pytorch#120581)",
      .shown_on = "ensemble/vmap",

@@ -40,7 +40,7 @@ def header(folder):
 
 @pytest.mark.parametrize(("script", "plain"), [("ensemble", "loop"), ("flow", "plain")])
 def test_the_examples_get_their_verdicts(tmp_path, script, plain):
-    main = runpy.run_path(str(ROOT / "examples" / f"{script}.py"))["main"]
+    main = runpy.run_path(str(ROOT / "examples/python" / f"{script}.py"))["main"]
     for variant in (plain, "broken", "fixed"):
         main(variant, tmp_path / variant)
     assert outcome(run("compare", tmp_path / plain, tmp_path / "broken")) == "missing-gradient at step 0"
@@ -248,7 +248,7 @@ def test_upgrade_runs_a_script_under_two_interpreters(tmp_path):
             "--to",
             to,
             "--script",
-            ROOT / "examples/flow.py",
+            ROOT / "examples/python/flow.py",
         ]
         done = subprocess.run([PROGRAM, *arguments, "--", "plain", "unused"], capture_output=True, cwd=tmp_path)
         return outcome(json.loads(done.stdout)["cases"][0])

@@ -105,7 +105,7 @@ class TinyFlow : public testing::Test {
 
   Loss evaluate(const at::Tensor& x, std::int64_t stream = 0) {
     const at::NoGradGuard no_grad;
-    Context context(Noise(at::scalar_tensor(stream, at::kLong), at::arange(x.size(0)), at::kDouble), false);
+    Context context({at::scalar_tensor(stream, at::kLong), at::arange(x.size(0)), at::kDouble}, false);
     return model->forward(x, context);
   }
 

@@ -18,7 +18,7 @@ TEST(TransformerOracle, LogitsDependOnEarlierTokensAndRelativePositionsOnly) {
   torch::manual_seed(0);
   Transformer model({.vocabulary = 8, .length = 6, .width = 8, .heads = 2, .layers = 2});
   model.to(at::kDouble);
-  Context context(Noise(at::zeros({}, at::kLong), at::arange(1), at::kDouble), false);
+  Context context({at::zeros({}, at::kLong), at::arange(1), at::kDouble}, false);
   const at::Tensor places = at::arange(6).unsqueeze(0);
   const at::Tensor logits = model.forward(places, places, context);
   EXPECT_TRUE(model.forward(places, places + 500, context).allclose(logits, 0, 1e-11));

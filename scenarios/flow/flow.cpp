@@ -89,7 +89,7 @@ Scenario<ResidualFlow> flow(Size size) {
   };
 }
 
-const bool kRegistered = register_scenario("flow", flow);
+const bool kHasFlow = register_scenario("flow", flow);
 
 }  // namespace
 }  // namespace lockstep::flow

@@ -5,8 +5,12 @@
 namespace lockstep {
 namespace {
 
-Noise noise(std::int64_t stream, const at::Tensor& samples, at::ScalarType dtype = at::kDouble) {
+detail::Source source(std::int64_t stream, const at::Tensor& samples, at::ScalarType dtype = at::kDouble) {
   return {at::scalar_tensor(stream, at::kLong), samples, dtype};
+}
+
+Noise noise(std::int64_t stream, const at::Tensor& samples, at::ScalarType dtype = at::kDouble) {
+  return Noise(source(stream, samples, dtype));
 }
 
 TEST(Noise, FollowsTheSampleAndNotItsPlaceOrFormat) {
@@ -30,10 +34,10 @@ TEST(Noise, IsIndependentOverSamplesElementsDrawsAndStreams) {
 
 TEST(Noise, DropoutKeepsTheMeanAndRestsInEvaluation) {
   const at::Tensor ones = at::ones({100, 1000}, at::kDouble);
-  const at::Tensor dropped = Context(noise(1, at::arange(100)), true).dropout(ones, 0.25);
+  const at::Tensor dropped = Context(source(1, at::arange(100)), true).dropout(ones, 0.25);
   EXPECT_NEAR((dropped == 0).to(at::kDouble).mean().item<double>(), 0.25, 0.01);
   EXPECT_NEAR(dropped.mean().item<double>(), 1, 0.01);
-  EXPECT_TRUE(Context(noise(1, at::arange(100)), false).dropout(ones, 0.25).equal(ones));
+  EXPECT_TRUE(Context(source(1, at::arange(100)), false).dropout(ones, 0.25).equal(ones));
 }
 
 TEST(Feed, MeetsAShortBatchAndANewShuffleWithinTheDefaultSteps) {

@@ -57,7 +57,7 @@ std::vector<std::string> modes() {
 
 /// The cheapest scenario with many tensors that the mode fits.
 Case case_for(const std::string& mode) {
-  for (const char* scenario : {"transformer/", "vgg16/", "vgg16-bn/"}) {
+  for (const char* scenario : {"transformer/", "vgg16/", "vgg16-bn/", "ensemble/"}) {
     Case chosen = Case::make(scenario + mode,
                              {.seed = 11, .batch = 8, .members = mode == "vmap" ? std::optional(2) : std::nullopt});
     if (!chosen.objection) return chosen;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <lockstep/gtest.hpp>
+
 #include "harness/run/check.hpp"
 
 namespace lockstep {

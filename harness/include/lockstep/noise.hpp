@@ -14,12 +14,28 @@ using Tensors = Named<at::Tensor>;
 /// Tensors whose first dimension runs over the samples. The harness adds "sample", their indices in the data set.
 using Batch = Tensors;
 
+class Noise;
+
+namespace detail {
+
+struct Means;
+
+struct Source {
+  at::Tensor stream;   ///< an int64 scalar
+  at::Tensor samples;  ///< int64 indices, on the device to draw on
+  at::ScalarType dtype;
+};
+
+/// For each draw so far, one number a sample that identifies it.
+const std::vector<at::Tensor>& draws_of(const Noise& noise);
+
+}  // namespace detail
+
 /// Random numbers that follow from the seed, the step, the number of earlier draws and each sample's index. However
 /// a batch is split, a sample gets the same noise.
 class Noise {
  public:
-  /// `stream` is an int64 scalar, and `samples` holds int64 indices on the device to draw on.
-  Noise(at::Tensor stream, at::Tensor samples, at::ScalarType dtype);
+  explicit Noise(detail::Source source);
 
   /// In [0, 1), with `shape` for each sample.
   at::Tensor uniform(at::IntArrayRef shape = {});
@@ -29,17 +45,15 @@ class Noise {
   /// One number in [0, 1) for the whole step, the same on every replica.
   double shared_uniform();
 
+  /// The indices of the samples in the data set, as int64.
+  [[nodiscard]] const at::Tensor& samples() const { return samples_; }
   [[nodiscard]] std::int64_t rows() const { return samples_.size(0); }
   /// The format of the model's weights, which floating-point inputs must have too.
   [[nodiscard]] at::ScalarType dtype() const { return dtype_; }
 
-  /// For each draw so far, one number a sample that identifies it.
-  [[nodiscard]] const std::vector<at::Tensor>& draws() const { return draws_; }
-
- protected:
-  [[nodiscard]] const at::Tensor& samples() const { return samples_; }
-
  private:
+  friend const std::vector<at::Tensor>& detail::draws_of(const Noise& noise);
+
   at::Tensor next_key();
   at::Tensor bits(at::IntArrayRef shape);
 
@@ -49,17 +63,13 @@ class Noise {
   std::vector<at::Tensor> draws_;
 };
 
-namespace detail {
-struct Means;
-}
-
 /// What a forward pass may ask of the mode that runs it.
 class Context : public Noise {
  public:
   using Region = std::function<at::Tensor(const at::Tensor& x, Context& context)>;
 
-  Context(Noise noise, bool training, const detail::Means* means = nullptr)
-      : Noise(std::move(noise)), training_(training), means_(means) {}
+  Context(detail::Source source, bool training, const detail::Means* means = nullptr)
+      : Noise(std::move(source)), training_(training), means_(means) {}
 
   [[nodiscard]] bool training() const { return training_; }
 
@@ -90,14 +100,13 @@ struct Images {
 /// What a scenario makes its batch from.
 class Draw : public Noise {
  public:
-  /// `images` is the whole data set, or null for synthetic images.
-  Draw(Noise noise, const Images* images) : Noise(std::move(noise)), images_(images) {}
+  Draw(detail::Source source, const Images* images) : Noise(std::move(source)), images_(images) {}
 
   /// This batch's images: from --data, or else synthetic and learnable.
   Images images();
 
  private:
-  const Images* images_;
+  const Images* images_;  ///< the whole data set, or null for synthetic images
 };
 
 }  // namespace lockstep

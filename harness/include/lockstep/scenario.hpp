@@ -7,7 +7,9 @@
 #include <lockstep/noise.hpp>
 #include <lockstep/recipe.hpp>
 #include <memory>
+#include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace lockstep {
 
@@ -23,7 +25,7 @@ struct Loss {
 struct Traits {
   bool images = false;          ///< its batches come from Draw::images, so --data applies
   bool noise = false;           ///< its forward pass draws from the Context
-  bool batch_norm = false;      ///< so a sample's output depends on the shard that it is in
+  bool batch_norm = false;      ///< it calls batch_norm; the BatchNorm modules are found without this
   bool regions = false;         ///< it calls Context::region
   bool attention = false;       ///< it calls Context::causal_attention
   bool linear = false;          ///< it calls Context::linear
@@ -32,6 +34,7 @@ struct Traits {
 
 struct Defaults {
   std::int64_t batch = 24;
+  std::int64_t samples = 50'000;      ///< in the data set, so Draw::samples stays below it; --data has its own number
   std::int64_t members = 1;           ///< more than one makes an ensemble: independent models that see the same batches
   at::ScalarType dtype = at::kFloat;  ///< of the weights in production: float32 or bfloat16
   std::vector<std::string> modes;     ///< those that run unless others are named; if empty, all that fit
@@ -65,7 +68,9 @@ std::function<Result(torch::nn::Module&, Arguments...)> erase(
     const std::function<Result(Model&, Arguments...)>& typed) {
   if (!typed) return nullptr;
   return [typed](torch::nn::Module& model, Arguments... arguments) {
-    return typed(dynamic_cast<Model&>(model), arguments...);
+    auto* own = dynamic_cast<Model*>(&model);
+    if (own == nullptr) throw std::invalid_argument("it was written for another type of model than " + model.name());
+    return typed(*own, arguments...);
   };
 }
 
@@ -82,7 +87,7 @@ AnyScenario erase(const Scenario<Model>& typed) {
           .defaults = typed.defaults};
 }
 
-void add_scenario(const std::string& name, std::function<AnyScenario(Size)> describe);
+void add_scenario(const std::string& name, const std::function<AnyScenario(Size)>& describe);
 
 }  // namespace detail
 
@@ -90,6 +95,13 @@ void add_scenario(const std::string& name, std::function<AnyScenario(Size)> desc
 template <class Model>
 bool register_scenario(const std::string& name, Scenario<Model> (*describe)(Size)) {
   detail::add_scenario(name, [describe](Size size) { return detail::erase(describe(size)); });
+  return true;
+}
+
+/// The same, for a scenario with one size.
+template <class Model>
+bool register_scenario(const std::string& name, Scenario<Model> (*describe)()) {
+  detail::add_scenario(name, [describe](Size) { return detail::erase(describe()); });
   return true;
 }
 

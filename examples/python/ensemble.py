@@ -1,7 +1,7 @@
 """An ensemble that stops learning under vmap.
 
-    python examples/ensemble.py loop traces/loop
-    python examples/ensemble.py broken traces/broken
+    python examples/python/ensemble.py loop traces/loop
+    python examples/python/ensemble.py broken traces/broken
     ./lockstep compare traces/loop traces/broken
 
 With `fixed` in place of `broken`, the two agree.

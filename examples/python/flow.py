@@ -1,7 +1,7 @@
 """A residual flow whose branch gets no gradient on a DataParallel replica.
 
-    python examples/flow.py plain traces/plain
-    python examples/flow.py broken traces/broken
+    python examples/python/flow.py plain traces/plain
+    python examples/python/flow.py broken traces/broken
     ./lockstep compare traces/plain traces/broken
 
 With `fixed` in place of `broken`, the two agree. The replicas are made as DataParallel makes them, but stay on the CPU.

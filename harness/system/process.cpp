@@ -1,4 +1,4 @@
-#include "harness/upgrade/process.hpp"
+#include "harness/system/process.hpp"
 
 #include <fcntl.h>
 #include <sys/prctl.h>

@@ -1,0 +1,155 @@
+#include "harness/train/vetting.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <unordered_set>
+
+#include "harness/train/errors.hpp"
+#include "harness/train/feed.hpp"
+#include "harness/train/kept_generator.hpp"
+#include "harness/train/pass.hpp"
+
+namespace lockstep {
+namespace {
+
+constexpr std::int64_t kVettedRows = 5;
+
+template <class... Arguments>
+[[noreturn]] void refuse(fmt::format_string<Arguments...> pattern, Arguments&&... arguments) {
+  throw std::runtime_error(fmt::format(pattern, std::forward<Arguments>(arguments)...));
+}
+
+/// The name of the first tensor that the other lacks or has otherwise.
+std::optional<std::string> first_unlike(const Tensors& one, const Tensors& other) {
+  for (const auto& [name, tensor] : one) {
+    const at::Tensor* twin = other.find(name);
+    const bool alike = twin != nullptr && twin->sizes() == tensor.sizes() && twin->dtype() == tensor.dtype() &&
+                       (twin->equal(tensor) || twin->allclose(tensor, 1e-5, 1e-6, /*equal_nan=*/true));
+    if (!alike) return name;
+  }
+  return std::nullopt;
+}
+
+Batch batch_of(const Job& job, std::int64_t first = 0) {
+  Feed feed(job);
+  return feed.batch(0, feed.samples(0, job.seed).slice(0, first, kVettedRows));
+}
+
+void vet_batches(const Job& job) {
+  const Batch batch = batch_of(job);
+  if (const auto name = first_unlike(batch, batch_of(job))) {
+    refuse(
+        "the data is not seeded: the batch's '{}' differs each time that it is made. Take random numbers from the "
+        "Draw, as in draw.normal({{8}}), and stored samples by draw.samples().",
+        *name);
+  }
+  if (!job.distributed || !job.splits_batch || rows_of(batch) < 2) return;
+  if (const auto name =
+          first_unlike(batch.map([](const at::Tensor& all) { return all.slice(0, 1); }), batch_of(job, 1))) {
+    refuse(
+        "a sample's '{}' depends on its place in the batch or on the others in it, so ranks cannot each make their "
+        "own shard. Take random numbers from the Draw and stored samples by draw.samples(), and pad to a fixed length.",
+        *name);
+  }
+}
+
+void vet_weights(const Model& model, const Model& again) {
+  if (model.parameters.empty()) refuse("the model has no parameter; use register_module or register_parameter");
+  for (const auto& [name, parameter] : model.parameters) {
+    const at::Tensor* twin = again.parameters.find(name);
+    if (twin != nullptr && twin->is_alias_of(parameter)) {
+      refuse(
+          "each model that the scenario makes has the very same '{}'. Make a new one at each call, or the two sides "
+          "would train one tensor.",
+          name);
+    }
+  }
+  if (const auto name = first_unlike(model.saved(), again.saved())) {
+    refuse(
+        "the model is not seeded: '{}' differs each time that it is made. Initialise it from LibTorch's own "
+        "generator, which lockstep seeds.",
+        *name);
+  }
+}
+
+/// The tensors in which a backward pass would leave a gradient.
+std::unordered_set<c10::TensorImpl*> leaves_of(const at::Tensor& loss) {
+  std::unordered_set<c10::TensorImpl*> leaves;
+  std::unordered_set<torch::autograd::Node*> seen{nullptr};
+  std::vector<torch::autograd::Node*> pending{loss.grad_fn().get()};
+  while (!pending.empty()) {
+    torch::autograd::Node* node = pending.back();
+    pending.pop_back();
+    if (!seen.insert(node).second) continue;
+    if (const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node))
+      leaves.insert(leaf->variable.unsafeGetTensorImpl());
+    for (const torch::autograd::Edge& edge : node->next_edges()) pending.push_back(edge.function.get());
+  }
+  return leaves;
+}
+
+at::Tensor loss_of(const Job& job, const Model& model) {
+  return forward_member(job, *model.members.front(), batch_of(job), Occasion::of_step(job, 0)).loss;
+}
+
+void vet_graph(const Job& job, const Model& model) {
+  const at::Tensor loss = loss_of(job, model);
+  if (!loss.requires_grad())
+    refuse("the loss depends on no trainable parameter; look for detach, item or a NoGradGuard");
+  // An input may take a gradient too, but only a weight is in two passes.
+  const at::Tensor again = loss_of(job, model);
+  std::unordered_set<c10::TensorImpl*> strays = leaves_of(loss);
+  for (const auto& [name, parameter] : model.parameters) strays.erase(parameter.unsafeGetTensorImpl());
+  for (c10::TensorImpl* leaf : leaves_of(again)) {
+    if (!strays.contains(leaf)) continue;
+    refuse(
+        "a parameter of the shape [{}] is not registered: it takes a gradient, but no optimizer would train it. Pass "
+        "it to register_parameter, or its layer to register_module.",
+        fmt::join(leaf->sizes(), ", "));
+  }
+}
+
+void vet_float64(Job job) {
+  const at::ScalarType narrow = job.dtype();
+  job.storage = Precision::Float64;
+  const Model model = Model::build(job, job.device, job.seed);
+  std::string culprit = "Make tensors with the options of an input, and register constants as buffers";
+  try {
+    for (const auto& [name, tensor] : batch_of(job)) {
+      if (tensor.scalar_type() == narrow)
+        culprit = fmt::format("The batch's '{}' stays so; convert it with .to(draw.dtype())", name);
+    }
+    model.initialize(job, batch_of(job));
+    loss_of(job, model);
+  } catch (const std::exception& error) {
+    refuse(
+        "the scenario has a hard-coded {}: it runs in that format, but not in float64, which the sharpest check uses. "
+        "{}.\n({})",
+        name_of(precision_of(narrow)), culprit, message_of(error));
+  }
+}
+
+}  // namespace
+
+void vet_scenario(const Job& given) {
+  const KeptGenerator generator;
+  Job job = given;
+  job.device = at::kCPU;
+  if (!job.scenario.model) refuse("the scenario has no .model");
+  job.members = 1;
+  job.ensemble = false;
+  {
+    const Model model = Model::build(job, job.device, job.seed);
+    if (!job.scenario.batch || !job.scenario.loss)
+      refuse("the scenario has no {}", job.scenario.batch ? ".loss" : ".batch");
+    vet_weights(model, Model::build(job, job.device, job.seed));
+    vet_batches(job);
+    model.initialize(job, batch_of(job));
+    vet_graph(job, model);
+  }
+  if (job.storage != Precision::Float64) vet_float64(job);
+}
+
+}  // namespace lockstep
