@@ -11,10 +11,10 @@ function(lockstep_tests name label)
                        PROPERTIES LABELS ${label} ENVIRONMENT OMP_NUM_THREADS=1 TIMEOUT 900)
 endfunction()
 
-lockstep_layer(judge_tests "judge;report;stored" OBJECT USES lockstep_stored GTest::gtest)
+lockstep_layer(judge_tests "history;judge;page;report;stored" OBJECT USES lockstep_stored lockstep_page GTest::gtest)
 lockstep_layer(training_tests "audit;data;gpu;run;modes;scenarios" OBJECT TORCH USES ${lockstep_everything} GTest::gmock)
 lockstep_layer(oracles ../reference/oracles OBJECT TORCH USES lockstep_run lockstep_scenarios GTest::gtest)
-lockstep_layer(command_tests cli OBJECT USES nlohmann_json::nlohmann_json GTest::gtest)
+lockstep_layer(command_tests cli OBJECT USES lockstep_system nlohmann_json::nlohmann_json GTest::gtest)
 
 file(CONFIGURE OUTPUT generated/tests/paths.hpp CONTENT [[
 #pragma once
@@ -46,8 +46,10 @@ foreach(file recorder real_models)
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
 endforeach()
 
-# Only compiled here, so that the linters know it. ci/fuzz runs it.
-lockstep_layer(fuzzer fuzz OBJECT USES lockstep_stored)
+# Only for the linters to know them. ci/fuzz and ci/test-package build and run them.
+lockstep_layer(fuzzer fuzz OBJECT USES lockstep_stored lockstep_page)
+lockstep_layer(users "package;../examples" OBJECT TORCH USES GTest::gmock)
+set_target_properties(lockstep_fuzzer lockstep_users PROPERTIES EXCLUDE_FROM_ALL ON)
 
 # These run only under `ctest -C Nightly`.
 function(nightly_test name)
@@ -58,7 +60,8 @@ endfunction()
 nightly_test(CorrectCasesPassOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 13 check)
 nightly_test(FaultsAreCaughtOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 5 selftest)
 nightly_test(FreeRunningTracesRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep.py")
-nightly_test(TraceReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")
+nightly_test(ReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")
+nightly_test(SanitizersFindNothing "${PROJECT_SOURCE_DIR}/ci/sanitize")
 
 
 if(lockstep_torch_version VERSION_LESS 2.14)

@@ -23,6 +23,7 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install -y dataset-fashion-mnist
       - run: ci/lint
       - run: ci/test --output-junit "$PWD/tests.xml"
+      - run: ci/test-package
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -35,7 +35,7 @@ TEST(CommandLine, BadInputNamesTheFlagTheValueAndWhatIsAllowed) {
            {"check --data nowhere", "--data nowhere: it is not a folder"},
            {"check --json nowhere/result.json", "--json nowhere/result.json cannot be written"},
        }) {
-    const Outcome outcome = run(arguments);
+    const Exited outcome = run(arguments);
     EXPECT_EQ(outcome.status, 2) << arguments;
     EXPECT_EQ(outcome.out, "") << arguments;
     EXPECT_SAYS(outcome.err, complaint);
@@ -43,7 +43,7 @@ TEST(CommandLine, BadInputNamesTheFlagTheValueAndWhatIsAllowed) {
 }
 
 TEST(CommandLine, AMissingGpuIsAnError) {
-  const Outcome outcome = Shell("CUDA_VISIBLE_DEVICES= ./lockstep check --device cuda").wait();
+  const Exited outcome = Shell("CUDA_VISIBLE_DEVICES= ./lockstep check --device cuda").wait();
   EXPECT_EQ(outcome.status, 2);
   EXPECT_SAYS(outcome.err, "--device cuda: ");
 }
@@ -70,21 +70,21 @@ TEST(CommandLine, ModesCombineInAnyOrderUnlessBothTakeOverTheStep) {
 }
 
 TEST(CommandLine, StepsThatStopShortOfTheResumeAreNoPass) {
-  const Outcome outcome = run("check ensemble/resume --steps 4");
+  const Exited outcome = run("check ensemble/resume --steps 4");
   EXPECT_EQ(outcome.status, 3);
   EXPECT_SAYS(outcome.out, "--steps 5");
   EXPECT_EQ(run("check transformer/fused-optimizer --fault graph-freezes-lr --steps 1").status, 3);
 }
 
 TEST(CommandLine, APairThatDoesNotFitIsSkippedWithItsReason) {
-  const Outcome outcome = run("check flow/vmap --json -");
+  const Exited outcome = run("check flow/vmap --json -");
   EXPECT_EQ(outcome.status, 77);
   EXPECT_EQ(outcome.first_case()["verdict"], "skipped");
   EXPECT_SAYS(outcome.first_case()["reason"].get<std::string>(), "calls autograd");
 }
 
 TEST(CommandLine, ADivergenceHasItsStepTensorCauseAndAReplayThatWorks) {
-  const Outcome outcome = run("check ensemble/data-parallel --fault gradients-summed --seed 7 --replicas 2 --json -");
+  const Exited outcome = run("check ensemble/data-parallel --fault gradients-summed --seed 7 --replicas 2 --json -");
   const nlohmann::json result = outcome.first_case();
   EXPECT_EQ(outcome.status, 1);
   EXPECT_EQ(result["first"], (nlohmann::json{{"step", 0}, {"tensor", "loss"}}));
@@ -111,11 +111,11 @@ TEST(CommandLine, BatchNormPerReplicaPassesWithItsSizeUnlessStrict) {
 
 TEST(CommandLine, AKnownFailureMustFailAndShowsItsReason) {
   const std::string known = " --known-failure 'ensemble/*' 'waits for upstream'";
-  const Outcome failing = run("check ensemble/vmap --fault members-averaged" + known);
+  const Exited failing = run("check ensemble/vmap --fault members-averaged" + known);
   EXPECT_EQ(failing.status, 0);
   EXPECT_SAYS(failing.out, "DIVERGED");
   EXPECT_SAYS(failing.out, "This is a known failure: waits for upstream");
-  const Outcome mended = run("check" + known + " ensemble/vmap");
+  const Exited mended = run("check" + known + " ensemble/vmap");
   EXPECT_EQ(mended.status, 1);
   EXPECT_SAYS(mended.out, "UNEXPECTED");
 }
@@ -159,13 +159,13 @@ TEST(CommandLine, ADecisionThatRoundingFlipsIsNoAlarm) {
 }
 
 TEST(CommandLine, AFactorIsFoundBehindClipping) {
-  const Outcome outcome = run("check transformer/data-parallel --fault shard-losses-divided-twice --json -");
+  const Exited outcome = run("check transformer/data-parallel --fault shard-losses-divided-twice --json -");
   EXPECT_NEAR(outcome.first_case()["cause"]["factor"], 0.25, 1e-9);
 }
 
 TEST(CommandLine, RealImagesPass) {
   if (!std::filesystem::exists(kFashionMnist)) GTEST_SKIP() << "install dataset-fashion-mnist";
-  const Outcome outcome = run(std::string("check vgg16/data-parallel --json - --data '") + kFashionMnist + "'");
+  const Exited outcome = run(std::string("check vgg16/data-parallel --json - --data '") + kFashionMnist + "'");
   EXPECT_EQ(outcome.status, 0) << outcome.out;
   EXPECT_EQ(outcome.first_case()["settings"]["data"], kFashionMnist);
 }
@@ -177,7 +177,7 @@ TEST(CommandLine, BenchTimesOnlyWhatPasses) {
   EXPECT_GT(cases[0]["speed"]["samples_per_second"], 0);
   EXPECT_EQ(cases[1]["speed"]["speedup"], 1);
 
-  const Outcome broken = run("bench ensemble/vmap --fault members-averaged --json -");
+  const Exited broken = run("bench ensemble/vmap --fault members-averaged --json -");
   EXPECT_EQ(broken.status, 1);
   EXPECT_FALSE(broken.first_case().contains("speed"));
 }

@@ -3,28 +3,74 @@
 
 #include <regex>
 #include <set>
+#include <sstream>
 
+#include "harness/system/files.hpp"
 #include "tests/cli/program.hpp"
 
 namespace lockstep {
 namespace {
 
-std::set<std::string> documented_commands() {
-  std::vector<std::filesystem::path> pages{std::filesystem::path(kSourceFolder) / "README.md"};
-  for (const auto& page : std::filesystem::directory_iterator(std::filesystem::path(kSourceFolder) / "docs")) {
-    pages.push_back(page);
+std::vector<std::string> texts_in(const char* folder, const char* extension) {
+  std::vector<std::string> texts;
+  for (const auto& file : std::filesystem::directory_iterator(std::filesystem::path(kSourceFolder) / folder)) {
+    if (file.is_regular_file() && file.path().string().ends_with(extension))
+      texts.push_back(read_file(file, 1'000'000));
   }
+  return texts;
+}
+
+/// The fenced blocks of that language in the manual.
+std::vector<std::string> blocks_of(const std::string& language) {
+  std::vector<std::string> blocks;
+  const std::string fence = "```" + language + "\n";
+  for (const char* folder : {".", "docs"}) {
+    for (const std::string& page : texts_in(folder, ".md")) {
+      for (std::size_t begin = 0; (begin = page.find(fence, begin)) != std::string::npos;) {
+        begin += fence.size();
+        blocks.push_back(page.substr(begin, page.find("```", begin) - begin));
+      }
+    }
+  }
+  return blocks;
+}
+
+std::set<std::string> documented_commands() {
   std::set<std::string> commands;
-  for (const auto& page : pages) {
-    std::ifstream text(page);
-    bool in_block = false;
-    for (std::string line; std::getline(text, line);) {
-      if (line.starts_with("```")) in_block = line == "```sh";
+  for (const std::string& block : blocks_of("sh")) {
+    std::istringstream lines(block);
+    for (std::string line; std::getline(lines, line);) {
       // A bare `check` is the sum of the tests labelled `case`.
-      if (in_block && line.starts_with("./lockstep ") && !line.starts_with("./lockstep check  ")) commands.insert(line);
+      if (line.starts_with("./lockstep ") && !line.starts_with("./lockstep check  ")) commands.insert(line);
     }
   }
   return commands;
+}
+
+TEST(Snippets, AreTakenFromTheExamplesThatAreBuiltAndRun) {
+  std::string examples;
+  for (const std::string& text : texts_in("examples", "")) examples += text;
+  for (const char* language : {"cpp", "cmake"}) {
+    EXPECT_FALSE(blocks_of(language).empty());
+    for (const std::string& block : blocks_of(language)) {
+      std::istringstream lines(block);
+      for (std::string line; std::getline(lines >> std::ws, line);)
+        EXPECT_NE(examples.find(line + "\n"), std::string::npos) << line;
+    }
+  }
+}
+
+TEST(Help, EveryFlagOfEveryVerbIsInTheManual) {
+  std::string manual;
+  for (const std::string& page : texts_in("docs", ".md")) manual += page;
+  const std::regex flag("--[a-z][a-z-]+");
+  for (const char* verb :
+       {"list", "check", "selftest", "bench", "history", "report", "record", "compare", "upgrade", "replay"}) {
+    const std::string help = run(verb + std::string(" --help")).out;
+    EXPECT_SAYS(help, verb);
+    for (std::sregex_iterator found(help.begin(), help.end(), flag); found != std::sregex_iterator(); ++found)
+      EXPECT_NE(manual.find(found->str()), std::string::npos) << verb << " " << found->str();
+  }
 }
 
 class Manual : public testing::TestWithParam<std::string> {};
@@ -32,7 +78,7 @@ class Manual : public testing::TestWithParam<std::string> {};
 TEST_P(Manual, CommandExitsAsItSays) {
   std::smatch stated;
   const int expected = std::regex_search(GetParam(), stated, std::regex("# exits (\\d+)")) ? std::stoi(stated[1]) : 0;
-  const Outcome outcome = Shell(GetParam()).wait();
+  const Exited outcome = Shell(std::string("cp -r '") + kSourceFolder + "/results' . && " + GetParam()).wait();
   EXPECT_EQ(outcome.status, expected) << outcome.out << outcome.err;
 }
 

@@ -15,7 +15,7 @@
 
 namespace lockstep {
 
-struct Outcome {
+struct Exited {
   int status = -1;  ///< as a shell gives it
   std::string out;
   std::string err;
@@ -36,7 +36,7 @@ class Shell {
     EXPECT_EQ(posix_spawnp(&pid, "sh", nullptr, nullptr, arguments.data(), environ), 0);
   }
 
-  Outcome wait() const {
+  Exited wait() const {
     int status = 0;
     rusage usage{};
     wait4(pid, &status, 0, &usage);
@@ -50,6 +50,6 @@ class Shell {
   pid_t pid = 0;
 };
 
-inline Outcome run(const std::string& arguments) { return Shell("exec ./lockstep " + arguments).wait(); }
+inline Exited run(const std::string& arguments) { return Shell("exec ./lockstep " + arguments).wait(); }
 
 }  // namespace lockstep

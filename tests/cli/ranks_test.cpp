@@ -48,7 +48,7 @@ class Mishap : public testing::Test {
   }
 
   std::string reason_for_error() {
-    const Outcome outcome = leader->wait();
+    const Exited outcome = leader->wait();
     EXPECT_EQ(outcome.status, 2);
     return outcome.first_case()["reason"];
   }
@@ -99,7 +99,7 @@ TEST(Ranks, TheCaseAfterADeathGetsNewRanks) {
 
 TEST(Ranks, UnequalShardsPassOnThreeAndFourProcesses) {
   for (const char* replicas : {"3", "4"}) {
-    const Outcome outcome =
+    const Exited outcome =
         run(std::string("check vgg16-bn/ddp-sync-bn flow/sharded-optimizer --strict --steps 3 --replicas ") + replicas);
     EXPECT_EQ(outcome.status, 0) << outcome.out;
   }
@@ -108,10 +108,10 @@ TEST(Ranks, UnequalShardsPassOnThreeAndFourProcesses) {
 TEST(Ranks, JoinTheJobOfTheRealTorchrun) {
   const std::string torchrun = "\"${LOCKSTEP_TORCHRUN:-torchrun}\"";
   if (Shell("command -v " + torchrun).wait().status != 0) GTEST_SKIP() << "set LOCKSTEP_TORCHRUN, or put it on PATH";
-  const Outcome outcome = Shell("GLOO_SOCKET_IFNAME=lo " + torchrun +
-                                " --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-                                " --nproc-per-node 3 --no-python ./lockstep check vgg16/ddp --json -")
-                              .wait();
+  const Exited outcome = Shell("GLOO_SOCKET_IFNAME=lo " + torchrun +
+                               " --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+                               " --nproc-per-node 3 --no-python ./lockstep check vgg16/ddp --json -")
+                             .wait();
   ASSERT_EQ(outcome.status, 0) << outcome.out << outcome.err;
   EXPECT_EQ(outcome.first_case()["verdict"], "equivalent");
   EXPECT_EQ(outcome.first_case()["settings"]["replicas"], 3);
@@ -119,7 +119,7 @@ TEST(Ranks, JoinTheJobOfTheRealTorchrun) {
 
 TEST(Ranks, AnIncompleteJobIsRefused) {
   for (const char* variables : {"WORLD_SIZE=2 RANK=0", "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1"}) {
-    const Outcome outcome = Shell(std::string(variables) + " ./lockstep check vgg16/ddp").wait();
+    const Exited outcome = Shell(std::string(variables) + " ./lockstep check vgg16/ddp").wait();
     EXPECT_EQ(outcome.status, 2);
     EXPECT_SAYS(outcome.err, "a job of 2 processes needs RANK, MASTER_ADDR and MASTER_PORT");
   }

@@ -6,7 +6,7 @@ namespace lockstep {
 namespace {
 
 /// Records two runs of the flags, and compares them.
-Outcome record_and_compare(const std::string& plain, const std::string& fast, const std::string& flags = "") {
+Exited record_and_compare(const std::string& plain, const std::string& fast, const std::string& flags = "") {
   return Shell("./lockstep record " + plain + " " + flags + " --out a >&2 && ./lockstep record " + fast + " " + flags +
                " --out b >&2 && exec ./lockstep compare a b --json -")
       .wait();
@@ -46,7 +46,7 @@ TEST(Compare, MemoryDoesNotGrowWithTheSteps) {
 }
 
 TEST(Upgrade, FollowsEveryWayOfHoldingState) {
-  const Outcome outcome =
+  const Exited outcome =
       run("upgrade --from ./lockstep --to ./lockstep --steps 3 ensemble/vmap transformer/sharded-optimizer+amp-fp16 "
           "transformer/tensor-parallel --json -");
   ASSERT_EQ(outcome.status, 0) << outcome.out << outcome.err;
@@ -59,7 +59,7 @@ TEST(Upgrade, AFollowerTakesTheStoredStateAndInputsAtEachStep) {
     const std::string record = "./lockstep record " + name + " --precision float64 --steps 2 --batch 8 --out ";
     std::string command = record + "a --seed 1 >&2 && ";
     command += record + "b --follow a >&2 && exec ./lockstep compare a b --json -";
-    const Outcome outcome = Shell(command).wait();
+    const Exited outcome = Shell(command).wait();
     EXPECT_EQ(outcome.status, 0) << name << outcome.out;
   }
 }
@@ -67,7 +67,7 @@ TEST(Upgrade, AFollowerTakesTheStoredStateAndInputsAtEachStep) {
 TEST(Upgrade, FindsTheTwoRealDifferencesBefore2_14) {
   const char* old = std::getenv("LOCKSTEP_OLD_PROGRAM");
   if (old == nullptr) GTEST_SKIP() << "set LOCKSTEP_OLD_PROGRAM to a build against LibTorch 2.13 or older";
-  const Outcome outcome =
+  const Exited outcome =
       run(std::string("upgrade --json - --to ./lockstep 'canary-*/fused-optimizer' --from '") + old + "'");
   EXPECT_EQ(outcome.status, 1);
   std::map<std::string, std::string> changed;

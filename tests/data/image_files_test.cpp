@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 #include <zlib.h>
 
+#include "harness/system/files.hpp"
+#include "tests/paths.hpp"
 #include "tests/scratch_folder.hpp"
 
 namespace lockstep {
@@ -103,6 +105,45 @@ TEST_F(ImageFiles, EveryCutOfAFileIsNamed) {
       EXPECT_SAYS(complaint(), "train-images-idx3-ubyte is cut off") << length;
     }
   }
+}
+
+#ifdef LOCKSTEP_MATIO
+std::string svhn(const std::string& name) {
+  return read_file(kSourceFolder + ("/tests/fixtures/svhn/" + name + ".mat"), 100'000);
+}
+
+TEST_F(ImageFiles, SvhnIsTurnedFromColumnsToRowsWithTenAsZero) {
+  for (const char* name : {"compressed", "plain"}) {
+    folder.write("svhn/train_32x32.mat", svhn(name));
+    const Images images = read_images(folder.path());
+    EXPECT_TRUE(images.labels.equal(at::tensor({0, 1, 9}, at::kLong)));
+    EXPECT_EQ(images.pixels[2][1][5][7].item<int>(), (10 * 2) + (50 * 1) + 5 + (2 * 7));
+  }
+}
+
+TEST_F(ImageFiles, ABadOrCutSvhnFileIsNamed) {
+  for (const auto& [name, cause] : {std::pair{"few-labels", "has 2×1 labels for 3 images"},
+                                    {"bad-label", "has the label 11"},
+                                    {"other-shape", "has an X of 28×32×3×3"},
+                                    {"other-names", "has no variable X"}}) {
+    folder.write("train_32x32.mat", svhn(name));
+    EXPECT_SAYS(complaint(), cause);
+  }
+  for (const std::string& whole : {svhn("compressed"), svhn("plain")}) {
+    // The last bytes of a stream are its checksum, without which the data is still whole.
+    for (std::size_t length = 0; length + 12 < whole.size(); length += 1 + (length / 64)) {
+      folder.write("train_32x32.mat", whole.substr(0, length));
+      EXPECT_SAYS(complaint(), "train_32x32.mat ") << length;
+    }
+  }
+}
+#else
+TEST_F(ImageFiles, SvhnIsTurnedFromColumnsToRowsWithTenAsZero) { GTEST_SKIP() << "this build has no libmatio"; }
+#endif
+
+TEST_F(ImageFiles, CifarsPicklesGetTheNameOfTheRightDownload) {
+  folder.write("cifar-10-batches-py/data_batch_1", "\x80\x02}");
+  EXPECT_SAYS(complaint(), "download the binary version, cifar-10-binary.tar.gz");
 }
 
 TEST_F(ImageFiles, BadContentsAreNamed) {

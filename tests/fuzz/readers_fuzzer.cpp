@@ -1,9 +1,10 @@
-// Takes its input as the header and the files of a trace, and compares that with a fixture and with itself.
+// Takes its input as a history, as a result, and as the header and the files of a trace.
 
 #include <unistd.h>
 
 #include <fstream>
 
+#include "harness/page/page.hpp"
 #include "harness/stored/compare.hpp"
 
 namespace fs = std::filesystem;
@@ -14,6 +15,14 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   constexpr std::string_view kBetweenFiles = "\n--next--\n";
   fs::create_directories(kFolder);
   std::string_view rest(reinterpret_cast<const char*>(data), size);
+  try {
+    lockstep::as_html({.trends = lockstep::find_trends(lockstep::parse_history(rest, ""))});
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): a refusal is the right answer
+  }
+  try {
+    lockstep::Contents().add_result(rest, "");
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): likewise
+  }
   for (const char* name : {"trace.json", "initial.safetensors", "step-000000.safetensors", "step-000001.safetensors"}) {
     const std::string_view content = rest.substr(0, rest.find(kBetweenFiles));
     std::ofstream(kFolder / name, std::ios::binary) << content;

@@ -1,0 +1,79 @@
+#include "harness/history/trend.hpp"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "harness/history/printers.hpp"
+#include "tests/scratch_folder.hpp"
+
+namespace lockstep {
+namespace {
+
+/// So many runs at each rate.
+Series series_of(const std::vector<std::pair<int, double>>& levels) {
+  Series series{.name = "a/b", .machine = "m"};
+  for (const auto& [count, rate] : levels) {
+    for (int i = 0; i < count; ++i)
+      series.runs.push_back({.rate = rate, .commit = "c" + std::to_string(series.runs.size())});
+  }
+  return series;
+}
+
+Trend trend_in(const Series& series) { return find_trends({.series = {series}}).front(); }
+
+TEST(Trend, MeetsItsScoresOnSimulatedNights) {
+  std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed): the test must repeat
+  const auto noisy = [&](Series series) {
+    for (auto& run : series.runs) {
+      run.rate *= std::normal_distribution(1.0, 0.02)(random);
+      if (random() % 30 == 0) run.rate *= std::uniform_real_distribution(0.4, 0.8)(random);
+    }
+    return trend_in(series).changes;
+  };
+  int placed = 0;
+  int alarms = 0;
+  for (int history = 0; history < 1000; ++history) {
+    const int night = 10 + static_cast<int>(random() % 81);
+    const auto near = [&](const Change& change) { return std::abs(static_cast<int>(change.run) - night) <= 2; };
+    placed += std::ranges::any_of(noisy(series_of({{night, 100}, {100 - night, 95}})), near) ? 1 : 0;
+    alarms += noisy(series_of({{100, 100}})).empty() ? 0 : 1;
+  }
+  EXPECT_GE(placed, 900);
+  EXPECT_LE(alarms, 20);
+}
+
+TEST(Trend, TakesThreeSlowRunsToAlarm) {
+  EXPECT_TRUE(trend_in(series_of({{20, 100}, {2, 10}})).changes.empty());
+  EXPECT_NEAR(trend_in(series_of({{20, 100}, {1, 10}})).suspect.value_or(0), 0.1, 1e-9);
+  EXPECT_TRUE(trend_in(series_of({{20, 100}, {2, 50}, {1, 100}, {2, 50}, {9, 100}})).changes.empty());
+  EXPECT_TRUE(trend_in(series_of({{20, 100}, {3, 90}})).alarms());
+  EXPECT_FALSE(trend_in(series_of({{1, 100}})).suspect);
+}
+
+TEST(Trend, OnlyARecentSlowdownAlarms) {
+  EXPECT_TRUE(trend_in(series_of({{20, 100}, {14, 90}})).alarms());
+  const Trend old = trend_in(series_of({{20, 100}, {15, 90}}));
+  EXPECT_FALSE(old.alarms());
+  EXPECT_NEAR(old.changes.at(0).ratio, 0.9, 1e-9);
+  EXPECT_FALSE(trend_in(series_of({{20, 100}, {5, 200}})).alarms());
+}
+
+TEST(Trend, AReasonCoversOneSlowdown) {
+  Series series = series_of({{20, 100}, {6, 80}, {6, 60}});
+  series.runs[21].accepted = "meant";
+  const Trend trend = trend_in(series);
+  EXPECT_FALSE(trend.changes.at(0).alarms);
+  EXPECT_TRUE(trend.changes.at(1).alarms);
+}
+
+TEST(Trend, NamesTheCommitsAndTheSoftwareThatChanged) {
+  Series series = series_of({{10, 100}, {10, 80}});
+  for (auto& run : series.runs) run.libtorch = run.rate == 100 ? "2.13.0" : "2.14.1";
+  const Trend trend = trend_in(series);
+  EXPECT_EQ(describe(trend, trend.changes.at(0)),
+            "20.0% slower since 1970-01-01, in the commits c9..c10. LibTorch went from 2.13.0 to 2.14.1.");
+}
+
+}  // namespace
+}  // namespace lockstep
