@@ -14,6 +14,7 @@ import torch
 from timers import Cpp, Timer, in_python, under_ddp
 
 TURN_SECONDS = 0.15
+SHORT_TURN_SECONDS = 0.02
 PEAK_WORK = 96e6  # operations in a step of `peak`, as in contestants.cpp
 KERNEL_WORK = 34  # operations for a member and a sample, counted in modes/kernel/member_step.hpp
 RACES = ("ensemble:64", "ensemble:1024", "vgg16", "resnet50")
@@ -38,9 +39,22 @@ def race(timers: dict[str, Timer], rounds: int) -> dict[str, list[float]]:
     return times
 
 
+def step_by_step(own: Timer, rival: Timer, rounds: int) -> tuple[list[float], list[float]]:
+    """For two contestants in one process, which need no pause. Short turns cancel more of the machine's swings."""
+    steps = max(1, round(SHORT_TURN_SECONDS / own(1)))
+    turns = [(own(steps), rival(steps), rival(steps), own(steps)) for _ in range(rounds)]
+    return [(a + d) / (2 * steps) for a, _, _, d in turns], [(b + c) / (2 * steps) for _, b, c, _ in turns]
+
+
 def spread(values: list[float]) -> str:
     low, median, high = statistics.quantiles(values, method="inclusive")
     return f"{median:.4g} ({low:.4g} to {high:.4g})"
+
+
+def print_row(own: str, rival: str, ours: list[float], theirs: list[float]) -> None:
+    ratios = [other / one for one, other in zip(ours, theirs, strict=True)]
+    our_median, their_median = (1000 * statistics.median(times) for times in (ours, theirs))
+    print(f"| {own} | {our_median:.4g} | {rival} | {their_median:.4g} | {spread(ratios)} |")
 
 
 class Meeting:
@@ -53,8 +67,8 @@ class Meeting:
         self.cpp = Cpp(arguments.build / "lockstep_peers", arguments.size, arguments.device)
         self.lockstep("record", f"{self.scenario}/reference", "--steps", "2", "--out", str(trace))
         self.start = models.Start(trace, arguments.device)
-        self.timers = {mode: self.cpp.timer(f"{self.scenario}/{mode}", self.members) for mode in ("reference", "bare")}
-        self.pairs = [("reference", "bare")]
+        self.timers = {"reference": self.cpp.timer(f"{self.scenario}/reference", self.members)}
+        self.pairs: list[tuple[str, str]] = []
 
     def lockstep(self, *words: str) -> str:
         flags = ["--size", self.arguments.size, "--device", self.arguments.device]
@@ -95,10 +109,11 @@ class Meeting:
     def print_race(self) -> None:
         times = race(self.timers, self.arguments.rounds)
         print("| this | ms a step | against | ms a step | times as fast (quartiles) |\n|---|--:|---|--:|---|")
+        bare = self.cpp.timer(f"{self.scenario}/bare", self.members)
+        bare(3)
+        print_row("reference", "bare", *step_by_step(self.timers["reference"], bare, 8 * self.arguments.rounds))
         for own, rival in self.pairs:
-            ratios = [theirs / ours for ours, theirs in zip(times[own], times[rival], strict=True)]
-            ours, theirs = (1000 * statistics.median(times[name]) for name in (own, rival))
-            print(f"| {own} | {ours:.4g} | {rival} | {theirs:.4g} | {spread(ratios)} |")
+            print_row(own, rival, times[own], times[rival])
         if "peak" in times:
             work = KERNEL_WORK * self.members * len(self.start.first["input/x"])
             shares = [

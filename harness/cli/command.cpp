@@ -3,60 +3,19 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
-#include <charconv>
 #include <limits>
+
+#include "harness/cli/flags.hpp"
 
 namespace lockstep {
 namespace {
-
-/// Decimal only: CLI11's own conversion would read 010 as 8.
-std::int64_t whole_number(const std::string& flag, const std::string& text, std::int64_t least, std::int64_t most) {
-  std::int64_t value = 0;
-  const char* end = std::to_address(text.end());
-  const auto [stop, problem] = std::from_chars(text.data(), end, value);
-  if (problem != std::errc() || stop != end || value < least || value > most) {
-    throw UsageError(fmt::format("{} {} is not allowed; use a whole number from {} to {}", flag, text, least, most));
-  }
-  return value;
-}
-
-template <class Target>
-void add_number(CLI::App& verb, const std::string& flag, Target& target, std::int64_t least, std::int64_t most,
-                const std::string& help) {
-  const auto read = [=, &target](const std::string& text) { target = whole_number(flag, text, least, most); };
-  verb.add_option_function<std::string>(flag, read, fmt::format("{}; up to {}", help, most))->type_name("N");
-}
-
-void add_numbers(CLI::App& verb, const std::string& flag, std::vector<std::int64_t>& target, std::int64_t most,
-                 const std::string& help) {
-  const auto read = [=, &target](const std::vector<std::string>& texts) {
-    for (const std::string& text : texts) target.push_back(whole_number(flag, text, 1, most));
-  };
-  verb.add_option_function<std::vector<std::string>>(flag, read, help)
-      ->type_name("N,N")
-      ->delimiter(',')
-      ->allow_extra_args(false);
-}
-
-std::string reason(const std::string& flag, const std::string& text) {
-  if (text.find_first_not_of(" \t\n") == std::string::npos)
-    throw UsageError(flag + " needs a reason, which the report prints");
-  return text;
-}
-
-void add_path(CLI::App& verb, const std::string& flag, std::string& target, const std::string& type,
-              const std::string& help) {
-  verb.add_option(flag, target, help)->type_name(type)->check([type](const std::string& text) {
-    return text.empty() ? "it is empty; give a " + type : "";
-  });
-}
 
 void add_waivers(CLI::App& verb, Options& options) {
   verb.add_option_function<std::vector<std::array<std::string, 2>>>(
           "--known-failure",
           [&options](const auto& all) {
             for (const auto& [cases, why] : all)
-              options.known_failures.push_back({cases, reason("--known-failure", why)});
+              options.known_failures.push_back({cases, reason_for("--known-failure", why)});
           },
           "These cases must diverge, and then do not fail the run; may be repeated")
       ->type_name("CASE REASON")
@@ -70,7 +29,7 @@ void add_waivers(CLI::App& verb, Options& options) {
                 throw UsageError(
                     fmt::format("--tolerance {} is not allowed; use a relative gap above 0 and below 1", text));
               }
-              options.tolerances.push_back({cases, keys, gap, reason("--tolerance", why)});
+              options.tolerances.push_back({cases, keys, gap, reason_for("--tolerance", why)});
             }
           },
           "Allow this relative gap to the tensors whose keys match; may be repeated")
@@ -93,7 +52,7 @@ void add_run_flags(CLI::App& verb, Options& options) {
   verb.add_flag("--if-available", options.if_available, "Skip the cases if that device is missing, instead of failing");
   add_number(verb, "--timeout", options.timeout, 1, kLongestTimeout,
              fmt::format("Seconds that the ranks may take over one step ({})", kDefaultTimeout));
-  add_path(verb, "--data", options.data, "DIR", "CIFAR-10 binary, SVHN or IDX files, in place of synthetic images");
+  add_text(verb, "--data", options.data, "DIR", "CIFAR-10 binary, SVHN or IDX files, in place of synthetic images");
 }
 
 void add_require(CLI::App& verb, Command& command) {
@@ -107,7 +66,7 @@ void add_strict(CLI::App& verb, Options& options) {
 }
 
 void add_fault(CLI::App& verb, Options& options) {
-  add_path(verb, "--fault", options.fault, "NAME", "Plant this fault in the cases that it fits");
+  add_text(verb, "--fault", options.fault, "NAME", "Plant this fault in the cases that it fits");
 }
 
 /// What the verbs that judge cases share.
@@ -148,11 +107,11 @@ void add_bench(CLI::App& app, Command& command) {
   add_numbers(*verb, "--scale-members", command.scaling.members, kMostMembers,
               "Also check and time ensembles at these sizes");
   add_numbers(*verb, "--scale-replicas", command.scaling.replicas, kMostReplicas, "Likewise, with so many replicas");
-  add_path(*verb, "--history", command.history, "FILE", "Append to this history (results/history.csv)");
+  add_text(*verb, "--history", command.history, "FILE", "Append to this history (results/history.csv)");
   verb->add_flag("--no-history", command.no_history, "Append to none")->excludes("--history");
-  add_path(*verb, "--commit", command.commit, "TEXT", "The commit in the history (git's HEAD)");
-  add_path(*verb, "--machine", command.machine, "TEXT", "The machine in the history (its processor, threads and GPU)");
-  add_path(*verb, "--export", command.exported, "FILE",
+  add_text(*verb, "--commit", command.commit, "TEXT", "The commit in the history (git's HEAD)");
+  add_text(*verb, "--machine", command.machine, "TEXT", "The machine in the history (its processor, threads and GPU)");
+  add_text(*verb, "--export", command.exported, "FILE",
            "Write a median a case for github-action-benchmark and Bencher");
 }
 
@@ -160,34 +119,34 @@ void add_history(CLI::App& app, Command& command) {
   CLI::App* verb = app.add_subcommand("history", "Find the changes of speed in the benchmark history");
   verb->add_option("FILE", command.history, "The history (results/history.csv)");
   verb->add_option_function<std::array<std::string, 2>>(
-          "--accept", [&command](const auto& given) { command.accept = {given[0], reason("--accept", given[1])}; },
+          "--accept", [&command](const auto& given) { command.accept = {given[0], reason_for("--accept", given[1])}; },
           "Accept the recent slowdowns of the series that match, and write the reason into the history")
       ->type_name("NAME REASON");
-  add_path(*verb, "--machine", command.machine, "GLOB", "Look only at these machines");
+  add_text(*verb, "--machine", command.machine, "GLOB", "Look only at these machines");
 }
 
 void add_report(CLI::App& app, Command& command) {
   CLI::App* verb = app.add_subcommand("report", "Make one HTML page of stored results and the history");
   verb->add_option("RESULT", command.patterns, "Files that --json wrote (results/*.json)");
-  add_path(*verb, "--history", command.history, "FILE", "The history (results/history.csv, if no RESULT is named)");
-  add_path(*verb, "--html", command.html, "FILE", "Where the page goes (report.html)");
-  add_path(*verb, "--markdown", command.markdown, "FILE", "Also write a summary for a CI job");
+  add_text(*verb, "--history", command.history, "FILE", "The history (results/history.csv, if no RESULT is named)");
+  add_text(*verb, "--html", command.html, "FILE", "Where the page goes (report.html)");
+  add_text(*verb, "--markdown", command.markdown, "FILE", "Also write a summary for a CI job");
 }
 
 void add_outputs(CLI::App& verb, Command& command) {
   const std::string name = verb.get_name();
   if (name == "record" || name == "report") return;
-  add_path(verb, "--json", command.json, "FILE", "Write the result as JSON; - prints only that");
+  add_text(verb, "--json", command.json, "FILE", "Write the result as JSON; - prints only that");
   if (name == "list") return;
-  add_path(verb, "--html", command.html, "FILE", "Write the result as one page that works offline");
-  if (name != "history") add_path(verb, "--junit", command.junit, "FILE", "Write the result as JUnit XML");
+  add_text(verb, "--html", command.html, "FILE", "Write the result as one page that works offline");
+  if (name != "history") add_text(verb, "--junit", command.junit, "FILE", "Write the result as JUnit XML");
 }
 
 void add_record(CLI::App& app, Command& command) {
   Options& options = command.options;
   CLI::App* verb = app.add_subcommand("record", "Write one case's steps as a trace");
   verb->add_option("CASE", command.patterns, "scenario/mode or scenario/reference")->required()->expected(1);
-  add_path(*verb, "--out", command.out, "DIR", "A new or empty folder");
+  add_text(*verb, "--out", command.out, "DIR", "A new or empty folder");
   verb->get_option("--out")->required();
   verb->add_flag("--overwrite", command.overwrite, "Replace a trace that is there");
   verb->add_option_function<std::string>(
@@ -212,8 +171,8 @@ void add_compare(CLI::App& app, Command& command) {
 
 void add_upgrade(CLI::App& app, Command& command) {
   CLI::App* verb = add_judging(app, "upgrade", "Hold each case on a new PyTorch to itself on an old one", command);
-  add_path(*verb, "--from", command.from, "VERSION|PATH", "The old one: a version from 2.8 on, or an installation");
-  add_path(*verb, "--to", command.to, "VERSION|PATH", "The new one");
+  add_text(*verb, "--from", command.from, "VERSION|PATH", "The old one: a version from 2.8 on, or an installation");
+  add_text(*verb, "--to", command.to, "VERSION|PATH", "The new one");
   for (const char* flag : {"--from", "--to"}) verb->get_option(flag)->required();
   verb->add_option("--script", command.script, "Run this recorded Python script instead; its arguments follow --")
       ->check(CLI::ExistingFile);

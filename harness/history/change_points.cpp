@@ -15,6 +15,7 @@ constexpr double kOutlier = 3;
 /// The price of a change, in squared deviations. It lies between two outliers and three, so however slow they are, a
 /// new level takes three runs.
 constexpr double kPenalty = 21;
+constexpr std::size_t kFewestRuns = 3;
 /// A short series cannot show how quiet it is. It is taken to have had this many more runs, with this noise.
 constexpr double kPriorRuns = 4;
 constexpr double kPriorNoise = 0.02;
@@ -95,6 +96,35 @@ double settle(std::vector<Level>& levels, const std::vector<double>& logs, doubl
   return with_doubt(squares, freedom);
 }
 
+/// A slowdown may scatter far more than the runs before it did. Its runs then fit no level, and would all pass for
+/// outliers of the old one.
+void gather_scattered(std::vector<Level>& levels, const std::vector<double>& logs, double noise) {
+  const auto first_of_last = [&](const Level& level, const auto& belongs) {
+    std::size_t run = level.end;
+    while (run > level.begin + 1 && belongs(logs[run - 1])) --run;
+    return run;
+  };
+  const auto first_slow = [&](const Level& level) {
+    return first_of_last(level, [&](double log) { return log < level.rate - (kOutlier * noise); });
+  };
+  for (std::size_t i = 1; i < levels.size(); ++i) {
+    Level& old = levels[i - 1];
+    Level& next = levels[i];
+    const double fall = old.rate - next.rate;
+    if (fall <= 0) continue;
+    const std::size_t slow = first_slow(old);
+    const auto is_near = [&](double log) { return std::abs(log - next.rate) < fall / 2; };
+    next.begin = old.end = old.end - slow >= kFewestRuns ? slow : std::max(slow, first_of_last(old, is_near));
+  }
+  const std::size_t slow = first_slow(levels.back());
+  if (logs.size() - slow < kFewestRuns) return;
+  const std::span<const double> tail = std::span(logs).subspan(slow);
+  levels.back().end = slow;
+  levels.push_back({.begin = slow,
+                    .end = logs.size(),
+                    .rate = std::reduce(tail.begin(), tail.end()) / static_cast<double>(tail.size())});
+}
+
 }  // namespace
 
 Levels find_levels(std::span<const double> rates) {
@@ -108,6 +138,7 @@ Levels find_levels(std::span<const double> rates) {
     found.levels = partition(logs, noise);
     noise = settle(found.levels, logs, noise);
   }
+  gather_scattered(found.levels, logs, noise);
   found.ends_slow = logs.back() < found.levels.back().rate - (kOutlier * noise);
   for (Level& level : found.levels) level.rate = std::exp(level.rate);
   return found;

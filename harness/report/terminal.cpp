@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "harness/system/shell.hpp"
+#include "harness/system/wording.hpp"
 
 namespace lockstep {
 namespace {
@@ -46,7 +47,7 @@ std::string check_line(const Judgement& check) {
   std::string line = fmt::format("  {:<14} {:<9} ", check.check, name_of(check.precision));
   if (!passes(check.verdict)) return line + fmt::format("{}: {}\n", name_of(check.verdict), check.reason);
   const bool audit = check.check == kKernelCheck;
-  line += fmt::format("{} steps, {} {}", check.steps, check.tensors, audit ? "calls" : "tensors");
+  line += fmt::format("{}, {}", so_many(check.steps, "step"), so_many(check.tensors, audit ? "call" : "tensor"));
   if (!check.skipped_steps.empty()) line += fmt::format(", {} skipped for overflow", check.skipped_steps.size());
   if (check.resolution) {
     line += fmt::format("; gradients within {:.0e}, resolution {:.1e}", check.worst_gap, *check.resolution);
@@ -81,8 +82,9 @@ std::string speed_lines(const Speed& own, const std::vector<Speed>& scaling) {
 }
 
 std::string learning_table(const Learning& learning) {
-  std::string text = fmt::format("\n  Free runs of {} steps on {} seeds   stalled   median final loss\n",
-                                 learning.runs.front().reference.size(), learning.runs.size());
+  std::string text = fmt::format("\n  Free runs of {} on {}   stalled   median final loss\n",
+                                 so_many(std::ssize(learning.runs.front().reference), "step"),
+                                 so_many(std::ssize(learning.runs), "seed"));
   for (const auto& [name, side] : {std::pair{"the mode", learning.candidate},
                                    {"the reference", learning.reference},
                                    {"the same, moved by rounding", learning.control}}) {

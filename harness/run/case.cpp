@@ -16,6 +16,7 @@
 #include "harness/run/ranks.hpp"
 #include "harness/run/recording.hpp"
 #include "harness/system/shell.hpp"
+#include "harness/system/wording.hpp"
 
 namespace lockstep {
 namespace {
@@ -156,13 +157,13 @@ void Case::validate() const {
                                  scenario(), job.smallest_shard(), kLargestBatch));
   }
   if (job.replicas > job.batch) {
-    throw UsageError(fmt::format("--replicas {} is more than the batch of {} in {}; use 1 to {}", job.replicas,
-                                 job.batch, scenario(), most));
+    throw UsageError(fmt::format("--replicas {} is more than the batch of {} in {}; {}", job.replicas, job.batch,
+                                 scenario(), use_up_to(most)));
   }
   if (job.replicas > most) {
     throw UsageError(fmt::format(
-        "--replicas {} leaves a shard of the batch of {} with under {} samples, too few for the {} in {}; use 1 to {}",
-        job.replicas, job.batch, job.smallest_shard(), demand, scenario(), most));
+        "--replicas {} leaves a shard of the batch of {} with under {} samples, too few for the {} in {}; {}",
+        job.replicas, job.batch, job.smallest_shard(), demand, scenario(), use_up_to(most)));
   }
 }
 

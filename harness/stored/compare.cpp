@@ -1,13 +1,13 @@
 #include "harness/stored/compare.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <chrono>
 
 #include "harness/judge/tolerance.hpp"
 #include "harness/stored/alignment.hpp"
+#include "harness/stored/conclusion.hpp"
 #include "harness/stored/rules.hpp"
 
 namespace lockstep {
@@ -67,8 +67,9 @@ class Comparer {
       : reference_(&reference),
         candidate_(&candidate),
         options_(&options),
-        steps_(std::min(reference.header().steps, candidate.header().steps)) {
+        pair_{.reference = reference.header(), .candidate = candidate.header()} {
     refuse_mismatch();
+    // A bad file is refused before any work, and even if the runs part before they get to it.
     for (const Trace* trace : {reference_, candidate_}) {
       for (std::int64_t step = 0; step < trace->header().steps; ++step) trace->verify(step);
     }
@@ -77,8 +78,8 @@ class Comparer {
   CaseResult run() {
     const Sides initial = read(-1);
     Sides stored = read(0);
-    const Sides first = aligned(stored, reference_->header(), candidate_->header());
-    Sides before = aligned(initial, reference_->header(), candidate_->header());
+    const Sides first = aligned(stored, pair_.reference, pair_.candidate);
+    Sides before = aligned(initial, pair_.reference, pair_.candidate);
     refuse_strangers(first);
     const Formats formats = formats_of(stored);
     const bool gradients = has(first.reference, Kind::Gradient) || has(first.candidate, Kind::Gradient);
@@ -92,27 +93,27 @@ class Comparer {
         "traces", for_judge,
         {.overrides = options_->overrides, .gradients_seen = gradients || !parameters, .updates_seen = parameters});
     StoredRules rules({.formats = formats,
-                       .follows = follows(),
-                       .inferred_loss = declares(declared::kInferredLoss),
-                       .smooth = declares(declared::kSmooth),
-                       .few_samples = declares(declared::kFewSamples)},
+                       .follows = pair_.follows(),
+                       .inferred_loss = pair_.declares(declared::kInferredLoss),
+                       .smooth = pair_.declares(declared::kSmooth),
+                       .few_samples = pair_.declares(declared::kFewSamples)},
                       before);
 
     // Runs that were first recorded late have drifted by then, unless one took the other's state.
-    if (start() == 0 || follows()) {
+    if (start() == 0 || pair_.follows()) {
       judge.start(before.reference, before.candidate);
     } else if (std::ranges::any_of(
                    compare_states(before.reference, before.candidate, tolerance::initial(formats.storage)),
                    &Comparison::parts)) {
       rules.part();
     }
-    for (std::int64_t step = 0; step < steps_ && !judge.done(); ++step) {
-      options_->progress(fmt::format("comparing step {} of {}", step + 1, steps_));
+    for (std::int64_t step = 0; step < pair_.steps() && !judge.done(); ++step) {
+      options_->progress(fmt::format("comparing step {} of {}", step + 1, pair_.steps()));
       if (step > 0) stored = read(step);
       before = take_step(step, before, stored, rules, judge);
-      if (!parameters && !follows()) rules.part();  // the drift is unknown
+      if (!parameters && !pair_.follows()) rules.part();  // the drift is unknown
     }
-    CaseResult result = conclude(judge.judgement(), rules.hidden_share());
+    CaseResult result = result_of_traces(pair_, judge.judgement(), rules.hidden_share(), excuse_, options_->strict);
     if (!gradients)
       result.notes.emplace_back(
           "Neither trace has any grad/ key, so no gradient was compared, and the resolution is that of the updates.");
@@ -123,11 +124,7 @@ class Comparer {
   [[nodiscard]] Sides read(std::int64_t step) const {
     return {.reference = reference_->read(step), .candidate = candidate_->read(step)};
   }
-  [[nodiscard]] bool follows() const { return reference_->header().follows || candidate_->header().follows; }
-  [[nodiscard]] std::int64_t start() const { return reference_->header().start; }
-  [[nodiscard]] bool declares(const char* what) const {
-    return reference_->header().declares.contains(what) || candidate_->header().declares.contains(what);
-  }
+  [[nodiscard]] std::int64_t start() const { return pair_.reference.start; }
   [[nodiscard]] std::string both() const {
     return fmt::format("{} and {}", reference_->folder().string(), candidate_->folder().string());
   }
@@ -138,9 +135,9 @@ class Comparer {
         throw std::runtime_error(
             fmt::format("{}/trace.json lists no step, so there is nothing to compare", trace->folder().string()));
     }
-    if (candidate_->header().start != start()) {
+    if (pair_.candidate.start != start()) {
       throw std::runtime_error(fmt::format("{} start at steps {} and {}; record both from the same step", both(),
-                                           start(), candidate_->header().start));
+                                           start(), pair_.candidate.start));
     }
   }
 
@@ -175,20 +172,22 @@ class Comparer {
   /// Why the two forward passes may differ; empty if they must not.
   [[nodiscard]] std::string excuse_for(const Sides& stored) const {
     const Comparisons draws = compare_states(draws_of(stored.reference), draws_of(stored.candidate), 0);
-    if ((declares(declared::kOwnNoise) || std::ranges::any_of(draws, &Comparison::parts)) &&
-        !declares(declared::kReplayedNoise)) {
-      return follows() ? "The two runs drew random numbers that could not be replayed. Seed both alike and split their "
-                         "batches alike, or switch that noise off."
-                       : "The two runs drew their own random numbers in the forward pass.";
+    if ((pair_.declares(declared::kOwnNoise) || std::ranges::any_of(draws, &Comparison::parts)) &&
+        !pair_.declares(declared::kReplayedNoise)) {
+      return pair_.follows()
+                 ? "The two runs drew random numbers that could not be replayed. Seed both alike and split their "
+                   "batches alike, or switch that noise off."
+                 : "The two runs drew their own random numbers in the forward pass.";
     }
-    if (declares(declared::kAmbiguousRows)) {
+    if (pair_.declares(declared::kAmbiguousRows)) {
       return "Some samples have equal inputs, so the follower could not tell whose dropout or batch norm to give them. "
              "Use batches without such twins.";
     }
-    if (declares(declared::kBatchNormPerPiece) && !declares(declared::kAdoptedBatchNorm) && !options_->strict) {
+    if (pair_.declares(declared::kBatchNormPerPiece) && !pair_.declares(declared::kAdoptedBatchNorm) &&
+        !options_->strict) {
       return fmt::format(
           "Batch norm saw each replica's or micro-batch's samples alone in one run, and not so in the other.{}",
-          follows() ? " The run that does not split its batch must be the one that follows." : "");
+          pair_.follows() ? " The run that does not split its batch must be the one that follows." : "");
     }
     return "";
   }
@@ -201,24 +200,24 @@ class Comparer {
 
   /// Dropout on one side, where the other is known to have drawn nothing at all.
   [[nodiscard]] std::optional<Comparison> one_sided_dropout(const Sides& stored) const {
-    const bool known = reference_->header().records.contains(Kind::Draw) &&
-                       candidate_->header().records.contains(Kind::Draw) && !declares(declared::kOwnNoise);
+    const bool known = pair_.reference.records.contains(Kind::Draw) && pair_.candidate.records.contains(Kind::Draw) &&
+                       !pair_.declares(declared::kOwnNoise);
     if (!known || has(stored.reference, Kind::Draw) == has(stored.candidate, Kind::Draw)) return std::nullopt;
     return compare_states(draws_of(stored.reference), draws_of(stored.candidate), 0).front();
   }
 
   /// Returns the states from which the two sides take the next step.
   Sides take_step(std::int64_t step, const Sides& before, const Sides& stored, StoredRules& rules, Judge& judge) {
-    Sides after = aligned(stored, reference_->header(), candidate_->header());
-    const std::array skipped{was_skipped(reference_->header(), step, before.reference, after.reference),
-                             was_skipped(candidate_->header(), step, before.candidate, after.candidate)};
+    Sides after = aligned(stored, pair_.reference, pair_.candidate);
+    const std::array skipped{was_skipped(pair_.reference, step, before.reference, after.reference),
+                             was_skipped(pair_.candidate, step, before.candidate, after.candidate)};
     const std::string excuse = excuse_for(stored);
     if (excuse_.empty()) excuse_ = excuse;
     Comparisons rows = rules.compare(before, after, {.skipped = skipped[0] || skipped[1], .excused = !excuse.empty()});
 
     if (skipped[0]) add_disturbed(before.reference, after.reference, rows);
     if (skipped[1]) add_disturbed(before.candidate, after.candidate, rows);
-    if (skipped[0] != skipped[1] && !follows()) rules.part();
+    if (skipped[0] != skipped[1] && !pair_.follows()) rules.part();
     skipped_alone_ = skipped_alone_ || skipped[0] != skipped[1];
     for (Comparison& row : rows) {
       // Some loops hold the schedule back when a step is skipped.
@@ -236,8 +235,8 @@ class Comparer {
     judge.note_losses(after.reference, after.candidate);
     judge.conclude(start() + step, std::move(rows), skipped[0] || skipped[1]);
 
-    if (!follows()) return after;
-    const Record& leader = candidate_->header().follows ? after.reference : after.candidate;
+    if (!pair_.follows()) return after;
+    const Record& leader = pair_.candidate.follows ? after.reference : after.candidate;
     return {.reference = leader, .candidate = leader};
   }
 
@@ -252,77 +251,10 @@ class Comparer {
     }
   }
 
-  [[nodiscard]] std::string how_to_settle(Precision precision) const {
-    std::vector<std::string> ways;
-    if (!follows())
-      ways.emplace_back(
-          "record the plain run from Python with follow= set to the fast run's trace, so that it takes that run's "
-          "state and "
-          "dropout before each step");
-    if (precision != Precision::Float64) ways.emplace_back("record both runs in float64, with nothing narrowing it");
-    if (precision > Precision::Float32) ways.back() += ", or else both under the same autocast";
-    if (ways.empty())
-      return "To settle it, try a larger batch or other data: few samples in a batch norm and tied maxima magnify "
-             "rounding.";
-    return fmt::format("To settle it, {}.", fmt::join(ways, ", and "));
-  }
-
-  [[nodiscard]] CaseResult conclude(Judgement check, double hidden) const {
-    if (check.verdict == Verdict::Equivalent && hidden > tolerance::stored::kMostHidden) {
-      withdraw(check, Verdict::Inconclusive,
-               fmt::format(
-                   "The rounding of the parameters could hide {:.0f}% of their updates. A higher rate would show them.",
-                   100 * hidden));
-    }
-    if (check.resolution) check.resolution = std::max(*check.resolution, hidden);
-    CaseResult result{
-        .verdict = check.verdict, .resolution = check.resolution, .finding = check.finding, .checks = {check}};
-    if (check.verdict == Verdict::Inconclusive) {
-      result.reason = check.reason + (excuse_.empty() ? "" : " " + excuse_);
-      if (excuse_.empty() || !follows()) result.reason += "\n" + how_to_settle(check.precision);
-    }
-    add_notes(result);
-    return result;
-  }
-
-  void add_notes(CaseResult& result) const {
-    if (declares(declared::kAdoptedBatchNorm) && options_->strict && passes(result.verdict)) {
-      withdraw(
-          result, Verdict::Inconclusive,
-          "The plain run normalised each of the fast run's pieces alone, which --strict does not allow. Record it with "
-          "strict=True.");
-    } else if (declares(declared::kAdoptedBatchNorm)) {
-      if (result.verdict == Verdict::Identical) result.verdict = Verdict::Equivalent;
-      result.notes.emplace_back(
-          "Declared difference: batch norm sees each replica's or micro-batch's samples alone, and the plain run did "
-          "the same.");
-    }
-    if (reference_->header().steps != candidate_->header().steps) {
-      result.notes.push_back(fmt::format("The traces have {} and {} steps, of which the first {} were compared.",
-                                         reference_->header().steps, candidate_->header().steps, steps_));
-    }
-    std::vector<std::string> left_out;
-    for (const Kind kind : Header().records) {
-      const int sides =
-          (reference_->header().records.contains(kind) ? 1 : 0) + (candidate_->header().records.contains(kind) ? 1 : 0);
-      if (sides == 1 || (sides == 0 && kind != Kind::Ema)) left_out.emplace_back(name_of(kind));
-    }
-    for (const Trace* trace : {reference_, candidate_}) {
-      const Header& header = trace->header();
-      for (const std::string& key : header.omitted) {
-        if (std::ranges::count(left_out, key) == 0) left_out.push_back(key);
-      }
-      if (!header.only.empty())
-        left_out.push_back(fmt::format("whatever does not match {}", fmt::join(header.only, " or ")));
-    }
-    if (!left_out.empty())
-      result.notes.push_back(fmt::format("Not in both traces, and so not compared: {}.", fmt::join(left_out, ", ")));
-  }
-
   const Trace* reference_;
   const Trace* candidate_;
   const CompareOptions* options_;
-  std::int64_t steps_;
+  Headers pair_;
   std::array<Repeats, 2> repeats_;
   std::string excuse_;
   bool skipped_alone_ = false;

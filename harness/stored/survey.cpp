@@ -34,7 +34,7 @@ struct Task {
   const Bundle* bundle;
   Range range;
   std::vector<Gap> gaps;
-  Update update;
+  Movement update;
 };
 
 std::optional<Pair> pair_of(const std::string& key, const Sides& sides) {
@@ -74,7 +74,7 @@ class Block {
 };
 
 template <class T>
-[[gnu::always_inline]] inline void add_update(const Bundle& bundle, Range range, Update& update) {
+[[gnu::always_inline]] inline void add_update(const Bundle& bundle, Range range, Movement& update) {
   const std::size_t count = range.count;
   std::array<T, kBlock> share;  // of its increment, by which each element may be off
   std::fill_n(share.begin(), count, static_cast<T>(tolerance::of_increment(bundle.storage)));
@@ -220,7 +220,7 @@ Survey survey(const Sides& before, const Sides& after, Precision storage) {
     const Bundle& bundle = *task.bundle;
     for (std::size_t i = 0; i < bundle.pairs.size(); ++i) found.gaps[*bundle.pairs[i].key] += task.gaps[i];
     if (!bundle.before) continue;
-    Update& update = found.updates[*bundle.pairs[0].key];
+    Movement& update = found.updates[*bundle.pairs[0].key];
     update.whole += task.update.whole;
     update.excess += task.update.excess;
     update.gradient_gap_squares += task.update.gradient_gap_squares;

@@ -14,7 +14,7 @@ struct Sides {
 };
 
 /// How one parameter moved on the two sides, each from its own value before.
-struct Update {
+struct Movement {
   Gap whole;   ///< of the increments
   Gap excess;  ///< the same, over the elements whose gap their rounding, drift, gradient and slots do not explain
   double gradient_gap_squares = 0;  ///< the sum over the gradient's elements, each gap relative to that element
@@ -22,7 +22,7 @@ struct Update {
 
 struct Survey {
   std::unordered_map<std::string, Gap> gaps;  ///< of each tensor that both sides have in one shape
-  std::unordered_map<std::string, Update> updates;
+  std::unordered_map<std::string, Movement> updates;
 };
 
 /// `storage` is the finest format that counts for the parameters; each may be stored in a coarser one.

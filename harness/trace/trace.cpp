@@ -8,6 +8,7 @@
 #include <regex>
 
 #include "harness/system/files.hpp"
+#include "harness/system/wording.hpp"
 #include "harness/trace/safetensors.hpp"
 
 namespace lockstep {
@@ -52,8 +53,8 @@ bool is_trace_key(const std::string& key) {
 Trace::Trace(fs::path folder) : folder_(std::move(folder)), header_(read_header(folder_)) {
   for (std::int64_t step = -1; step < header_.steps; ++step) {
     if (!fs::exists(file_of(folder_, step))) {
-      throw std::runtime_error(fmt::format("{} is missing, though {} lists {} steps", file_of(folder_, step).string(),
-                                           kHeaderFile, header_.steps));
+      throw std::runtime_error(fmt::format("{} is missing, though {} lists {}", file_of(folder_, step).string(),
+                                           kHeaderFile, so_many(header_.steps, "step")));
     }
   }
   for (const std::string& given : header_.order) {

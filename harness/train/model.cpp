@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "harness/data/hash.hpp"
+#include "harness/system/wording.hpp"
 #include "harness/train/kept_generator.hpp"
 
 namespace lockstep {
@@ -38,8 +39,8 @@ void refuse_too_many(const Job& job, const Model& model) {
        {std::tuple{parameters, kMostParameters, "parameters"}, {std::ssize(model.saved()), kMostTensors, "tensors"}}) {
     if (each > most) throw std::runtime_error(fmt::format("the model has {} {}; the limit is {}", each, what, most));
     if (each * job.members <= most) continue;
-    throw std::runtime_error(fmt::format("--members {} of {} {} each is past the limit of {} in all; use 1 to {}",
-                                         job.members, each, what, most, most / each));
+    throw std::runtime_error(fmt::format("--members {} of {} {} each is past the limit of {} in all; {}", job.members,
+                                         each, what, most, use_up_to(most / each)));
   }
 }
 

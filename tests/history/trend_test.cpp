@@ -51,6 +51,19 @@ TEST(Trend, TakesThreeSlowRunsToAlarm) {
   EXPECT_FALSE(trend_in(series_of({{1, 100}})).suspect);
 }
 
+TEST(Trend, ASlowdownThatScattersIsPlacedWithinTwoRunsOnEveryNight) {
+  std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed): the test must repeat
+  for (int history = 0; history < 100; ++history) {
+    Series series = series_of({{30, 100}});
+    for (int night = 1; night <= 14; ++night) {
+      series.runs.push_back({.rate = std::uniform_real_distribution(30.0, 60.0)(random)});
+      if (night >= 3) ASSERT_NEAR(trend_in(series).changes.at(0).run, 30, 2) << history << " " << night;
+    }
+  }
+  EXPECT_EQ(trend_in(series_of({{20, 100}, {1, 50}, {20, 90}})).changes.at(0).run,
+            21);  // a busy night is no part of it
+}
+
 TEST(Trend, OnlyARecentSlowdownAlarms) {
   EXPECT_TRUE(trend_in(series_of({{20, 100}, {14, 90}})).alarms());
   const Trend old = trend_in(series_of({{20, 100}, {15, 90}}));

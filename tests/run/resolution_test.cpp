@@ -15,7 +15,7 @@ struct Plant {
   std::int64_t step;
   std::uint64_t pick;
   double size;
-  std::string* key;
+  std::string* outcome;  ///< gets the one that is due
 };
 
 /// A trainer with one wrong gradient.
@@ -38,8 +38,10 @@ class Planted final : public Trainer {
     const at::Tensor scale = at::max(gradient.norm(), (all.square().mean() * gradient.numel()).sqrt());
     const at::Tensor direction =
         at::randn(gradient.sizes(), at::detail::createCPUGenerator(plant_.pick)).to(gradient.options());
-    *plant_.key = "grad/" + name;
-    record.set(*plant_.key, gradient + direction * (plant_.size * scale / direction.norm()));
+    // Any error in a single number is a factor.
+    *plant_.outcome = fmt::format("gradient-{} at step {} in grad/{}", gradient.numel() == 1 ? "scale" : "differs",
+                                  plant_.step, name);
+    record.set("grad/" + name, gradient + direction * (plant_.size * scale / direction.norm()));
     return record;
   }
 
@@ -76,11 +78,11 @@ TEST_P(Resolution, TwiceThatErrorIsCaughtInAnyTensorAndStep) {
 
   std::mt19937_64 random(std::hash<std::string>()(GetParam()));
   for (int planted = 0; planted < 3;) {
-    std::string key;
+    std::string due;
     const Plant plant{.step = static_cast<std::int64_t>(random() % kDefaultSteps),
                       .pick = random(),
                       .size = 2 * correct.resolution.value(),
-                      .key = &key};
+                      .outcome = &due};
     if (std::ranges::count(correct.checks.at(1).skipped_steps, plant.step) > 0) continue;
     ++planted;
     const auto make = [&](const Job& job) -> std::unique_ptr<Trainer> {
@@ -89,7 +91,7 @@ TEST_P(Resolution, TwiceThatErrorIsCaughtInAnyTensorAndStep) {
       return std::make_unique<Planted>(chosen.candidate(job), plant);
     };
     const CaseResult result = run_checks({.job = chosen.job, .make_candidate = make, .steps = plant.step + 1}, false);
-    EXPECT_EQ(outcome_of(result), fmt::format("gradient-differs at step {} in {}", plant.step, key));
+    EXPECT_EQ(outcome_of(result), due);
   }
 }
 

@@ -4,9 +4,11 @@
 
 namespace lockstep {
 
+// NOLINTBEGIN(readability-redundant-member-init): with these, -Wextra lets a user leave a field out
+
 /// One optimizer step of one parameter group.
 struct Update {
-  Tensors parameters;  ///< those that have a gradient
+  Tensors parameters{};  ///< those that have a gradient
   /// The optimizer's state as NAME/SLOT, which lasts from step to step and starts empty. It is held to torch::optim's:
   /// `momentum_buffer` for SGD with momentum; `step` (an int64 scalar), `exp_avg` and `exp_avg_sq` for Adam.
   Tensors& slots;
@@ -22,13 +24,13 @@ using RunPasses = std::function<void(const Batch& samples)>;
 /// which is float64 in the sharpest check.
 template <class Model = torch::nn::Module>
 struct Mode {
-  std::vector<std::string> scenarios;  ///< those that it is written for; if empty, all
+  std::vector<std::string> scenarios{};  ///< those that it is written for; if empty, all
   /// In place of the scenario's, in training.
-  std::function<Loss(Model&, const Batch&, Context&)> loss;
+  std::function<Loss(Model&, const Batch&, Context&)> loss{};
   /// Leaves the gradients in `parameters`, by calling `passes` on the batch or on its consecutive parts.
-  std::function<void(const Batch& batch, const RunPasses& passes, const Tensors& parameters)> gradients;
+  std::function<void(const Batch& batch, const RunPasses& passes, const Tensors& parameters)> gradients{};
   /// In place of the optimizer's step, without autograd.
-  std::function<void(Update&)> update;
+  std::function<void(Update&)> update{};
   /// float16 or bfloat16, if the passes of a float32 model round to that.
   at::ScalarType arithmetic = at::kFloat;
 };
@@ -47,5 +49,7 @@ bool register_mode(const std::string& name, const Mode<Model>& mode) {
                               .arithmetic = mode.arithmetic});
   return true;
 }
+
+// NOLINTEND(readability-redundant-member-init)
 
 }  // namespace lockstep

@@ -8,6 +8,8 @@
 
 namespace lockstep {
 
+// NOLINTBEGIN(readability-redundant-member-init): with these, -Wextra lets a user leave a field out
+
 struct Sgd {
   double lr = 0.01;
   double momentum = 0;
@@ -25,16 +27,18 @@ struct Adam {
 
 /// What happens between a gradient and the next step. An ensemble counts as one model.
 struct Recipe {
-  std::variant<Sgd, Adam> optimizer;
+  std::variant<Sgd, Adam> optimizer{};
   /// Optional: the parameters, by name, that form a second group with no weight decay.
-  std::function<bool(const std::string& name)> exempt_from_decay;
+  std::function<bool(const std::string& name)> exempt_from_decay{};
   /// The factor on the rate at each step, from step 0.
   std::function<double(std::int64_t step)> schedule = [](std::int64_t) { return 1.0; };
   /// The largest length of the whole gradient.
-  std::optional<double> clip_norm;
+  std::optional<double> clip_norm{};
   /// Keeps a moving average of the parameters, which starts as a copy after the first update and is what evaluation
   /// uses.
-  std::optional<double> ema_decay;
+  std::optional<double> ema_decay{};
 };
+
+// NOLINTEND(readability-redundant-member-init)
 
 }  // namespace lockstep

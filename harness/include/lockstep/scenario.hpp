@@ -13,12 +13,14 @@
 
 namespace lockstep {
 
+// NOLINTBEGIN(readability-redundant-member-init): with these, -Wextra lets a user leave a field out
+
 enum class Size : std::uint8_t { Small, Full };
 
 /// The result of a forward pass. The step's loss is the sum over the samples, divided by the batch's weight.
 struct Loss {
   at::Tensor per_sample;  ///< one value a sample
-  Tensors outputs;        ///< further results to compare; the first dimension runs over the samples
+  Tensors outputs{};      ///< further results to compare; the first dimension runs over the samples
 };
 
 /// What a scenario has, which decides the modes and faults that fit it.
@@ -37,26 +39,26 @@ struct Defaults {
   std::int64_t samples = 50'000;      ///< in the data set, so Draw::samples stays below it; --data has its own number
   std::int64_t members = 1;           ///< more than one makes an ensemble: independent models that see the same batches
   at::ScalarType dtype = at::kFloat;  ///< of the weights in production: float32 or bfloat16
-  std::vector<std::string> modes;     ///< those that run unless others are named; if empty, all that fit
+  std::vector<std::string> modes{};   ///< those that run unless others are named; if empty, all that fit
 };
 
 /// A training, described. `Model` is a torch::nn::Module.
 template <class Model>
 struct Scenario {
   /// Called with the global generator seeded. The harness sets the format and the device.
-  std::function<std::shared_ptr<Model>()> model;
-  std::function<Batch(Draw&)> batch;
-  std::function<Loss(Model&, const Batch&, Context&)> loss;
+  std::function<std::shared_ptr<Model>()> model{};
+  std::function<Batch(Draw&)> batch{};
+  std::function<Loss(Model&, const Batch&, Context&)> loss{};
   /// Optional: what a batch counts for, such as its tokens; by default its samples. It must add up over a batch's
   /// parts.
-  std::function<double(const Batch&)> weight;
-  Recipe recipe;
+  std::function<double(const Batch&)> weight{};
+  Recipe recipe{};
   /// Optional: an initialisation from the whole first batch.
-  std::function<void(Model&, const Batch&)> initialize;
+  std::function<void(Model&, const Batch&)> initialize{};
   /// Optional: runs without autograd after each update, and when an evaluation has swapped in the average.
-  std::function<void(Model&)> after_update;
-  Traits has;
-  Defaults defaults;
+  std::function<void(Model&)> after_update{};
+  Traits has{};
+  Defaults defaults{};
 };
 
 namespace detail {
@@ -104,5 +106,7 @@ bool register_scenario(const std::string& name, Scenario<Model> (*describe)()) {
   detail::add_scenario(name, [describe](Size) { return detail::erase(describe()); });
   return true;
 }
+
+// NOLINTEND(readability-redundant-member-init)
 
 }  // namespace lockstep
