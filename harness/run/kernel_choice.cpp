@@ -1,5 +1,7 @@
 #include "harness/run/kernel_choice.hpp"
 
+#include <malloc.h>
+
 #include <cstdlib>
 
 namespace lockstep {
@@ -19,6 +21,12 @@ void KernelChoice::Flags::apply() const {
   context.setDeterministicFillUninitializedMemory(fill_empty);
   context.setDeterministicCuDNN(cudnn_deterministic);
   context.setBenchmarkCuDNN(cudnn_benchmark);
+}
+
+Production::Production() : KernelChoice({.cudnn_benchmark = true}) {
+  // Left alone, glibc hands a step's tensors back to the kernel and faults them in again, more or less by chance.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most that it allows
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
 }
 
 void Determinism::prepare_process() { setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0); }

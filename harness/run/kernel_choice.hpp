@@ -39,10 +39,11 @@ class KernelChoice {
   gpu::Tf32 tf32_{false};
 };
 
-/// While it lives, LibTorch picks the fastest kernels.
+/// While it lives, LibTorch picks the fastest kernels. From then on the process keeps the memory that it frees, as a
+/// GPU's allocator does; glibc cannot undo that.
 class Production final : KernelChoice {
  public:
-  Production() : KernelChoice({.cudnn_benchmark = true}) {}
+  Production();
 };
 
 /// While it lives, LibTorch picks deterministic kernels. It collects the operators that have none, and LibTorch's
