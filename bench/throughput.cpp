@@ -49,23 +49,26 @@ Entrant warmed_up(const Case& chosen) {
   return entrant;
 }
 
-/// Its speed with deterministic kernels over that without, in short turns. The other trainer is made afresh, since a
-/// mode may have settled on its kernels.
-double deterministic_ratio(const Case& chosen, const Entrant& entrant) {
+/// Its speed with deterministic kernels over that without, in short turns. Both trainers are made afresh, since a mode
+/// may have settled on its kernels, and so that both take the same steps.
+double deterministic_ratio(const Case& chosen, std::int64_t steps) {
   Job job = chosen.job;
   job.timed = true;
-  std::unique_ptr<Trainer> careful;
-  const auto carefully = [&](std::int64_t steps) {
-    const Determinism determinism;
-    if (!careful) careful = chosen.candidate(job);
-    return careful->train(steps);
+  std::array<std::unique_ptr<Trainer>, 2> trainers;
+  const auto seconds = [&](bool deterministic, std::int64_t count) {
+    std::optional<Determinism> determinism;
+    if (deterministic) determinism.emplace();
+    std::unique_ptr<Trainer>& trainer = trainers.at(deterministic ? 1 : 0);
+    if (!trainer) trainer = chosen.candidate(job);
+    return trainer->train(count);
   };
-  carefully(Feed::kStepsPerEpoch);
-  const std::int64_t steps = (entrant.steps / 5) + 1;
-  std::vector<double> ratios(kRepetitions);
-  for (double& ratio : ratios) {
-    ratio = entrant.trainer->train(steps);
-    ratio /= carefully(steps);
+  for (const bool deterministic : {false, true}) seconds(deterministic, Feed::kStepsPerEpoch);
+  std::vector<double> ratios;
+  for (int turn = 0; turn < kRepetitions; ++turn) {
+    const bool careful_first = turn % 2 == 0;
+    const double first = seconds(careful_first, steps);
+    const double second = seconds(!careful_first, steps);
+    ratios.push_back(careful_first ? second / first : first / second);
   }
   return Spread::of(ratios).median;
 }
@@ -143,6 +146,8 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
   }
   race(entrants, progress);
 
+  for (Entrant& entrant : entrants) entrant.trainer.reset();
+
   std::vector<Speed> speeds;
   for (const Case* chosen : cases) {
     const Entrant& entrant = *std::ranges::find(entrants, chosen->name, &Entrant::name);
@@ -157,7 +162,7 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
                       .speedup = Spread::of(speedups),
                       .repetitions = kRepetitions,
                       .peak_bytes = entrant.peak_bytes,
-                      .deterministic_ratio = deterministic_ratio(*chosen, entrant)});
+                      .deterministic_ratio = deterministic_ratio(*chosen, (entrant.steps / 5) + 1)});
   }
   return speeds;
 }

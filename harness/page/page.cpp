@@ -14,7 +14,7 @@ small, .faint, .change { color: #5b6672; font-size: 12px; font-weight: normal }
 code, pre { font: 12px ui-monospace, monospace } pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: 8px 0 0 }
 table { border-collapse: collapse } th { text-align: left; font-weight: 600 } .scroll { overflow-x: auto }
 .matrix th, .matrix td, .speeds th, .speeds td { padding: 3px 10px 3px 0; border-bottom: 1px solid #e8ebef }
-.speeds td { white-space: nowrap }
+.speeds td, .matrix th:first-child { white-space: nowrap }
 .chip { display: block; padding: 1px 7px; margin: 1px 0; border-radius: 4px; font-size: 12px; white-space: nowrap; color: inherit; text-decoration: none; background: #eceff2 }
 .chip small { color: inherit } h3 .chip { display: inline }
 .identical { background: #bfe5cb } .equivalent { background: #dcf1e2 } .inconclusive { background: #ffe7a8 }
@@ -22,7 +22,7 @@ table { border-collapse: collapse } th { text-align: left; font-weight: 600 } .s
 article { border: 1px solid #d7dce2; border-radius: 6px; padding: 12px 16px; margin: 10px 0 }
 .heat { margin-top: 40px; border-collapse: separate; border-spacing: 0 1px } .heat th { font-size: 11px; font-weight: normal; white-space: nowrap; padding: 0 6px 0 0 }
 .heat td { min-width: 5px; width: 14px; height: 15px; padding: 0 } .heat .first { box-shadow: inset 0 0 0 1px #000 }
-.heat .kind { position: relative; padding: 0; height: 6px; border-left: 1px solid #5b6672 }
+.heat .kind { position: relative; min-width: 13px; padding: 0; height: 6px; border-left: 1px solid #5b6672 }
 .kind span { position: absolute; bottom: 3px; left: 5px; transform: rotate(-60deg); transform-origin: 0 100%; font-size: 10px; line-height: 1 }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(270px, 1fr)); gap: 14px }
 figure { margin: 0 } figcaption { font-weight: 600; overflow-wrap: anywhere } figcaption small { display: block }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <set>
 
 #include "harness/page/sections.hpp"
 #include "harness/report/json.hpp"
@@ -76,19 +75,23 @@ Markup divergence(const Json& one) {
 }  // namespace
 
 Markup verdict_matrix(const Contents& contents) {
-  std::set<std::string> scenarios;
+  std::map<std::string, int> counts;
   std::map<std::string, std::map<std::string, Markup>> by_mode;
   Markup others;  // traces, scripts and saved calls
   for (std::size_t number = 0; const Json& one : contents.cases) {
     const std::string name = one.at("name");
     const std::size_t slash = name.find('/');
     if (one.contains("settings") && slash != std::string::npos) {
-      scenarios.insert(name.substr(0, slash));
+      ++counts[name.substr(0, slash)];
       by_mode[name.substr(slash + 1)][name.substr(0, slash)] += chip(one, number++);
     } else {
       others += markup("<tr><th>{}</th><td>{}</td></tr>", name, chip(one, number++));
     }
   }
+  // Those with the most cases come first, since the rest may have to be scrolled to.
+  std::vector<std::string> scenarios;
+  for (const auto& [scenario, count] : counts) scenarios.push_back(scenario);
+  std::ranges::stable_sort(scenarios, std::greater(), [&](const std::string& scenario) { return counts[scenario]; });
   Markup rows;
   for (const std::string& scenario : scenarios) rows += markup("<th>{}</th>", scenario);
   for (auto& [mode, cells] : by_mode) {
