@@ -52,7 +52,7 @@ endif()
 # The program: the library's code, with the scenarios of this repository.
 lockstep_layer(scenarios "scenarios;scenarios/flow" OBJECT TORCH)
 lockstep_layer(kernel modes/kernel OBJECT TORCH USES lockstep_modes)
-if(LOCKSTEP_CUDA IN_LIST lockstep_definitions)
+if("LOCKSTEP_CUDA" IN_LIST lockstep_definitions)
   add_library(lockstep_kernel_cuda STATIC modes/kernel/launch.cu)
   target_include_directories(lockstep_kernel_cuda PRIVATE .)
   set_target_properties(lockstep_kernel_cuda PROPERTIES CUDA_STANDARD 17 POSITION_INDEPENDENT_CODE ON CUDA_RUNTIME_LIBRARY None)

@@ -22,7 +22,7 @@ void install_channels_last(Loop& loop) {
 }
 
 Objection needs_of_channels_last(const Job& job) {
-  if (!job.scenario.has.images) return "it takes no images";
+  if (!job.scenario.has.images) return "it takes no images (has.images)";
   if (job.uses("vmap") || job.uses("sharded-optimizer")) return "the other mode lays the weights out anew";
   return std::nullopt;
 }

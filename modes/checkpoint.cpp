@@ -63,7 +63,7 @@ void install_checkpoint(Loop& loop) {
 
 Objection needs_of_checkpoint(const Job& job) {
   if (job.scenario.has.inner_backward) return "its forward pass calls autograd, which is off inside a region";
-  if (!job.scenario.has.regions) return "it marks no regions";
+  if (!job.scenario.has.regions) return "it marks no regions (has.regions)";
   if (job.uses("vmap")) return "vmap does not allow the custom autograd function that recomputes";
   return std::nullopt;
 }

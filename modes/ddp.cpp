@@ -1,6 +1,7 @@
 #include "modes/ddp.hpp"
 
 #include "harness/train/registry.hpp"
+#include "harness/train/vetting.hpp"
 
 namespace lockstep {
 
@@ -27,8 +28,10 @@ void install_ddp(Loop& loop) {
   const Group& group = *loop.job.group;
   Ddp& ddp = loop.part<Ddp>();
   ddp.arm = [&](const at::Tensor& loss) { ddp.reducer->arm(loss); };
-  loop.wrap_model.then(
-      [&] { ddp.reducer = std::make_unique<Group::Reducer>(group, loop.parameters, ddp.bucket_bytes); });
+  loop.wrap_model.then([&] {
+    ddp.reducer =
+        std::make_unique<Group::Reducer>(group, loop.parameters, ddp.bucket_bytes, has_unused_parameters(loop.job));
+  });
   loop.forward.wrap([&](const auto& forward, const Piece& piece) {
     if (!piece.last) return forward(piece);  // as under no_sync()
     ddp.reducer->before_forward();

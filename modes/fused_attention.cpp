@@ -15,7 +15,8 @@ void install_fused_attention(Loop& loop) {
 
 const bool kHasFusedAttention = add_mode({
     .name = "fused-attention",
-    .needs = [](const Job& job) { return job.scenario.has.attention ? Objection() : "it has no attention"; },
+    .needs =
+        [](const Job& job) { return job.scenario.has.attention ? Objection() : "it has no attention (has.attention)"; },
     .install = install_fused_attention,
 });
 

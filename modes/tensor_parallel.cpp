@@ -93,7 +93,8 @@ void split_layers(Loop& loop, TensorParallel& mode) {
   forward(loop.job, loop.model, Feed(loop.job).batch(0, at::arange(1, at::kLong)), occasion, 1);
   loop.model.set_training(true);
   if (mode.cuts.empty())
-    throw std::runtime_error("the model calls Context::linear in no evaluation, so there is nothing to split");
+    throw std::runtime_error(
+        "has.linear is set, but an evaluation never calls Context::linear, so there is nothing to split");
   for (const auto& [name, parameter] : loop.parameters) {
     if (const Cut* cut = mode.cut_of(parameter)) {
       parameter.set_data(own_slice(parameter, cut->axis, *loop.job.group).clone(at::MemoryFormat::Contiguous));
@@ -170,7 +171,10 @@ void install_tensor_parallel(Loop& loop) {
 const bool kHasTensorParallel = add_mode({
     .name = "tensor-parallel",
     .reach = Reach::Step,
-    .needs = [](const Job& job) { return job.scenario.has.linear ? Objection() : "it offers no dense layer to split"; },
+    .needs =
+        [](const Job& job) {
+          return job.scenario.has.linear ? Objection() : "it offers no dense layer to split (has.linear)";
+        },
     .replicas = Replicas::Processes,
     .declare = [](Job& job) { job.splits_batch = false; },
     .install = install_tensor_parallel,

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
+#include <cerrno>
 #include <limits>
 
 #include "harness/cli/flags.hpp"
@@ -181,9 +182,10 @@ void add_upgrade(CLI::App& app, Command& command) {
 }  // namespace
 
 std::optional<Command> parse_command(std::vector<std::string> arguments) {
-  if (!registry().mistake.empty()) throw UsageError(registry().mistake);
+  if (const Objection mistake = registry().objection()) throw UsageError(*mistake);
   Command command;
-  CLI::App app("Does my faster training still compute the same thing, and how much faster is it?", "lockstep");
+  CLI::App app("Does my faster training still compute the same thing, and how much faster is it?",
+               program_invocation_short_name);
   app.require_subcommand(0, 1);
   app.footer("Exit status: 0 passed, 1 diverged or slower, 2 error, 3 inconclusive, 77 all skipped.");
 
@@ -215,8 +217,9 @@ std::optional<Command> parse_command(std::vector<std::string> arguments) {
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
     const auto given = app.get_subcommands();
-    throw UsageError(given.empty() ? fmt::format("{}; begin with one of {}", error.what(), verbs())
-                                   : fmt::format("{}; see lockstep {} --help", error.what(), given[0]->get_name()));
+    throw UsageError(given.empty()
+                         ? fmt::format("{}; begin with one of {}", error.what(), verbs())
+                         : fmt::format("{}; see {} {} --help", error.what(), app.get_name(), given[0]->get_name()));
   }
   if (app.get_subcommands().empty()) throw UsageError("no verb; begin with one of " + verbs());
   command.verb = app.get_subcommands().front()->get_name();

@@ -38,7 +38,8 @@ void accept_slowdowns(const Command& command) {
       }
     }
     if (lines.empty())
-      throw UsageError(fmt::format("--accept '{}' matches no series with a slowdown to accept", names));
+      throw UsageError(fmt::format("--accept '{}' matches no series with a slowdown that is open, in its last {} runs",
+                                   names, kRecentRuns));
     return lines;
   });
 }

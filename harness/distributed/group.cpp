@@ -201,7 +201,7 @@ struct Group::Reducer::Parts {
   std::unique_ptr<c10d::Reducer> reducer;
 };
 
-Group::Reducer::Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes) {
+Group::Reducer::Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes, bool find_unused) {
   std::vector<at::Tensor> trained;
   std::unordered_map<std::size_t, std::string> names;
   for (const auto& [name, parameter] : parameters) {
@@ -214,9 +214,9 @@ Group::Reducer::Reducer(const Group& group, const Tensors& parameters, std::int6
   auto buckets = std::get<0>(c10d::compute_bucket_assignment_by_size(
       trained, {static_cast<std::size_t>(first_bytes), static_cast<std::size_t>(bucket_bytes)}));
   std::ranges::reverse(buckets);
-  parts_ = std::make_unique<Parts>(Parts{construct<c10d::Reducer>(
-      trained, buckets, group.parts_->training, std::vector<bool>(trained.size()), bucket_bytes,
-      /*find_unused_parameters=*/false, /*gradient_as_bucket_view=*/false, names, first_bytes)});
+  parts_ = std::make_unique<Parts>(Parts{
+      construct<c10d::Reducer>(trained, buckets, group.parts_->training, std::vector<bool>(trained.size()),
+                               bucket_bytes, find_unused, /*gradient_as_bucket_view=*/false, names, first_bytes)});
 }
 
 Group::Reducer::~Reducer() = default;

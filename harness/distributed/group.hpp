@@ -46,7 +46,7 @@ class Group {
   /// c10d's Reducer, which averages gradients over the ranks in buckets while the backward pass runs.
   class Reducer {
    public:
-    Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes);
+    Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes, bool find_unused);
     Reducer(const Reducer&) = delete;
     Reducer& operator=(const Reducer&) = delete;
     ~Reducer();

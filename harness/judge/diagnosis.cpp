@@ -121,9 +121,27 @@ Finding missing_gradient(const Comparisons& missing, const Comparisons& gradient
   return finding;
 }
 
+/// One wrong gradient changes the norm, and clipping then scales all of them. This is that scale, over the reference's.
+double clipping_ratio(const Comparisons& gradients, const Comparisons& norm) {
+  if (norm.empty()) return 1;
+  const Gap whole = total(gradients);
+  const double ratio =
+      whole.candidate() / norm.front().gap.candidate() * norm.front().gap.reference() / whole.reference();
+  return std::isnormal(ratio) ? ratio : 1;
+}
+
+bool parts_beyond(const Comparison& row, double ratio) {
+  constexpr double kCancellation = 1e-6;  // of the sums below
+  const Gap& gap = row.gap;
+  const double rest =
+      gap.difference_squares - ((ratio - 1) * ((2 * gap.along) - ((ratio - 1) * gap.reference_squares)));
+  return row.standing != Standing::Differs ||
+         std::sqrt(std::max(rest, 0.0)) > gap.distance() * ((row.allowance / row.relative) + kCancellation);
+}
+
 Finding diagnose_gradients(const Comparisons& rows) {
   const Comparisons gradients = of_kind(rows, Kind::Gradient);
-  const Comparisons wrong = parted(rows, Kind::Gradient);
+  Comparisons wrong = parted(rows, Kind::Gradient);
   if (const Comparisons missing = standing(wrong, Standing::OnlyInReference); !missing.empty()) {
     return missing_gradient(missing, gradients, of_kind(rows, Kind::Parameter).size());
   }
@@ -140,9 +158,17 @@ Finding diagnose_gradients(const Comparisons& rows) {
   const bool clipped_away =
       !norm.empty() &&
       (wrong.empty() || (total(wrong).factor() && total(wrong).relative() < norm.front().relative / 100));
+  double clipping = clipped_away ? 1 : clipping_ratio(gradients, norm);
+  if (Comparisons before = where(wrong, [&](const Comparison& row) { return parts_beyond(row, clipping); });
+      before.empty()) {
+    clipping = 1;  // the clipping itself is what is wrong
+  } else {
+    wrong = std::move(before);
+  }
   const Comparisons& shown = clipped_away ? norm : wrong;
   Finding finding = blame(Cause::GradientDiffers, shown.front());
-  if (const auto factor = total(shown).factor()) {
+  if (auto factor = total(shown).factor()) {
+    *factor /= clipping;
     finding.cause = Cause::GradientScale;
     finding.factor = factor;
     finding.evidence.push_back(
@@ -150,9 +176,12 @@ Finding diagnose_gradients(const Comparisons& rows) {
                      : fmt::format("{} of {} gradients point the right way, at {:.9g} times the length: {}.",
                                    wrong.size(), gradients.size(), *factor, names(wrong, gradients)));
   } else if (!wrong.empty()) {
-    finding.evidence.push_back(fmt::format("{} of {} gradients part, and no single factor explains it: {}.",
-                                           wrong.size(), gradients.size(), names(wrong, gradients)));
+    finding.evidence.push_back(fmt::format("{} of {} gradients part, by more than a factor: {}.", wrong.size(),
+                                           gradients.size(), names(wrong, gradients)));
   }
+  if (std::abs(clipping - 1) > 1e-6)
+    finding.evidence.push_back(
+        fmt::format("That is before clipping, which then scales all by {:.3g} of what it should.", clipping));
   return finding;
 }
 
@@ -162,7 +191,7 @@ Finding diagnose_forward(const Comparisons& rows, const Comparison& first) {
     if (parted(rows, Kind::Gradient).empty() && parted(rows, Kind::GradientNorm).empty()) return finding;
     Finding backward = diagnose_gradients(rows);
     if (backward.cause != Cause::GradientScale) {
-      finding.evidence.push_back(backward.evidence.back());
+      finding.evidence.insert(finding.evidence.end(), backward.evidence.begin() + 1, backward.evidence.end());
       return finding;
     }
     backward.tensor = finding.tensor;
@@ -236,6 +265,12 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
     case Kind::Input:
       return blame(Cause::InputsDiffer, first);
     case Kind::Noise:
+      if (first.standing != Standing::Reshaped) return blame(Cause::RandomStream, first);
+      return {
+          .tensor = first.key,
+          .cause = Cause::ForwardDiffers,
+          .evidence = {"Another number of samples went through the forward pass."},
+          .advice = "Look for a part of the batch that is dropped or taken twice, such as a short last micro-batch."};
     case Kind::Draw:
       return blame(Cause::RandomStream, first);
     case Kind::Output:

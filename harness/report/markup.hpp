@@ -24,7 +24,7 @@ struct Markup {
 /// Fills a pattern as fmt::format does. Every argument but a number or a Markup is escaped.
 template <class... Arguments>
 Markup markup(const char* pattern, const Arguments&... arguments) {
-  const auto safe = []<class Argument>(const Argument& argument) {
+  [[maybe_unused]] const auto safe = []<class Argument>(const Argument& argument) {
     if constexpr (std::is_same_v<Argument, Markup>) {
       return std::string_view(argument.source);
     } else if constexpr (std::is_arithmetic_v<Argument>) {

@@ -69,7 +69,7 @@ std::string speed_lines(const Speed& own, const std::vector<Speed>& scaling) {
   const Spread& rate = own.samples_per_second;
   std::string text = fmt::format(
       "  {:.0f} samples/s ({:.0f} to {:.0f}), {:.2f}x the reference ({:.2f} to {:.2f}): medians and quartiles of {}\n"
-      "  {:.3f} MB of tensors at most; deterministic kernels leave {:.2f} of the speed\n",
+      "  {:.3f} MB of tensors at most; {:.2f}x as fast with deterministic kernels\n",
       rate.median, rate.low, rate.high, own.speedup.median, own.speedup.low, own.speedup.high, own.repetitions,
       static_cast<double>(own.peak_bytes) / 1e6, own.deterministic_ratio);
   if (!scaling.empty()) text += "  members  replicas   samples/s   speed-up         MB\n";

@@ -140,7 +140,8 @@ bool key_stock_draws(Trial& trial, CaseResult& result) {
     result.verdict = Verdict::Inconclusive;
     result.reason = fmt::format(
         "The model draws from LibTorch's global generator through {}, so the two sides cannot get the same noise. Draw "
-        "from the Context, or through dropout, rand or randn.",
+        "from the Context, or through dropout, rand or randn. If that is a layer with a dropout option, as a recurrent "
+        "one is, set the option to 0 and put a Dropout module after it.",
         *found.unkeyed);
     return false;
   }
@@ -205,8 +206,10 @@ CaseResult run_checks(Trial trial, bool strict) {
   CaseResult result;
   const Contract declared = trial.job.contract;
   if (strict) trial.job.contract = {};
+  bool vetted = false;
   try {
     vet_scenario(trial.job);
+    vetted = true;
     if (key_stock_draws(trial, result)) {
       run_each_check(trial, result);
       conclude(trial, result);
@@ -220,6 +223,11 @@ CaseResult run_checks(Trial trial, bool strict) {
     } else {
       result.verdict = Verdict::Error;
       result.reason = message_of(error);
+      if (vetted && !trial.job.modes.empty() && result.reason.starts_with("in the scenario's forward pass")) {
+        trial.notes.emplace_back(
+            "It does run plainly. If LibTorch lacks a kernel for this model in this mode, name the other modes in "
+            "defaults.modes.");
+      }
     }
   }
   if (result.finding && declared != trial.job.contract) {

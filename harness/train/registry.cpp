@@ -69,6 +69,17 @@ detail::AnyScenario described(const std::function<detail::AnyScenario(Size)>& de
 
 }  // namespace
 
+Objection Registry::objection() const {
+  if (!mistake.empty()) return mistake;
+  const auto is_known = [&](const std::string& name) { return scenarios.find(name) != nullptr; };
+  for (const auto& [name, mode] : modes) {
+    if (!mode.scenarios.empty() && std::ranges::none_of(mode.scenarios, is_known))
+      return fmt::format("the mode {} is written for '{}', which is no scenario of this program", name,
+                         mode.scenarios.front());
+  }
+  return std::nullopt;
+}
+
 Registry& registry() {
   static Registry all;
   return all;

@@ -72,6 +72,9 @@ struct Registry {
   Named<Fault> faults;
   std::function<std::unique_ptr<Follower>(const Job&)> reference;
   std::string mistake;  ///< in a registration, which the first command reports
+
+  /// That mistake, or a mode that is written for no scenario that there is.
+  [[nodiscard]] Objection objection() const;
 };
 
 Registry& registry();

@@ -15,6 +15,7 @@ namespace lockstep {
 namespace {
 
 constexpr std::int64_t kVettedRows = 5;
+constexpr std::int64_t kVettedSteps = 5;
 
 template <class... Arguments>
 [[noreturn]] void refuse(fmt::format_string<Arguments...> pattern, Arguments&&... arguments) {
@@ -37,7 +38,23 @@ Batch batch_of(const Job& job, std::int64_t first = 0) {
   return feed.batch(0, feed.samples(0, job.seed).slice(0, first, kVettedRows));
 }
 
+/// A mistake that only the later samples show is in their number.
+void vet_sample_count(const Job& job) {
+  if (job.images && job.scenario.has.images) return;
+  const auto make = [&](std::int64_t first, std::int64_t end) {
+    Feed(job).batch(0, at::arange(first, end, at::kLong));
+  };
+  const std::int64_t count = job.scenario.defaults.samples;
+  make(0, std::min(count, kVettedRows));
+  try {
+    make(std::max<std::int64_t>(0, count - kVettedRows), count);
+  } catch (const std::exception& error) {
+    refuse("the data has fewer than {} samples; set defaults.samples to their number.\n({})", count, message_of(error));
+  }
+}
+
 void vet_batches(const Job& job) {
+  vet_sample_count(job);
   const Batch batch = batch_of(job);
   if (const auto name = first_unlike(batch, batch_of(job))) {
     refuse(
@@ -111,6 +128,60 @@ void vet_graph(const Job& job, const Model& model) {
   }
 }
 
+/// By name, of the trainable parameters; undefined for one that the loss does not depend on.
+Tensors trial_gradients(const Job& job, const Model& model) {
+  loss_of(job, model).sum().backward();
+  Tensors gradients;
+  for (const auto& [name, parameter] : model.parameters) {
+    if (parameter.requires_grad()) gradients.set(name, parameter.grad());
+  }
+  return gradients;
+}
+
+void vet_gradients(const Job& job, const Model& model) {
+  for (const auto& [name, gradient] : trial_gradients(job, model)) {
+    if (gradient.defined() && gradient.layout() != at::kStrided)
+      refuse("'{}' gets a sparse gradient, which cannot be judged; switch the layer's sparse option off", name);
+  }
+}
+
+/// A mode that is never asked for anything would pass without having run.
+void vet_traits(const Job& job, const Model& model) {
+  bool regions = false;
+  bool attention = false;
+  const detail::Means means{.region =
+                                [&](const at::Tensor& x, const Context::Region& work, Context& context) {
+                                  regions = true;
+                                  return work(x, context);
+                                },
+                            .causal_attention =
+                                [&](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+                                  attention = true;
+                                  return Context({}, /*training=*/true).causal_attention(query, key, value);
+                                }};
+  for (const auto& [mode, trait, call, called] : {std::tuple{"checkpoint", "regions", "region", &regions},
+                                                  {"fused-attention", "attention", "causal_attention", &attention}}) {
+    if (!job.uses(mode)) continue;
+    // Several steps, since a model may skip layers at random.
+    for (std::int64_t step = 0; step < kVettedSteps && !*called; ++step) {
+      Occasion occasion = Occasion::of_step(job, step);
+      occasion.means = &means;
+      forward_member(job, *model.members.front(), batch_of(job), occasion);
+    }
+    if (!*called)
+      refuse("has.{} is set, but the forward pass never calls Context::{}, so {} would change nothing", trait, call,
+             mode);
+  }
+}
+
+Job one_member_on_the_cpu(Job job) {
+  job.device = at::kCPU;
+  job.members = 1;
+  job.ensemble = false;
+  job.timed = false;
+  return job;
+}
+
 void vet_float64(Job job) {
   const at::ScalarType narrow = job.dtype();
   job.storage = Precision::Float64;
@@ -135,11 +206,8 @@ void vet_float64(Job job) {
 
 void vet_scenario(const Job& given) {
   const KeptGenerator generator;
-  Job job = given;
-  job.device = at::kCPU;
+  const Job job = one_member_on_the_cpu(given);
   if (!job.scenario.model) refuse("the scenario has no .model");
-  job.members = 1;
-  job.ensemble = false;
   {
     const Model model = Model::build(job, job.device, job.seed);
     if (!job.scenario.batch || !job.scenario.loss)
@@ -148,8 +216,18 @@ void vet_scenario(const Job& given) {
     vet_batches(job);
     model.initialize(job, batch_of(job));
     vet_graph(job, model);
+    vet_gradients(job, model);
+    vet_traits(job, model);
   }
   if (job.storage != Precision::Float64) vet_float64(job);
+}
+
+bool has_unused_parameters(const Job& given) {
+  const KeptGenerator generator;
+  const Job job = one_member_on_the_cpu(given);
+  const Model model = Model::build(job, job.device, job.seed);
+  model.initialize(job, batch_of(job));
+  return !std::ranges::all_of(trial_gradients(job, model).values(), &at::Tensor::defined);
 }
 
 }  // namespace lockstep

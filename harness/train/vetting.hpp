@@ -8,4 +8,7 @@ namespace lockstep {
 /// at all, since both sides share it. Throws std::runtime_error, with the mistake and what to do.
 void vet_scenario(const Job& job);
 
+/// Whether a trainable parameter takes no part in the loss of a few samples.
+bool has_unused_parameters(const Job& job);
+
 }  // namespace lockstep

@@ -40,7 +40,7 @@ inline Needs trait(bool Traits::* trait, const std::string& what) {
   return that([trait](const Job& job) { return job.scenario.has.*trait; }, "a scenario with " + what);
 }
 
-inline Needs noise() { return trait(&Traits::noise, "noise in its forward pass"); }
+inline Needs noise() { return trait(&Traits::noise, "noise in its forward pass (has.noise)"); }
 
 inline Needs ema() {
   return that([](const Job& job) { return job.scenario.recipe.ema_decay.has_value(); }, "a scenario with an EMA");

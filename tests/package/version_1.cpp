@@ -13,6 +13,7 @@ struct Net : nn::Module {
   nn::Conv2d patches = register_module("patches", nn::Conv2d(nn::Conv2dOptions(3, 4, 16).stride(16)));
   nn::BatchNorm2d norm = register_module("norm", nn::BatchNorm2d(4));  // found without its trait
   nn::Linear head = register_module("head", nn::Linear(16, 10));
+  nn::Linear spare = register_module("spare", nn::Linear(2, 2));  // never used
   at::Tensor centre = register_buffer("centre", at::zeros({}));
 };
 

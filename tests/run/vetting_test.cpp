@@ -90,6 +90,30 @@ TEST(Vetting, NamesAMistakeInTheSetUp) {
   EXPECT_SAYS(mistake_with(counted), "the model is not seeded: 'layer.bias'");
 }
 
+TEST(Vetting, NamesDataThatIsShorterThanItsCountAndASparseGradient) {
+  EXPECT_SAYS(mistake_with(
+                  data_of([](Draw& draw) { return at::ones({100, 3}, draw.dtype()).index_select(0, draw.samples()); })),
+              "fewer than 50000 samples");
+  const auto looked_up = [](Vetted& net, const at::Tensor& x) {
+    return at::embedding(net.layer->weight, x.select(1, 0).gt(0).to(at::kLong), -1, false, /*sparse=*/true).sum(1);
+  };
+  EXPECT_SAYS(mistake_with(forward_of(looked_up)), "'layer.weight' gets a sparse gradient");
+}
+
+TEST(Vetting, AModeThatIsNeverCalledOnDoesNotPass) {
+  EXPECT_SAYS(mistake_with([](auto& scenario) { scenario.has.regions = true; }, "checkpoint"),
+              "never calls Context::region");
+  EXPECT_SAYS(mistake_with([](auto& scenario) { scenario.has.attention = true; }, "fused-attention"),
+              "never calls Context::causal_attention");
+}
+
+TEST(Vetting, NamesAModeForNoScenario) {
+  Registry mine{.modes = {{"fast", {.scenarios = {"grru"}}}}};
+  EXPECT_SAYS(mine.objection().value_or(""), "'grru', which is no scenario");
+  mine.scenarios.set("grru", nullptr);
+  EXPECT_FALSE(mine.objection());
+}
+
 TEST(Vetting, LetsAnInputTakeAGradient) {
   const auto through_input = [](Vetted& net, const at::Tensor& x) {
     return net.layer(x.detach().requires_grad_()).square().sum(1);
