@@ -4,7 +4,6 @@
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -23,11 +22,13 @@ class Named {
 
   /// Adds a value, or replaces one in its place.
   void set(const std::string& name, Value value) {
-    const auto [place, added] = index_.try_emplace(name, items_.size());
-    if (added) {
+    if (2 * items_.size() >= index_.size()) grow();
+    std::size_t& entry = index_[place_of(name)];
+    if (entry == 0) {
       items_.emplace_back(name, std::move(value));
+      entry = items_.size();
     } else {
-      items_[place->second].second = std::move(value);
+      items_[entry - 1].second = std::move(value);
     }
   }
 
@@ -38,8 +39,8 @@ class Named {
 
   /// Null if there is no such name.
   [[nodiscard]] const Value* find(const std::string& name) const {
-    const auto place = index_.find(name);
-    return place == index_.end() ? nullptr : &items_[place->second].second;
+    const std::size_t entry = index_.empty() ? 0 : index_[place_of(name)];
+    return entry == 0 ? nullptr : &items_[entry - 1].second;
   }
 
   const Value& operator[](const std::string& name) const {
@@ -77,8 +78,23 @@ class Named {
   [[nodiscard]] bool empty() const { return items_.empty(); }
 
  private:
+  /// Where the name is in the index, or would go.
+  [[nodiscard]] std::size_t place_of(const std::string& name) const {
+    const std::size_t mask = index_.size() - 1;
+    std::size_t place = std::hash<std::string>()(name) & mask;
+    while (index_[place] != 0 && items_[index_[place] - 1].first != name) place = (place + 1) & mask;
+    return place;
+  }
+
+  void grow() {
+    index_.assign(index_.empty() ? 8 : 2 * index_.size(), 0);
+    for (std::size_t i = 0; i < items_.size(); ++i) index_[place_of(items_[i].first)] = i + 1;
+  }
+
   std::vector<Item> items_;
-  std::unordered_map<std::string, std::size_t> index_;
+  /// A hash table of positions from 1. With a node and a second key for each of an ensemble's tensors, an
+  /// unordered_map took a quarter of a large check's time.
+  std::vector<std::size_t> index_;
 };
 
 }  // namespace lockstep
