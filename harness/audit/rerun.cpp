@@ -144,6 +144,11 @@ double terms_of(const Call& call, const std::vector<at::Tensor>& inputs, const a
   return static_cast<double>(most);
 }
 
+bool is_norm(const Call& call) {
+  const std::string& name = call.op.schema().name();
+  return name == "aten::norm" || name == "aten::linalg_vector_norm" || name == "aten::_foreach_norm";
+}
+
 bool uses_tf32(const Call& call, const at::Tensor& result) {
   const std::string& name = call.op.schema().name();
   return result.is_cuda() && ((name.ends_with("mm") && at::globalContext().allowTF32CuBLAS()) ||
@@ -177,7 +182,10 @@ Accuracy worst_result(const Call& call, c10::ArrayRef<c10::IValue> after, c10::A
       const Precision format = uses_tf32(call, result.actual) ? std::max(precision, Precision::Tf32) : precision;
       const double error =
           floats ? error_of_floats(result, format, tolerance::kKernelJitter) : error_of_integers(call, result);
-      const double bound = tolerance::kernel(format, terms_of(call, inputs, result.actual, argument));
+      double bound = tolerance::kernel(format, terms_of(call, inputs, result.actual, argument));
+      if (is_norm(call) && inputs.at(i).is_cpu())
+        bound += tolerance::absorbed(
+            format, static_cast<double>(inputs[i].numel()) / static_cast<double>(result.actual.numel()));
       if (error / bound <= worst.error / worst.bound) continue;
       worst = {.result = argument ? fmt::format("argument '{}'", call.op.schema().arguments()[place].name())
                                   : fmt::format("result {}", place - after.size()),

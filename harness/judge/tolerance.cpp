@@ -73,6 +73,11 @@ double kernel(Precision format, double terms) {
   return format == Precision::Float32 ? kFloat32Kernel + std::sqrt(terms) : 1 + std::log2(terms) / 2;
 }
 
+double absorbed(Precision format, double terms) {
+  // LibTorch keeps eight running sums in float32. Each addition loses at most half an eps, and the root halves that.
+  return terms / 8 / 2 / 2 * eps(Precision::Float32) / eps(format);
+}
+
 double stored::agreement(Precision precision, double noise) {
   const double unit = eps(precision);
   return std::min(std::max(kMargin * noise, std::cbrt(unit * unit)), std::max(kTie, 8 * unit));

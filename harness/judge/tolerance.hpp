@@ -86,4 +86,8 @@ inline constexpr double kKernelJitter = 0x1p-23;
 /// The error allowed to a kernel that adds so many terms for each element, in eps of the result's size and sensitivity.
 double kernel(Precision format, double terms);
 
+/// What a norm is allowed besides. Its terms have one sign, so a long running sum absorbs the small ones, and the
+/// errors do not cancel.
+double absorbed(Precision format, double terms);
+
 }  // namespace lockstep::tolerance

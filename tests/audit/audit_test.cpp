@@ -39,14 +39,15 @@ TEST(Audit, AllowsWhatCorrectKernelsDoAtTheirHardest) {
   const at::Tensor tiny = normal({100}).abs() * 1e-20;
   const at::Tensor cancelling = at::cat({normal({5000}), -normal({5000}).flip(0)});
   const at::Tensor million = normal({1'000'000});
+  const at::Tensor peaked = at::cat({at::ones({8}), at::full({1'000'000}, 2e-4)});  // each square is absorbed
   const at::Tensor tenth = at::full({4}, 0.1, at::kBFloat16);
   const at::Tensor masked = normal({4, 4}).masked_fill(at::eye(4) > 0, -INFINITY);
   const at::Tensor large = at::full({4}, 300, at::kHalf);
   const at::Tensor narrow = normal({64, 64}, at::kBFloat16);
   for (const std::function<void()>& work : std::vector<std::function<void()>>{
            [&] { tiny.sqrt(); }, [&] { tiny.square(); }, [&] { cancelling.sum(); }, [&] { million.norm(); },
-           [&] { tenth.gt(0.1); }, [&] { masked.log_softmax(1); }, [&] { large.mul(large); },
-           [&] { narrow.mm(narrow); }, [&] { tenth.argmax(); }}) {
+           [&] { at::_foreach_norm({tiny, peaked}); }, [&] { tenth.gt(0.1); }, [&] { masked.log_softmax(1); },
+           [&] { large.mul(large); }, [&] { narrow.mm(narrow); }, [&] { tenth.argmax(); }}) {
     const double share = share_of_bound(work);
     EXPECT_GE(share, 0);
     EXPECT_LE(share, 1);
