@@ -73,9 +73,8 @@ def main(program: str, count: int) -> None:
 
     # A nightly job looks at each history anew every night.
     nightly = [rates[:nights] for rates in histories[count : count + 200] for nights in range(1, NIGHTS + 1)]
-    print(
-        f"\nlockstep, asked on every night: {sum(map(bool, by_lockstep(program, nightly)[0])) / len(nightly):.2%} of flat nights"
-    )
+    alarms = sum(map(bool, by_lockstep(program, nightly)[0]))
+    print(f"\nlockstep, asked on every night: {alarms / len(nightly):.2%} of flat nights")
     for series, nights in ((1000, 100), (1000, 1000), (100, 10_000)):
         seconds = by_lockstep(program, [simulate(generator, nights, nights // 2) for _ in range(series)])[1]
         print(f"{series} series of {nights} nights: {seconds:.1f} s")

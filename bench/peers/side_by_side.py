@@ -1,4 +1,4 @@
-"""Races lockstep's modes against Python and a bare LibTorch loop, in turns, and prints a Markdown table for each race."""
+"""Races lockstep's modes against Python and a bare LibTorch loop, in turns, and prints a table for each race."""
 
 import argparse
 import json

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 namespace lockstep {
 namespace {
@@ -28,8 +29,8 @@ void Chart::line(std::vector<double> values, const char* style, std::size_t firs
 void Chart::mark(std::size_t place, const char* style) { marks_.emplace_back(place, style); }
 
 Markup Chart::svg(const std::string& from, const std::string& to) const {
-  double low = INFINITY;
-  double high = -INFINITY;
+  double low = std::numeric_limits<double>::infinity();
+  double high = -low;
   std::size_t count = 2;
   for (const Line& line : lines_) {
     count = std::max(count, line.first + line.values.size());

@@ -20,7 +20,7 @@ table { border-collapse: collapse } th { text-align: left; font-weight: 600 } .s
 .identical { background: #bfe5cb } .equivalent { background: #dcf1e2 } .inconclusive { background: #ffe7a8 }
 .diverged { background: #c62f25; color: #fff } .error { background: #5b2a86; color: #fff }
 article { border: 1px solid #d7dce2; border-radius: 6px; padding: 12px 16px; margin: 10px 0 }
-.heat { margin-top: 40px; border-collapse: separate; border-spacing: 0 1px } .heat th { font-size: 11px; font-weight: normal; white-space: nowrap; padding: 0 6px 0 0 }
+.heat { margin-top: 50px; border-collapse: separate; border-spacing: 0 1px } .heat th { font-size: 11px; font-weight: normal; white-space: nowrap; padding: 0 6px 0 0 }
 .heat td { min-width: 5px; width: 14px; height: 15px; padding: 0 } .heat .first { box-shadow: inset 0 0 0 1px #000 }
 .heat .kind { position: relative; min-width: 13px; padding: 0; height: 6px; border-left: 1px solid #5b6672 }
 .kind span { position: absolute; bottom: 3px; left: 5px; transform: rotate(-60deg); transform-origin: 0 100%; font-size: 10px; line-height: 1 }

@@ -59,7 +59,7 @@ TEST(History, ReadsTheSameAfterASpreadsheet) {
            kHeader + "12/1/2026 3:00 PM, a, n, m, 1234.5\n\n,,,,\n12/13/26 3:00:00\u202fAM,b,n,m,999,,\n",
            "\ufeffsep=;\r\nSpeeds;;\r\n" + semicolons +
                "01.12.2026 15:00;a;n;m;1.234,5\r\n;;;;\r\n13.12.2026 03:00;b;n;m;999\r\n",
-           semicolons + "01/12/2026 15:00;a;n;m;1\u00a0234,5\r\n" + semicolons + "13/12/2026 03:00;b;n;m;999\r\n",
+           fmt::format("{0}01/12/2026 15:00;a;n;m;1\u00a0234,5\r\n{0}13/12/2026 03:00;b;n;m;999\r\n", semicolons),
            std::string("Name\tMachine\tSamples per "
                        "second\tTime\tCommit\nn\tm\t1234.5\t46357.625\ta\nn\tm\t999\t13-Dec-2026 3:00\tb\n"),
        }) {
