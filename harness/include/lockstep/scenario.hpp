@@ -38,7 +38,7 @@ struct Defaults {
   std::int64_t batch = 24;
   std::int64_t samples = 50'000;      ///< in the data set, so Draw::samples stays below it; --data has its own number
   std::int64_t members = 1;           ///< more than one makes an ensemble: independent models that see the same batches
-  at::ScalarType dtype = at::kFloat;  ///< of the weights in production: float32 or bfloat16
+  at::ScalarType dtype = at::kFloat;  ///< of the weights in production: float32, bfloat16 or float64
   std::vector<std::string> modes{};   ///< those that run unless others are named; if empty, all that fit
 };
 
