@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <lockstep/named.hpp>
 #include <string>
 #include <vector>
