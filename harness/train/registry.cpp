@@ -15,7 +15,8 @@ namespace {
 /// This runs before main, where an exception would abort the program.
 template <class Entry>
 void add(Named<Entry>& entries, const std::string& name, Entry entry) {
-  if (!std::regex_match(name, std::regex(R"(\w[\w.-]*)")) || name == "reference") {
+  static const std::regex kName(R"(\w[\w.-]*)");
+  if (!std::regex_match(name, kName) || name == "reference") {
     registry().mistake =
         "'" + name + "' cannot be registered; use letters, digits, '_', '.' and '-', and not 'reference'";
   } else if (entries.find(name) != nullptr) {
@@ -52,7 +53,8 @@ detail::AnyScenario described(const std::function<detail::AnyScenario(Size)>& de
   try {
     detail::AnyScenario scenario = describe(size);
     vet_defaults(scenario.defaults);
-    scenario.has.batch_norm = scenario.has.batch_norm || has_batch_norm_modules(describe(Size::Small));
+    scenario.has.batch_norm =
+        scenario.has.batch_norm || has_batch_norm_modules(size == Size::Small ? scenario : describe(Size::Small));
     scenario.model = blamed(scenario.model, "the scenario's model");
     scenario.batch = blamed(scenario.batch, "the scenario's batch");
     scenario.loss = blamed(scenario.loss, "the scenario's forward pass");
