@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ._cuda_graphs import refuse_capture
 from ._hooks import replace
 from ._pieces import LeaderBatch
 
@@ -45,6 +46,7 @@ class BatchNormByPiece:
         def forward(input: torch.Tensor) -> torch.Tensor:
             if len(self._groups) < 2 or not layer.training:
                 return real(input)
+            refuse_capture("batch norm that follows a leader's")
             order = torch.cat([rows for rows, _ in self._groups])
             if len(input) % len(order) != 0:
                 return real(input)

@@ -9,15 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import is_fake
 
+from ._cuda_graphs import refuse_capture
 from ._files import digest
 from ._hooks import eager, replace
+from ._masks import Draw
 from ._pieces import LeaderBatch, Piece
 
 # With fewer bits than this, two masks may be equal by chance.
 UNIQUE_BITS = 64
 
 
-def _generator_state(device: torch.device) -> torch.Tensor:
+def generator_state(device: torch.device) -> torch.Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
@@ -41,10 +43,11 @@ class Dropout:
         self.watching = False
         self._device = device
         self._keeps_masks = keeps_masks
+        self._drawing = False  # a torch function mode, such as a default device, calls the stand-in again
         self._piece: Piece | None = None
         self._leader: tuple[LeaderBatch, torch.Tensor] | None = None
-        self._state = _generator_state(device)
-        self._given: dict[int, torch.Tensor] = {}  # by the generator's state, for a checkpoint's recomputation
+        self._state = generator_state(device)
+        self._given: dict[int, torch.Tensor | None] = {}  # by the generator's state, for a checkpoint's recomputation
 
     def install(self, undo: ExitStack) -> None:
         # Dynamo looks torch's functions up by name once, and must find the real ones.
@@ -56,10 +59,10 @@ class Dropout:
 
     def begin(self, piece: Piece, leader: tuple[LeaderBatch, torch.Tensor] | None) -> None:
         self._piece, self._leader = piece, leader
-        self._state = _generator_state(self._device)
+        self._state = generator_state(self._device)
 
     def end(self) -> None:
-        self.unseen |= self._piece is not None and not torch.equal(self._state, _generator_state(self._device))
+        self.unseen |= self._piece is not None and not torch.equal(self._state, generator_state(self._device))
         self._piece = None
 
     def forget(self) -> None:
@@ -87,34 +90,41 @@ class Dropout:
         ):
             self.unseen = True
             return real(x, p, True, inplace)
+        if self._drawing:
+            return real(x, p, True, inplace)
 
-        before = _generator_state(self._device)
-        kept = real(torch.ones_like(x), p, True, False) != 0
+        refuse_capture("dropout")
+        before = generator_state(self._device)
+        given = self._given_for(piece, x.shape, digest(before))
+        # A follower draws too, so that its generator goes on as it would have, but leaves x and the graph alone.
+        source = x if given is None else torch.empty_like(x) if inplace else x.detach()
+        self._drawing = True
+        try:
+            with Draw() as draw:
+                result = real(source, p, True, inplace)
+        finally:
+            self._drawing = False
         if piece is not None:
             self.unseen |= not torch.equal(before, self._state)
-            self._state = _generator_state(self._device)
-            self._note(piece, kept, p, by_channel, digest(before))
-        if (given := self._given.get(digest(before))) is not None:
-            factors = given.to(x.device, x.dtype) / (1 - p)
-            return x.mul_(factors) if inplace else x * factors
-        # The same draw again, through the kernel that the model would have used.
-        if self._device.type == "cuda":
-            torch.cuda.set_rng_state(before, self._device)
-        else:
-            torch.set_rng_state(before)
-        return real(x, p, True, inplace)
+            self._state = generator_state(self._device)
+            self._note(piece, draw.kept(x.shape), p, by_channel)
+        return result if given is None else draw.apply(x, given, p, inplace)
 
-    def _note(self, piece: Piece, kept: torch.Tensor, p: float, by_channel: bool, state: int) -> None:
-        given = _leader_mask(*self._leader, len(piece.digests), kept.shape) if self._leader else None
-        if given is None:
-            self.unmatched = True
-            self._given.pop(state, None)
-        else:
-            self._given[state] = given
+    def _given_for(self, piece: Piece | None, shape: torch.Size, state: int) -> torch.Tensor | None:
+        """The leader's mask. Without a piece this is a recomputation, which gets what the forward pass got."""
+        if piece is not None:
+            self._given[state] = _leader_mask(*self._leader, len(piece.digests), shape) if self._leader else None
+            self.unmatched |= self._given[state] is None
+        return self._given.get(state)
+
+    def _note(self, piece: Piece, kept: torch.Tensor | None, p: float, by_channel: bool) -> None:
+        if kept is None:
+            self.unseen = True
+            return
         bits = -math.log2(p**2 + (1 - p) ** 2) * (math.prod(kept.shape[:2]) if by_channel else kept.numel())
         piece.digests.append(digest(kept) if bits >= UNIQUE_BITS else ~digest(kept))
         if self._keeps_masks:
-            piece.masks.append(kept.cpu().contiguous())
+            piece.masks.append(kept)
 
 
 def _outside_graphs(real: Callable[..., Any]) -> Callable[..., Any]:

@@ -35,6 +35,8 @@ class Header:
         pieces = sum(len(seen.pieces) for seen in ranks)
         for seen in ranks:
             self._formats |= seen.formats
+            if seen.hidden_tf32 and "float32" in self._formats:
+                self._formats.add("tf32")
             unseen = ["input", "draw", "output"] * (not seen.pieces) + ["loss"] * (not seen.losses)
             self._records = [kind for kind in self._records if kind not in unseen]
             if pieces > 1:

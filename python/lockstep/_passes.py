@@ -1,7 +1,8 @@
 """Watches the forward and backward passes of a step."""
 
 import dataclasses
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ._batch_norm import BatchNormByPiece, local_batch_norms
-from ._dropout import Dropout
+from ._cuda_graphs import around_replays, refuse_capture
+from ._dropout import Dropout, generator_state
 from ._hooks import eager, replace
 from ._pieces import LeaderBatch, Piece, arguments_by_name
-from ._precision import decides, formats_of, nodes_behind
+from ._precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, formats_of, nodes_behind
 
 
 @dataclasses.dataclass
@@ -22,6 +24,8 @@ class Seen:
     pieces: list[Piece] = dataclasses.field(default_factory=list)
     losses: list[float] = dataclasses.field(default_factory=list)
     formats: set[str] = dataclasses.field(default_factory=set)
+    hidden_tf32: bool = False  # whether a CUDA graph was replayed while TF32 was allowed
+    hidden_noise: bool = False  # whether a replay drew random numbers
     batch_norm: bool = False  # whether one trained on a piece alone
     all_claimed: bool = True  # whether the leader had every sample
     ambiguous: bool = False
@@ -41,6 +45,7 @@ class Passes:
         self._leader: LeaderBatch | None = None
         # A loop may call the module inside DDP, but inside torch.compile a hook would be traced.
         self._model = model.module if isinstance(model, DistributedDataParallel) else model
+        self._device = device
         self._rank = rank
         self._batch_dim = batch_dim
         self._dropout = Dropout(device, keeps_masks)
@@ -57,13 +62,15 @@ class Passes:
             undo.enter_context(self._model.register_forward_hook(self._after_forward, always_call=True))
             self._batch_norm = BatchNormByPiece(undo, self._model) if adopt_batch_norm else None
         self._dropout.install(undo)
+        around_replays(undo, self._replay)
         real_backward, real_scale = torch.autograd.backward, torch.amp.GradScaler.scale
 
         @eager
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             nested = self._dropout.in_backward  # as a reentrant checkpoint's is
-            if self._dropout.watching and not nested:
-                self._note_loss([tensors] if isinstance(tensors, torch.Tensor) else list(tensors))
+            if self._dropout.watching:
+                roots = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+                self._note_backward([root for root in roots if isinstance(root, torch.Tensor)], nested)
             self._dropout.in_backward = True
             try:
                 real_backward(tensors, *args, **kwargs)
@@ -72,7 +79,9 @@ class Passes:
 
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
             scaled = real_scale(scaler, outputs)
-            self._loss_scale = scaler.get_scale()
+            if self._dropout.watching:
+                refuse_capture("loss scaling")
+                self._loss_scale = scaler.get_scale()
             return scaled
 
         replace(undo, torch.autograd, "backward", backward)
@@ -81,9 +90,20 @@ class Passes:
     def watch(self, watching: bool, leader: LeaderBatch | None) -> None:
         self._dropout.watching, self._leader = watching, leader
 
+    def running(self) -> bool:
+        """Whether the loop is inside a forward or a backward pass."""
+        return bool(self._open) or self._dropout.in_backward
+
     def take(self) -> Seen:
         """All that was seen since the last call."""
         seen, self._seen = self._seen, Seen()
+        # Without outputs, the judge could not tell other noise from a wrong gradient.
+        if seen.hidden_noise and not seen.pieces:
+            raise RuntimeError(
+                "cannot record a CUDA graph that draws random numbers and hides the model's outputs; switch dropout "
+                "off, or graph the model with torch.cuda.make_graphed_callables and pass that module to lockstep.record"
+            )
+        self._dropout.unseen |= seen.hidden_noise
         # An evaluation that forgot no_grad is still no part of the step.
         seen.pieces = [piece for piece in seen.pieces if piece.training] or seen.pieces
         seen.unseen_noise, seen.unmatched_noise = self._dropout.unseen, self._dropout.unmatched
@@ -91,21 +111,34 @@ class Passes:
         self._dropout.forget()
         return seen
 
-    def _note_loss(self, roots: list[Any]) -> None:
+    def _note_backward(self, roots: list[torch.Tensor], nested: bool) -> None:
+        """A nested backward pass has no loss, but it shows a part of the graph that the outer one could not."""
         for root in roots:
-            if isinstance(root, torch.Tensor):
-                nodes = nodes_behind(root)
-                self._seen.formats |= formats_of(root, nodes)
-                self._seen.decides |= any(map(decides, nodes))
-                if root.numel() == 1:
-                    self._seen.losses.append(root.item() / self._loss_scale)
-        self._loss_scale = 1.0
+            nodes = nodes_behind(root)
+            self._seen.formats |= formats_of(nodes, self._device.type == "cuda" or root.is_cuda)
+            self._seen.decides |= any(map(decides, nodes))
+            self._dropout.unseen |= any(map(draws_unseen, nodes))
+        if not nested:
+            refuse_capture("a backward pass")
+            self._seen.losses += [root.item() / self._loss_scale for root in roots if root.numel() == 1]
+            self._loss_scale = 1.0
+
+    @contextmanager
+    def _replay(self) -> Iterator[None]:
+        if not self._dropout.watching:
+            yield
+            return
+        self._seen.hidden_tf32 |= any(map(allows_tf32, CUDA_OPERATORS))
+        before = generator_state(self._device)
+        yield
+        self._seen.hidden_noise |= not torch.equal(before, generator_state(self._device))
 
     @eager
     def _before_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self._dropout.watching or self._open or self._dropout.in_backward or not torch.is_grad_enabled():
+        if not self._dropout.watching or self.running() or not torch.is_grad_enabled():
             self._open.append(None)
             return
+        refuse_capture("a forward pass")
         piece = Piece(training=_innermost(model).training, replica=self._rank)
         self._open.append(piece)
         piece.add("input", arguments_by_name(_innermost(model), args, kwargs), self._batch_dim)

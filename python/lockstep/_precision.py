@@ -9,6 +9,9 @@ from torch.autograd.function import BackwardCFunction
 
 FORMATS = ("float64", "float32", "tf32", "float16", "bfloat16")  # from the finest
 DECISIONS = re.compile("[Rr]elu|Threshold|Hard|Clamp|Abs|L1|Max|Min|Amax|Amin|Topk|Sort|Median|Margin|Grid")
+CUDA_OPERATORS = ("matmul", "conv", "rnn")  # that may use TF32
+CUDNN_RNN = "CudnnRnnBackward0"
+CUDNN_RNN_RELU = 0  # of cudnnRNNMode_t
 
 
 def coarsest(formats: Iterable[str]) -> str:
@@ -34,21 +37,32 @@ def nodes_behind(loss: torch.Tensor) -> set[Any]:
 
 def decides(node: Any) -> bool:
     """Whether its derivative may jump. Nothing is known of a custom or compiled function's."""
+    if node.name() == CUDNN_RNN:
+        return bool(node._saved_mode == CUDNN_RNN_RELU)
     return isinstance(node, BackwardCFunction) or DECISIONS.search(node.name()) is not None
 
 
-def formats_of(loss: torch.Tensor, nodes: set[Any]) -> set[str]:
+def draws_unseen(node: Any) -> bool:
+    """Between its recurrent layers cuDNN drops out with a generator of its own, and PyTorch's does not move."""
+    return bool(
+        node.name() == CUDNN_RNN and node._saved_train and node._saved_dropout > 0 and node._saved_num_layers > 1
+    )
+
+
+def formats_of(nodes: set[Any], on_cuda: bool) -> set[str]:
     """The graph knows the type of every result on the way, so it shows autocast and any cast of the model's own."""
     compiled = [node for node in nodes if node.name() == "CompiledFunctionBackward"]
     found = {format_of(result.dtype) for node in nodes for result in node._input_metadata}
     found |= {format_of(saved.dtype) for node in compiled for saved in node.saved_tensors}
-    convolves = bool(compiled) or any("Convolution" in node.name() for node in nodes)
-    return found | {"tf32"} if loss.is_cuda and "float32" in found and _uses_tf32(convolves) else found
+    operators = ["matmul"] * on_cuda
+    operators += ["conv"] * (on_cuda and (bool(compiled) or any("Convolution" in node.name() for node in nodes)))
+    operators += ["rnn"] * any(node.name() == CUDNN_RNN for node in nodes)
+    return found | {"tf32"} if "float32" in found and any(map(allows_tf32, operators)) else found
 
 
-def _uses_tf32(convolves: bool) -> bool:
-    cudnn: Any = torch.backends.cudnn
-    matmul = torch.backends.cuda.matmul
-    if hasattr(cudnn, "conv"):  # from 2.9 on, where the older flags raise once these have been set
-        return bool(matmul.fp32_precision == "tf32" or (convolves and cudnn.conv.fp32_precision == "tf32"))
-    return bool(matmul.allow_tf32 or (convolves and cudnn.allow_tf32))
+def allows_tf32(operator: str) -> bool:
+    """Each of CUDA_OPERATORS has a setting of its own from torch 2.9 on, and the older flags raise once they differ."""
+    # Not through torch.backends.cudnn.rnn: that is also the name of a submodule, which can hide the setting.
+    if (setting := getattr(torch._C, "_get_fp32_precision_getter", None)) is not None:
+        return bool(setting("cuda", operator) == "tf32")
+    return bool(torch.backends.cuda.matmul.allow_tf32 if operator == "matmul" else torch.backends.cudnn.allow_tf32)

@@ -1,6 +1,8 @@
 """The processes that record one trace together. The first writes it."""
 
 import gc
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -21,13 +23,14 @@ def _wrapper_of(model: object) -> DistributedDataParallel | None:
 
 
 class Ranks:
-    def __init__(self, model: object, distributed: bool | None) -> None:
+    def __init__(self, model: object, parameters: Iterable[torch.Tensor], distributed: bool | None) -> None:
         running = dist.is_available() and dist.is_initialized()
         if distributed and not running:
             raise ValueError("distributed=True needs torch.distributed.init_process_group first")
         wrapper = _wrapper_of(model) if running and distributed is not False else None
         self._group: Any = wrapper.process_group if wrapper is not None else None
         self._shares_buffers = wrapper is not None and bool(wrapper.broadcast_buffers)
+        self._gpu = next((each.device for each in parameters if each.device.type == "cuda"), None)
         together = wrapper is not None or bool(distributed)
         self.rank: int = dist.get_rank(self._group) if together else 0
         self.size: int = dist.get_world_size(self._group) if together else 1
@@ -35,7 +38,8 @@ class Ranks:
     def from_first(self, value: Value) -> Value:
         held = [value]
         if self.size > 1:
-            dist.broadcast_object_list(held, group=self._group, group_src=0)
+            with self._on_own_gpu():
+                dist.broadcast_object_list(held, group=self._group, group_src=0)
         return held[0]
 
     def to_first(self, value: Value) -> list[Value]:
@@ -43,7 +47,8 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(value, values, group=self._group, group_dst=0)
+        with self._on_own_gpu():
+            dist.gather_object(value, values, group=self._group, group_dst=0)
         return values or []
 
     def replicas(self, state: Tensors) -> Tensors:
@@ -63,3 +68,7 @@ class Ranks:
             if own.get(key) != first.get(key)
         }
         return {key: tensor for each in self.to_first(apart) for key, tensor in each.items()}
+
+    def _on_own_gpu(self) -> AbstractContextManager[object]:
+        """NCCL sends objects through the current GPU. Without torch.cuda.set_device, that is the first on all ranks."""
+        return nullcontext() if self._gpu is None else torch.cuda.device(self._gpu)

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch.optim import Optimizer
 
+from ._cuda_graphs import around_replays, fingerprint, refuse_capture
 from ._files import Leader, Tensors, Writer
 from ._header import BATCH_NORM_PER_PIECE, Header, environment
 from ._passes import Passes
@@ -71,11 +72,12 @@ def record(
     optimizers = [getattr(each, "optimizer", each) for each in optimizers]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {type(optimizer).__name__}")
+    refuse_capture("a training")
     subject = Subject(model, optimizers, ema, stacked)
     leader = Leader(Path(follow)) if follow is not None else None
     plan = _plan(Path(path), steps, start, [only] if isinstance(only, str) else list(only), leader)
 
-    ranks = Ranks(model, distributed)
+    ranks = Ranks(model, subject.parameters.values(), distributed)
     device = next(iter(subject.parameters.values())).device
     adopts = leader is not None and not strict and BATCH_NORM_PER_PIECE in leader.header.get("declares", [])
     formats = [format_of(parameter.dtype) for parameter in subject.parameters.values()] + [precision or FORMATS[0]]
@@ -92,7 +94,9 @@ def record(
     with ExitStack() as undo:
         recording = _Recording(plan, subject, passes, ranks, header, leader, _writer(ranks, plan, overwrite))
         passes.install(undo, adopts)
-        Steps(optimizers, recording.before_update, recording.after_update).install(undo)
+        updates = Steps(optimizers, recording.before_update, recording.after_update)
+        updates.install(undo)
+        around_replays(undo, lambda: nullcontext() if passes.running() or updates.running() else recording.no_update())
         recording.begin(has_ema=ema is not None)
         try:
             yield
@@ -169,18 +173,32 @@ class _Recording:
         if self._index == 0:
             self._close({})
 
-    def before_update(self, optimizer: Optimizer, scale: float, skipped: bool) -> None:
+    def before_update(self, optimizer: Optimizer, scale: torch.Tensor | float, skipped: torch.Tensor | bool) -> None:
+        if self._index < self._plan.steps or self._pending is not None:
+            refuse_capture("an optimizer's step")
         self.write_pending()
         if 0 <= self._index < self._plan.steps:
-            self._gradients |= self._subject.gradients(optimizer, scale)
+            self._gradients |= self._subject.gradients(optimizer, float(scale))
             self._rates += [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
-            self._skipped |= skipped
+            self._skipped |= bool(skipped)
 
     def after_update(self) -> None:
         step = self._step_record() if 0 <= self._index < self._plan.steps else {}
         self._index += 1
         if 0 <= self._index <= self._plan.steps:
             self._close(step)
+
+    @contextmanager
+    def no_update(self) -> Iterator[None]:
+        """Around the replay of a CUDA graph, in which a step would be neither counted nor recorded."""
+        parameters = self._subject.parameters.values() if self._index < self._plan.steps else ()
+        before = fingerprint(parameters)
+        yield
+        if fingerprint(parameters) != before:
+            raise RuntimeError(
+                "cannot record a CUDA graph that updates the parameters; capture only the forward and backward passes, "
+                "and call optimizer.step() after each replay"
+            )
 
     def end(self) -> None:
         self.write_pending()

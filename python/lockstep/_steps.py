@@ -14,12 +14,13 @@ class Steps:
     """Calls `before` when an optimizer has its gradients, and `after` once each optimizer has stepped or been skipped.
 
     `before` gets the optimizer, the loss scale that is still in the gradients, and whether the update will be skipped.
+    The last two may be tensors, so that a step which is not recorded does not wait for the device.
     """
 
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
-        before: Callable[[Optimizer, float, bool], None],
+        before: Callable[[Optimizer, torch.Tensor | float, torch.Tensor | bool], None],
         after: Callable[[], None],
     ) -> None:
         self._optimizers = optimizers
@@ -44,6 +45,10 @@ class Steps:
             return result
 
         replace(undo, torch.amp.GradScaler, "step", step)
+
+    def running(self) -> bool:
+        """Whether the loop is inside an optimizer's step."""
+        return self._depth > 0
 
     @eager
     def _enter(
@@ -72,7 +77,7 @@ class Steps:
     def _has_gradients(self, optimizer: Optimizer) -> None:
         # A fused optimizer is handed the scale and the overflow, and deals with both inside its kernel.
         scale, overflow = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        self._before(optimizer, 1.0 if scale is None else float(scale), bool(overflow))
+        self._before(optimizer, 1.0 if scale is None else scale, False if overflow is None else overflow)
 
     @eager
     def _leave(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -1,0 +1,34 @@
+"""Nothing can be copied to the host while a CUDA graph is captured, and no hook runs when it is replayed."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
+
+import torch
+
+from ._files import digest
+from ._hooks import eager, replace
+
+
+def refuse_capture(what: str) -> None:
+    """To be called before the copy, which would fail with an error of CUDA's and spoil the capture."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"cannot record {what} while a CUDA graph is being captured; capture the graph before lockstep.record and "
+            "keep optimizer.step() out of it, or capture it after the last recorded step"
+        )
+
+
+def around_replays(undo: ExitStack, scope: Callable[[], AbstractContextManager[None]]) -> None:
+    real = torch.cuda.CUDAGraph.replay
+
+    @eager
+    def replay(graph: torch.cuda.CUDAGraph) -> None:
+        with scope():
+            real(graph)
+
+    replace(undo, torch.cuda.CUDAGraph, "replay", replay)
+
+
+def fingerprint(parameters: Iterable[torch.Tensor]) -> list[int]:
+    """A replay does not count up the version of a tensor that it writes to, so only the values can show an update."""
+    return [digest(each.detach().sum(dtype=torch.promote_types(each.dtype, torch.float32))) for each in parameters]

@@ -1,0 +1,206 @@
+"""What CUDA does differently, re-enacted on a CPU. Most of the claims are those of test_cuda.py."""
+
+import os
+import subprocess
+import sys
+import types
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import compare, outcome
+from test_cuda import (
+    DropoutOnAnyDevice,
+    GraphsOnAnyDevice,
+    Loop,
+    RecurrentOnAnyDevice,
+    check_two_ranks,
+    header,
+    on_two_ranks,
+    recur,
+    tf32_in,
+)
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import lockstep
+
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+
+
+class FusedDropout(TorchDispatchMode):
+    """As in ATen's Dropout.cu, the vector width decides which element gets which number, and the scale is a float."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is not aten.native_dropout.default:
+            return func(*args, **(kwargs or {}))
+        x, p, _ = args
+        mask = torch.empty_like(x, dtype=torch.bool)
+        width = 16 // x.element_size() if mask.stride() == x.stride() else 1
+        while x.data_ptr() % (width * x.element_size()) or x.numel() % width:
+            width //= 2
+        mask.as_strided([x.numel()], [1]).copy_(torch.rand(width, x.numel() // width).T.flatten() < 1 - p)
+        return x * mask * (1 / (1 - p)), mask
+
+
+class TestDropoutOnTheCpu(DropoutOnAnyDevice):
+    @pytest.fixture
+    def device(self):
+        return CPU
+
+
+class TestFusedDropout(DropoutOnAnyDevice):
+    @pytest.fixture
+    def device(self, monkeypatch):
+        """Only dropout that is neither in place nor by channel takes the fused kernel."""
+        monkeypatch.setattr(torch._VF, "dropout", lambda x, p, train: torch.native_dropout(x, p, train)[0])
+        with FusedDropout():
+            yield CPU
+
+
+class TestRecurrent(RecurrentOnAnyDevice):
+    @pytest.fixture
+    def device(self, monkeypatch):
+        """Recurrent layers go through cuDNN's operator, and so leave its real node in the graph. It draws nothing."""
+
+        def forward(layer, x):
+            mode = ["RNN_RELU", "RNN_TANH", "LSTM", "GRU"].index(layer.mode)
+            state = x.new_zeros(layer.num_layers, x.shape[1], layer.hidden_size)
+            shape = layer.hidden_size, 0, layer.num_layers, False
+            return torch._cudnn_rnn(
+                x, layer._flat_weights, 4, None, state, state, mode, *shape, layer.dropout, True, False, [], None
+            )
+
+        def kernel(x, weights, stride, buffer, state, *rest):
+            return x.clone(), state.clone(), state.clone(), torch.empty(0, dtype=torch.uint8), x.new_empty(0)
+
+        def backward_kernel(x, weights, stride, buffer, state, *rest):
+            return torch.ones_like(x), state.clone(), state.clone(), [torch.ones_like(each) for each in weights]
+
+        for kind in (nn.LSTM, nn.GRU, nn.RNN):
+            monkeypatch.setattr(kind, "forward", forward)
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("_cudnn_rnn", kernel, "CPU")
+            library.impl("_cudnn_rnn_backward", backward_kernel, "CPU")
+            yield CPU
+
+    def test_the_flag_is_read_where_a_submodule_hides_it(self, tmp_path, device, monkeypatch):
+        """Before torch 2.11, importing the module torch.backends.cudnn.rnn replaces the settings of that name."""
+        monkeypatch.setattr(torch.backends.cudnn, "rnn", types.ModuleType("rnn"), raising=False)
+        with tf32_in("rnn"):
+            assert recur(device, tmp_path, nn.GRU(16, 16))["precision"] == "tf32"
+
+    @pytest.mark.parametrize(("allowed", "precision"), [(True, "tf32"), (False, "float32")])
+    def test_torch_2_8_has_one_flag_for_cudnn(self, tmp_path, device, monkeypatch, allowed, precision):
+        monkeypatch.delattr(torch._C, "_get_fp32_precision_getter", raising=False)
+        monkeypatch.setattr(type(torch.backends.cudnn), "allow_tf32", allowed)
+        monkeypatch.setattr(torch.backends.cuda, "matmul", types.SimpleNamespace(allow_tf32=False))
+        assert recur(device, tmp_path, nn.GRU(16, 16))["precision"] == precision
+
+
+class Capture(TorchDispatchMode):
+    """Notes operators for a replay. They change no tensor meanwhile, and none may wait for the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        copies = func is aten._to_copy.default and "device" in kwargs and not kwargs.get("non_blocking")
+        if copies or func in (aten._local_scalar_dense.default, aten.equal.default):
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        if func._schema.is_mutable:
+            self.calls.append((func, args, kwargs, ()))
+            return args[0] if func._schema.returns else None
+        result = func(*args, **kwargs)
+        if func.namespace == "aten" and not func.is_view:
+            self.calls.append((func, args, kwargs, result))
+        return result
+
+
+class Graph:
+    @torch.no_grad()
+    def replay(self):
+        for func, args, kwargs, results in self.calls:
+            for result, value in zip(tree_leaves(results), tree_leaves(func(*args, **kwargs)), strict=False):
+                result.copy_(value)
+
+
+class TestGraphs(GraphsOnAnyDevice):
+    @pytest.fixture
+    def device(self, monkeypatch):
+        @contextmanager
+        def capture(graph):
+            with monkeypatch.context() as meanwhile, Capture() as mode:
+                meanwhile.setattr(torch.cuda, "is_initialized", lambda: True)
+                meanwhile.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+                yield
+            graph.calls = mode.calls
+
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+        monkeypatch.setattr(torch.cuda, "graph", capture)
+        return CPU
+
+    def test_replayed_passes_can_be_judged(self, tmp_path, device):
+        Loop(device).record_replays(tmp_path / "fast")
+        Loop(device).record_eagerly(tmp_path / "plain", follow=tmp_path / "fast")
+        assert outcome(compare(tmp_path)) == "pass"
+
+    def test_a_capture_is_refused_while_an_ema_waits_to_be_written(self, tmp_path, device):
+        loop = Loop(device)
+        with pytest.raises(RuntimeError, match="CUDA graph"), loop.record(tmp_path, 1, ema=Loop(device).model):
+            loop.step()
+            loop.capture(loop.step)
+        assert header(tmp_path)["steps"] == 1
+
+
+def under_nccl(rank, folder):
+    """NCCL's object collectives use the current GPU, which is the first until something sets another."""
+    current, used = [0], set()
+
+    class OnOwnGpu(nn.Parameter):
+        device = torch.device("cuda", rank)
+
+    def exchange(index):
+        before, current[0] = current[0], current[0] if index < 0 else index
+        return before
+
+    def collective_device(group=None):
+        used.add(current[0])
+        return "cpu"
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/meeting", timedelta(seconds=60), 2, rank)
+    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = exchange
+    torch.cuda.get_rng_state = lambda device: torch.get_rng_state()
+    dist.distributed_c10d._get_object_coll_device = collective_device
+    for name, first in (("gpu", OnOwnGpu), ("offloaded", nn.Parameter)):
+        tensors = {"first": first(torch.ones(2)), "second": OnOwnGpu(torch.ones(2))}
+        optimizer = torch.optim.SGD(tensors.values(), 0.1)
+        with lockstep.record(tensors, optimizer, folder / name, 1, distributed=True):
+            (tensors["first"] * tensors["second"]).sum().backward()
+            optimizer.step()
+    dist.destroy_process_group()
+    assert used == {rank}, f"rank {rank} used the GPUs {used}"
+    assert current == [0]
+
+
+class TestRanks:
+    def test_each_rank_sends_objects_through_its_own_gpu(self, tmp_path):
+        on_two_ranks(under_nccl, (tmp_path,), "fork")
+
+    def test_two_ranks_on_the_cpu(self, tmp_path):
+        check_two_ranks(tmp_path, "gloo", [CPU, CPU], "fork")
+
+
+@pytest.mark.parametrize(("required", "status"), [("0", 77), ("1", 1)])
+def test_without_a_gpu_the_real_tests_do_not_pass(required, status):
+    command = [sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", Path(__file__).with_name("test_cuda.py")]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "LOCKSTEP_REQUIRE_GPU": required}
+    assert subprocess.run(command, env=environment, capture_output=True).returncode == status
