@@ -33,7 +33,7 @@ lockstep_layer(train harness/train TORCH USES lockstep_data lockstep_gpu lockste
 lockstep_layer(audit harness/audit TORCH USES lockstep_train)
 lockstep_layer(run harness/run TORCH USES lockstep_audit lockstep_distributed lockstep_report)
 lockstep_layer(bench bench TORCH USES lockstep_run lockstep_history benchmark::benchmark)
-lockstep_layer(upgrade harness/upgrade TORCH USES lockstep_run lockstep_stored)
+lockstep_layer(upgrade harness/upgrade TORCH USES lockstep_bench lockstep_stored)
 target_include_directories(lockstep_distributed SYSTEM PRIVATE harness/distributed/gloo_declarations)
 
 # Nothing in the library calls these. As object libraries they are linked all the same.

@@ -84,6 +84,7 @@ void add_point(std::vector<Case> point, std::vector<CaseResult>& results, const 
 
 void bench_cases(const std::vector<Case>& cases, const Scaling& scaling, const Progress& progress,
                  const std::function<void(CaseResult)>& add) {
+  std::ranges::for_each(cases, refuse_simulated);
   scaled(cases, scaling);
   for (const auto& [reference, group] : by_reference(cases)) {
     std::vector<CaseResult> results = check_and_time(group, progress);

@@ -9,13 +9,13 @@
 #include <cmath>
 #include <exception>
 
+#include "harness/gpu/gpu.hpp"
 #include "harness/run/kernel_choice.hpp"
-#include "harness/train/memory_meter.hpp"
+#include "harness/run/peak_memory.hpp"
 
 namespace lockstep {
 namespace {
 
-constexpr int kRepetitions = 9;
 constexpr double kRepetitionSeconds = 0.25;
 
 struct Entrant {
@@ -27,18 +27,16 @@ struct Entrant {
   std::int64_t peak_bytes = 0;
 };
 
-/// The first steps allocate, and pick kernels. Doubling from there warms up while it finds a repetition's length.
-Entrant warmed_up(const Case& chosen) {
+Job timed_job(const Case& chosen) {
   Job job = chosen.job;
   job.timed = true;
-  // cuDNN's tuning and cuBLAS's workspaces take memory once in a process. A trainer that is thrown away pays for them.
-  if (job.device.is_cuda()) chosen.candidate(job)->train(1);
-  std::optional<MemoryMeter> meter(job.devices());
-  Entrant entrant{.name = chosen.name, .trainer = chosen.candidate(job), .batch = job.batch};
+  return job;
+}
+
+/// The first steps allocate, and pick kernels. Doubling from there warms up while it finds a repetition's length.
+Entrant warmed_up(const Case& chosen) {
+  Entrant entrant{.name = chosen.name, .trainer = chosen.candidate(timed_job(chosen)), .batch = chosen.job.batch};
   entrant.trainer->train(Feed::kStepsPerEpoch);
-  const auto remote = entrant.trainer->placement();
-  entrant.peak_bytes = remote ? remote->peak_bytes : meter->peak_bytes();
-  meter.reset();
   double seconds = entrant.trainer->train(entrant.steps);
   while (seconds < kRepetitionSeconds / 2) {
     entrant.steps *= 2;
@@ -52,14 +50,12 @@ Entrant warmed_up(const Case& chosen) {
 /// Its speed with deterministic kernels over that without, in short turns. Both trainers are made afresh, since a mode
 /// may have settled on its kernels, and so that both take the same steps.
 double deterministic_ratio(const Case& chosen, std::int64_t steps) {
-  Job job = chosen.job;
-  job.timed = true;
   std::array<std::unique_ptr<Trainer>, 2> trainers;
   const auto seconds = [&](bool deterministic, std::int64_t count) {
     std::optional<Determinism> determinism;
     if (deterministic) determinism.emplace();
     std::unique_ptr<Trainer>& trainer = trainers.at(deterministic ? 1 : 0);
-    if (!trainer) trainer = chosen.candidate(job);
+    if (!trainer) trainer = chosen.candidate(timed_job(chosen));
     return trainer->train(count);
   };
   for (const bool deterministic : {false, true}) seconds(deterministic, Feed::kStepsPerEpoch);
@@ -124,13 +120,16 @@ void race(std::vector<Entrant>& entrants, const Progress& progress) {
 
 }  // namespace
 
-double measure_rate(const Case& chosen) {
+void time_alone(const Case& chosen, const std::function<void(const Repetition&)>& use) {
+  refuse_simulated(chosen);
   const Production production;
   const Entrant entrant = warmed_up(chosen);
-  std::vector<double> rates(3);
-  for (double& rate : rates)
-    rate = static_cast<double>(entrant.batch * entrant.steps) / entrant.trainer->train(entrant.steps);
-  return Spread::of(rates).median;
+  use([&] { return static_cast<double>(entrant.batch * entrant.steps) / entrant.trainer->train(entrant.steps); });
+}
+
+void refuse_simulated(const Case& chosen) {
+  if (chosen.job.device.is_cuda() && gpu::simulated())
+    throw UsageError(chosen.name + " would run on a simulated GPU, which is never timed");
 }
 
 std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, const Progress& progress) {
@@ -138,7 +137,8 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
   std::vector<Entrant> entrants;
   const auto enter = [&](const Case& chosen) {
     progress(chosen.name + ": warming up");
-    entrants.push_back(warmed_up(chosen));
+    const std::int64_t peak_bytes = peak_bytes_of(chosen, timed_job(chosen));
+    entrants.emplace_back(warmed_up(chosen)).peak_bytes = peak_bytes;
   };
   enter(cases.front()->plain());
   for (const Case* chosen : cases) {

@@ -35,11 +35,47 @@ if(EXISTS "${torch_lib}/libtorch_cuda.so" AND NOT with_cuda)
   return()
 endif()
 
+# Native code for this machine's GPUs. Without one, for the usual GPUs, and PTX for later ones.
 if(with_cuda AND NOT TORCH_CUDA_ARCH_LIST AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
-  set(TORCH_CUDA_ARCH_LIST 7.5+PTX) # runs on any later GPU, and keeps Torch from probing for one
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE capabilities RESULT_VARIABLE no_gpu ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" TORCH_CUDA_ARCH_LIST "${capabilities}")
+  list(REMOVE_DUPLICATES TORCH_CUDA_ARCH_LIST)
+  if(no_gpu OR NOT TORCH_CUDA_ARCH_LIST)
+    set(TORCH_CUDA_ARCH_LIST 7.5 8.0 9.0+PTX)
+  endif()
 endif()
+
+# A wheel from PyPI has NVIDIA's libraries beside it. Torch's CMake package would take the toolkit's instead, and with
+# them any older NCCL that stands in the toolkit's folder.
+set(wheel_cudart "")
+if(with_cuda AND EXISTS "${TORCH_INSTALL_PREFIX}/version.py")
+  file(STRINGS "${TORCH_INSTALL_PREFIX}/version.py" wheel_cuda REGEX "^cuda")
+  string(REGEX MATCH "[0-9]+" wheel_cuda "${wheel_cuda}")
+  cmake_path(GET TORCH_INSTALL_PREFIX PARENT_PATH site_packages)
+  file(GLOB wheel_cudart "${site_packages}/nvidia/*/lib/libcudart.so.${wheel_cuda}")
+  file(GLOB wheel_nvrtc "${site_packages}/nvidia/*/lib/libnvrtc.so.${wheel_cuda}")
+  if(wheel_nvrtc)
+    set(CUDA_NVRTC_LIB "${wheel_nvrtc}" CACHE FILEPATH "" FORCE)
+  endif()
+endif()
+
 list(APPEND CMAKE_PREFIX_PATH "${TORCH_INSTALL_PREFIX}") # for the packages that Torch looks for in turn
 find_package(Torch REQUIRED HINTS "${TORCH_INSTALL_PREFIX}")
+
+if(wheel_cudart)
+  set_target_properties(torch::cudart PROPERTIES INTERFACE_LINK_LIBRARIES "${wheel_cudart}"
+                                                 INTERFACE_INCLUDE_DIRECTORIES "${CUDAToolkit_INCLUDE_DIRS}")
+  cmake_path(GET wheel_cudart PARENT_PATH cudart_folder)
+  file(GLOB nvidia_folders "${site_packages}/nvidia/*/lib")
+  list(JOIN nvidia_folders ":" nvidia_folders)
+  # Both go before LD_LIBRARY_PATH: -rpath-link for the linker, and the old kind of run path for the loader.
+  target_link_options(torch INTERFACE "LINKER:-rpath-link,${cudart_folder}:${nvidia_folders}" "LINKER:--disable-new-dtags")
+  if(NOT CUDAToolkit_VERSION_MAJOR EQUAL wheel_cuda)
+    message(WARNING "This torch is for CUDA ${wheel_cuda}, and nvcc is ${CUDAToolkit_VERSION}. "
+                    "To run on a GPU, put an nvcc of CUDA ${wheel_cuda} first on PATH.")
+  endif()
+endif()
 
 if(with_cuda)
   set(lockstep_definitions LOCKSTEP_CUDA)

@@ -36,7 +36,7 @@ void record(Loop& loop, CudaGraph::Recording& recording, const Piece& first,
 void install_cuda_graph(Loop& loop) {
   CudaGraph& mode = loop.part<CudaGraph>();
   mode.capture = [&loop](const auto& warm_up, const auto& work) {
-    return gpu::capture(loop.job.device, warm_up, work);
+    return gpu::runtime().capture(loop.job.device, warm_up, work);
   };
   loop.differentiate.wrap([&](const auto& differentiate, const Piece& piece) {
     CudaGraph::Recording& recording = mode.by_batch_size[rows_of(piece.batch)];

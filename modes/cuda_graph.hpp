@@ -22,7 +22,7 @@ struct CudaGraph {
   };
 
   std::map<std::int64_t, Recording> by_batch_size;
-  /// As gpu::capture.
+  /// As gpu::Runtime::capture.
   Stage<Work(const Work& warm_up, const Work& work)> capture;
 };
 

@@ -33,6 +33,32 @@ lockstep_tests(oracles oracle lockstep_oracles ${lockstep_everything})
 lockstep_tests(command_tests command lockstep_command_tests)
 add_dependencies(command_tests lockstep)
 
+if(lockstep_torch_version VERSION_LESS 2.14)
+  set(known_failures --known-failure canary-bf16-sgd/fused-optimizer "fused SGD is wrong in bfloat16 (pytorch/pytorch#191763)")
+endif()
+
+# The simulated GPU takes the place of CUDA, so it needs a LibTorch in which nothing else has.
+get_property(with_cuda GLOBAL PROPERTY LOCKSTEP_WITH_CUDA)
+if(with_cuda)
+  add_test(NAME Build.UsesTheLibrariesOfItsLibTorch
+           COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/package/own_libraries" $<TARGET_FILE:lockstep> "${TORCH_INSTALL_PREFIX}")
+  set_tests_properties(Build.UsesTheLibrariesOfItsLibTorch PROPERTIES LABELS unit SKIP_RETURN_CODE 77)
+else()
+  lockstep_layer(simulated_gpu simulated_gpu OBJECT TORCH USES lockstep_audit lockstep_distributed)
+  add_executable(lockstep_simulated ../main.cpp)
+  target_link_libraries(lockstep_simulated PRIVATE lockstep_simulated_gpu ${lockstep_everything})
+
+  set(script "${CMAKE_CURRENT_BINARY_DIR}/simulated_cases.cmake")
+  file(GENERATE OUTPUT "${script}" CONTENT "set(program [==[$<TARGET_FILE:lockstep_simulated>]==])
+set(check_flags [==[${known_failures}]==])
+include([==[${CMAKE_CURRENT_SOURCE_DIR}/simulated/add_cases.cmake]==])
+")
+  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES "${script}")
+
+  lockstep_layer(simulated_tests simulated OBJECT TORCH USES lockstep_simulated_gpu ${lockstep_everything} GTest::gmock)
+  lockstep_tests(simulated_tests simulated lockstep_simulated_tests lockstep_simulated_gpu ${lockstep_everything})
+endif()
+
 add_test(NAME Build.NeedsNoSymbolOfGloo COMMAND "${CMAKE_NM}" --undefined-only $<TARGET_FILE:lockstep>)
 set_tests_properties(Build.NeedsNoSymbolOfGloo PROPERTIES LABELS unit PASS_REGULAR_EXPRESSION ProcessGroupGloo
                                                           FAIL_REGULAR_EXPRESSION "_Z[A-Z]*4gloo")
@@ -40,11 +66,12 @@ add_test(NAME Ranks.SpanTwoNetworkNamespaces COMMAND "${CMAKE_CURRENT_SOURCE_DIR
 set_tests_properties(Ranks.SpanTwoNetworkNamespaces PROPERTIES LABELS command SKIP_RETURN_CODE 77 TIMEOUT 300)
 
 set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
-foreach(file recorder real_models)
+foreach(file recorder real_models cuda_reenacted cuda)
   add_test(NAME Python.${file} COMMAND "${python_tests}/run" -m pytest -p no:cacheprovider "${python_tests}/test_${file}.py")
   set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
 endforeach()
+set_tests_properties(Python.cuda PROPERTIES LABELS "python;gpu")
 
 # Only for the linters to know them. ci/fuzz and ci/test-package build and run them.
 lockstep_layer(fuzzer fuzz OBJECT USES lockstep_stored lockstep_page)
@@ -59,12 +86,10 @@ function(nightly_test name)
 endfunction()
 nightly_test(CorrectCasesPassOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 13 check)
 nightly_test(FaultsAreCaughtOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 5 selftest)
+nightly_test(TwoSamplesInABatchNormRaiseNoAlarm $<TARGET_FILE:lockstep> check resnet50/ddp+amp-bf16+accumulate --replicas 6)
+nightly_test(EveryReleaseBuilds "${PROJECT_SOURCE_DIR}/ci/releases")
 nightly_test(FreeRunningTracesRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep.py")
 nightly_test(ReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")
 nightly_test(SanitizersFindNothing "${PROJECT_SOURCE_DIR}/ci/sanitize")
 
-
-if(lockstep_torch_version VERSION_LESS 2.14)
-  set(known_failures --known-failure canary-bf16-sgd/fused-optimizer "fused SGD is wrong in bfloat16 (pytorch/pytorch#191763)")
-endif()
 _lockstep_discover(lockstep "" ${known_failures})

@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "harness/audit/attention.hpp"
 #include "harness/judge/tolerance.hpp"
 #include "harness/train/formats.hpp"
 #include "harness/train/jitter.hpp"
@@ -75,7 +76,11 @@ Values widened(const Call& call, std::optional<at::ScalarType> round_numbers_to,
 /// its running statistics without saying so.
 Values results_of(const c10::OperatorHandle& op, Values arguments) {
   torch::jit::Stack stack = arguments;
-  op.callBoxed(stack);
+  if (is_gpu_attention(op)) {
+    stack = attention_by_math(op, arguments);
+  } else {
+    op.callBoxed(stack);
+  }
   arguments.insert(arguments.end(), stack.begin(), stack.end());
   return arguments;
 }
@@ -110,7 +115,8 @@ double error_of_integers(const Call& call, const Triple& result) {
   return right ? 0 : std::numeric_limits<double>::infinity();
 }
 
-double error_of_floats(Triple result, Precision precision, double jitter) {
+/// A distance of `excused` is not counted.
+double error_of_floats(Triple result, Precision precision, double excused) {
   const bool half = result.actual.scalar_type() == at::kHalf;
   result.actual = result.actual.to(at::kDouble);
   const auto length = [](const at::Tensor& tensor) { return tensor.norm().item<double>(); };
@@ -126,10 +132,28 @@ double error_of_floats(Triple result, Precision precision, double jitter) {
     for (at::Tensor* each : {&result.actual, &result.exact, &result.probed}) *each = each->masked_select(judged);
   }
   const double underflow = (half ? 0x1p-24 : 0x1p-126) * std::sqrt(static_cast<double>(result.exact.numel()));
-  const double distance = length(result.actual - result.exact);
-  if (distance <= underflow) return 0;
-  return (distance - underflow) /
-         (eps(precision) * (length(result.exact) + (length(result.probed - result.exact) / jitter)));
+  const double distance = length(result.actual - result.exact) - underflow - excused;
+  if (distance <= 0) return 0;
+  const double sensitivity = length(result.probed - result.exact) / tolerance::kKernelJitter;
+  return distance / (eps(precision) * (length(result.exact) + sensitivity));
+}
+
+/// How far a fused Adam's bias correction can move the parameters. No probe shows it, as the rounding is within.
+double bias_correction_error(const Call& call, const at::Tensor& before, const at::Tensor& exact) {
+  double memory = 0;
+  for (const char* name : {"beta1", "beta2"}) {
+    const c10::IValue* beta = argument_named(call, name);
+    if (beta != nullptr && beta->isDouble()) memory = std::max(memory, tolerance::memory_of(beta->toDouble()));
+  }
+  return memory == 0 ? 0 : tolerance::of_decay(memory) * (exact - before).nan_to_num(0, 0, 0).norm().item<double>();
+}
+
+/// The formats to which a kernel may have rounded the numbers among its arguments; nothing for none.
+std::vector<std::optional<at::ScalarType>> number_formats(const Call& call, const std::vector<at::Tensor>& returned) {
+  if (decides(call, returned)) return {dtype_of(coarsest(tensors_in(call.arguments)))};
+  // CUDA's fused Adam rounds β to float32, and only then forms 1 − β. At 0.999 that is 108 eps of the second moment.
+  if (std::ranges::any_of(call.arguments, &c10::IValue::isDouble)) return {std::nullopt, at::kFloat};
+  return {std::nullopt};
 }
 
 /// Roughly, the most terms that can add up to one element of the result.
@@ -180,8 +204,8 @@ Accuracy worst_result(const Call& call, c10::ArrayRef<c10::IValue> after, c10::A
       if (argument && befores[i].equal(result.actual) && befores[i].to(result.exact.scalar_type()).equal(result.exact))
         continue;
       const Precision format = uses_tf32(call, result.actual) ? std::max(precision, Precision::Tf32) : precision;
-      const double error =
-          floats ? error_of_floats(result, format, tolerance::kKernelJitter) : error_of_integers(call, result);
+      const double excused = argument && place == 0 ? bias_correction_error(call, befores[i], result.exact) : 0;
+      const double error = floats ? error_of_floats(result, format, excused) : error_of_integers(call, result);
       double bound = tolerance::kernel(format, terms_of(call, inputs, result.actual, argument));
       if (is_norm(call) && inputs.at(i).is_cpu())
         bound += tolerance::absorbed(
@@ -219,18 +243,20 @@ std::optional<Accuracy> rerun(const Call& call, c10::ArrayRef<c10::IValue> after
   };
   if (std::ranges::any_of(tensors_in(after), eight_bits) || std::ranges::any_of(tensors_in(returned), eight_bits))
     return std::nullopt;
-  std::optional<at::ScalarType> rounded;
-  if (decides(call, tensors_in(returned))) rounded = dtype_of(coarsest(tensors_in(call.arguments)));
   static const Jitter kFresh(/*key=*/0, tolerance::kKernelJitter);
   Jitter jitter = kFresh;
   try {
-    const Values exact = results_of(call.op, widened(call, rounded, nullptr));
     Accuracy best{.error = std::numeric_limits<double>::infinity()};
-    // One probe can leave a sum nearly unmoved by chance, so a result that looks bad gets more.
-    for (int probe = 0; probe < kMostProbes && best.error > best.bound / 2; ++probe) {
-      const Accuracy found =
-          worst_result(call, after, returned, exact, results_of(call.op, widened(call, rounded, &jitter)));
-      if (found.error / found.bound <= best.error / best.bound) best = found;
+    const auto looks_bad = [&] { return best.error > best.bound / 2; };
+    for (const std::optional<at::ScalarType> numbers : number_formats(call, tensors_in(returned))) {
+      if (!looks_bad()) break;
+      const Values exact = results_of(call.op, widened(call, numbers, nullptr));
+      // One probe can leave a sum nearly unmoved by chance, so a result that looks bad gets more.
+      for (int probe = 0; probe < kMostProbes && looks_bad(); ++probe) {
+        const Accuracy found =
+            worst_result(call, after, returned, exact, results_of(call.op, widened(call, numbers, &jitter)));
+        if (found.error / found.bound <= best.error / best.bound) best = found;
+      }
     }
     return best;
   } catch (const c10::Error&) {

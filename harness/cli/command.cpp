@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "harness/cli/flags.hpp"
+#include "harness/upgrade/timing.hpp"
 
 namespace lockstep {
 namespace {
@@ -160,6 +161,7 @@ void add_record(CLI::App& app, Command& command) {
   verb->add_option("--follow", options.follow)->group("");
   verb->add_option("--operator-log", options.operator_log)->group("");
   verb->add_flag("--time", command.time)->group("");
+  verb->add_flag(kTimeInTurnsFlag, command.time_in_turns)->group("");
 }
 
 void add_compare(CLI::App& app, Command& command) {

@@ -22,6 +22,7 @@ struct Command {
   std::string out;
   bool overwrite = false;
   bool time = false;
+  bool time_in_turns = false;
   std::string from;
   std::string to;
   std::string script;

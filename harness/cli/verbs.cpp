@@ -12,6 +12,7 @@
 #include "harness/run/recording.hpp"
 #include "harness/run/selection.hpp"
 #include "harness/system/wording.hpp"
+#include "harness/upgrade/timing.hpp"
 
 namespace lockstep {
 namespace {
@@ -28,12 +29,18 @@ int record(const Command& command, const Console& console, const Progress& progr
     console.print(as_text(skipped.cases.front()));
     return exit_status(skipped);
   }
+  if (command.time_in_turns) {
+    serve_turns(chosen);
+    return 0;
+  }
   TraceWriter trace(command.out, command.overwrite);
   record_case(chosen, trace, progress);
-  if (command.time) {
+  if (command.time) {  // as the first release's `upgrade` asks
     Case alone = chosen;
     alone.options.follow.clear();
-    trace.header.env.set("samples_per_second", fmt::to_string(measure_rate(alone)));
+    time_alone(alone, [&](const Repetition& rate) {
+      trace.header.env.set("samples_per_second", fmt::to_string(Spread::of({rate(), rate(), rate()}).median));
+    });
     trace.save_header();
   }
   console.print(fmt::format("{}: {} in {}\n", chosen.name, so_many(trace.header.steps, "step"), command.out));

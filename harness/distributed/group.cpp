@@ -11,10 +11,8 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torch/csrc/distributed/c10d/comm.hpp>
 #include <torch/csrc/distributed/c10d/reducer.hpp>
-#ifdef LOCKSTEP_NCCL
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-#endif
 
+#include "harness/distributed/gpu_transport.hpp"
 #include "harness/gpu/gpu.hpp"
 #include "harness/gpu/links.hpp"
 
@@ -53,18 +51,6 @@ Backend open_gloo(const Store& store, const std::string& name, const World& worl
                         : c10d::ProcessGroupGloo::createDeviceForInterface(interface.substr(0, interface.find(','))));
   return c10::make_intrusive<c10d::ProcessGroupGloo>(c10::make_intrusive<c10d::PrefixStore>(name, store), world.rank,
                                                      world.size, options);
-}
-
-/// Null where LibTorch was built without it.
-Backend open_nccl([[maybe_unused]] const Store& store, [[maybe_unused]] const World& world) {
-#ifdef LOCKSTEP_NCCL
-  const auto options = c10d::ProcessGroupNCCL::Options::create();
-  options->timeout = kPatience;
-  return c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>("nccl", store), world.rank,
-                                                     world.size, options);
-#else
-  return {};
-#endif
 }
 
 /// Releases have added parameters to the constructor. Each gets the value that switches its feature off.
@@ -106,7 +92,7 @@ struct Group::Parts {
   c10::intrusive_ptr<c10d::ProcessGroup> training;
   std::optional<at::Device> gpu;
   bool own_gpus = false;
-  bool nccl = false;
+  std::string gpu_transport;
 
   /// Its length first, so that the receiver can make room.
   at::Tensor carry(at::Tensor bytes, const std::function<void(std::vector<at::Tensor>&)>& move) const {
@@ -138,14 +124,20 @@ at::Device Group::use_gpu() {
   parts_->gpu = device;
 
   std::set<std::string> distinct;
-  for (const Message& other : gather({.fields = {{"gpu", gpu::identity(device)}}})) {
+  for (const Message& other : gather({.fields = {{"gpu", gpu::runtime().identity(device)}}})) {
     distinct.insert(other.fields["gpu"].get<std::string>());
   }
   parts_->own_gpus = broadcast(Message{.fields = {{"own", std::ssize(distinct) == size()}}}).fields["own"];
-  const Backend nccl = parts_->own_gpus ? open_nccl(parts_->store, parts_->world) : Backend();
-  parts_->nccl = nccl.defined();
-  parts_->training->setBackend(at::kCUDA, parts_->nccl ? BackendType::NCCL : BackendType::GLOO,
-                               parts_->nccl ? nccl : parts_->gloo);
+  const GpuTransport transport =
+      gpu_transport_factory()({.store = c10::make_intrusive<c10d::PrefixStore>("gpu", parts_->store),
+                               .gloo = parts_->gloo,
+                               .own_gpus = parts_->own_gpus,
+                               .timeout = kPatience});
+  parts_->gpu_transport = transport.name;
+  // As init_process_group(device_id=...) does. From 2.16 on, binding the device is what makes NCCL's communicator.
+  if (transport.type == BackendType::NCCL) parts_->training->setBoundDeviceId(device);
+  parts_->training->setBackend(at::kCUDA, transport.type, transport.backend);
+  if (transport.type == BackendType::NCCL) transport.backend->eagerConnectSingleDevice(device);
 
   const at::Tensor sum = gpu::test_pattern(rank()).to(device);
   all_reduce(sum);
@@ -162,7 +154,7 @@ at::Device Group::use_gpu() {
 int Group::rank() const { return parts_->world.rank; }
 int Group::size() const { return parts_->world.size; }
 bool Group::has_own_gpus() const { return parts_->own_gpus; }
-bool Group::uses_nccl() const { return parts_->nccl; }
+std::string Group::gpu_transport() const { return parts_->gpu_transport; }
 
 void Group::broadcast(const std::vector<at::Tensor>& tensors) const {
   constexpr std::size_t kBucketBytes = std::size_t{250} * 1024 * 1024;  // as DistributedDataParallel has it

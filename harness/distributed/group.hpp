@@ -1,10 +1,11 @@
 #pragma once
 
-// All that lockstep uses of c10d is behind this header.
+// The other layers use c10d through this header alone.
 
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "harness/distributed/message.hpp"
@@ -21,14 +22,15 @@ class Group {
   Group& operator=(const Group&) = delete;
   ~Group();
 
-  /// Takes this rank's GPU. Its tensors go over NCCL if every rank has a GPU of its own, and else over Gloo, since
-  /// NCCL refuses two ranks on one. Throws unless an all-reduce then gives the right bytes.
+  /// Takes this rank's GPU, and opens a transport for its tensors. Throws unless an all-reduce then gives the right
+  /// bytes.
   at::Device use_gpu();
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] bool has_own_gpus() const;
-  [[nodiscard]] bool uses_nccl() const;
+  /// Its name, once `use_gpu` has opened it.
+  [[nodiscard]] std::string gpu_transport() const;
 
   /// From rank 0.
   void broadcast(const std::vector<at::Tensor>& tensors) const;

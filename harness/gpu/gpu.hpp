@@ -1,7 +1,5 @@
 #pragma once
 
-// All that needs CUDA's own headers. In a build without them there are no GPUs, and nothing else here is called.
-
 #include <c10/core/Device.h>
 
 #include <cstdint>
@@ -11,25 +9,46 @@
 
 namespace lockstep::gpu {
 
+/// What LibTorch offers only through CUDA's own headers.
+class Runtime {
+ public:
+  using Work = std::function<void()>;
+
+  Runtime() = default;
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  virtual ~Runtime() = default;
+
+  [[nodiscard]] virtual std::int64_t count() const = 0;
+  /// Why `count` is zero.
+  [[nodiscard]] virtual std::string why_none() const = 0;
+  /// The tests' devices are host memory. They launch no CUDA kernel, and must never be timed or reported as GPUs.
+  [[nodiscard]] virtual bool simulated() const { return false; }
+
+  /// The GPUs' names, and the versions of the driver, CUDA, cuDNN and NCCL.
+  [[nodiscard]] virtual Named<std::string> describe() const = 0;
+  /// The same for one GPU in every process on every machine, and different for any other.
+  [[nodiscard]] virtual std::string identity(at::Device device) const = 0;
+
+  /// The bytes that this process has taken from a GPU's allocator: now, and at most since `reset_peak`.
+  [[nodiscard]] virtual std::int64_t allocated(at::Device device) const = 0;
+  [[nodiscard]] virtual std::int64_t peak(at::Device device) const = 0;
+  virtual void reset_peak(at::Device device) const = 0;
+
+  /// Runs `warm_up` and then records `work`, both on a side stream. Returns what replays the recording on the current
+  /// stream. Recording executes nothing.
+  [[nodiscard]] virtual Work capture(at::Device device, const Work& warm_up, const Work& work) const = 0;
+};
+
+/// Throws std::logic_error in a build without CUDA, where `count` is zero.
+const Runtime& runtime();
+
+/// For the tests, before anything has asked for a GPU.
+void replace_runtime(const Runtime& other);
+
+// These hold in any build.
 std::int64_t count();
-
-/// Why `count` is zero.
 std::string why_none();
-
-/// The GPUs' names, and the versions of the driver, CUDA, cuDNN and NCCL. Empty if there is no GPU.
-Named<std::string> describe();
-
-/// The same for one GPU in every process on every machine, and different for any other.
-std::string identity(at::Device device);
-
-/// The bytes in this process's tensors on a GPU: now, and at most since `reset_peak`.
-std::int64_t allocated(at::Device device);
-std::int64_t peak(at::Device device);
-void reset_peak(at::Device device);
-
-/// Runs `warm_up` and then records `work`, both on a side stream. Returns what replays the recording on the current
-/// stream. Recording executes nothing.
-std::function<void()> capture(at::Device device, const std::function<void()>& warm_up,
-                              const std::function<void()>& work);
+bool simulated();
 
 }  // namespace lockstep::gpu

@@ -55,6 +55,9 @@ void judge_computed(std::span<Comparison> rows, const Step& step, Precision prec
   std::vector<double> sorted = noise;
   std::ranges::sort(sorted);
   const double median = sorted[sorted.size() / 2];
+  const bool chaotic = rows.front().kind == Kind::Gradient && std::ranges::any_of(noise, [](double moved) {
+                         return std::isfinite(moved) && moved >= tolerance::kChaos;
+                       });
 
   for (std::size_t i = 0; i < rows.size(); ++i) {
     Comparison& row = rows[i];
@@ -62,6 +65,7 @@ void judge_computed(std::span<Comparison> rows, const Step& step, Precision prec
         row.kind, {.precision = precision, .noise = std::max(noise[i], median), .forward_gap = forward_gap});
     if (allowed) {
       allow(row, step.reference, *allowed);
+      if (chaotic && step.last_probe && row.standing == Standing::Differs) row.standing = Standing::Open;
     } else if ((row.standing == Standing::Identical || row.standing == Standing::Differs) &&
                step.reference[row.key].type != Array::Type::Int64) {
       row.standing = Standing::Unjudged;
@@ -90,7 +94,8 @@ Comparisons compare_step(const Step& step, Formats formats) {
     if (tolerance::is_measured(row.kind)) continue;
     if (row.kind == Kind::Rate) allow(row, step.reference, tolerance::rate(formats.storage));
     if (is_updated(row.kind) && row.standing == Standing::Differs) {
-      allow(row, step.reference, tolerance::update(formats.storage, row.gap) / row.gap.distance() * row.relative);
+      allow(row, step.reference,
+            tolerance::update(formats.storage, row.gap, formats.memory) / row.gap.distance() * row.relative);
     }
     // Zeros come with optimizer slots, which are harmless for as long as the parameter agrees.
     if (row.kind == Kind::Slot && row.parts() && unused.contains(Key::parse(row.key).name)) {

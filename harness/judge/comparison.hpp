@@ -43,6 +43,7 @@ using Comparisons = std::vector<Comparison>;
 struct Formats {
   Precision storage = Precision::Float64;     ///< of parameters and optimizer state
   Precision arithmetic = Precision::Float64;  ///< the coarsest in the forward and backward passes
+  double memory = 1;  ///< of the optimizer's slowest moving average, in steps; it amplifies the rounding of the decay
 };
 
 /// One step, or one evaluation, that both sides took from the same state.
@@ -52,6 +53,7 @@ struct Step {
   const Record& candidate;
   const Record& probe;        ///< the reference again, from jittered parameters and inputs
   bool may_overflow = false;  ///< gradients that are not finite then mean a skipped step, and are not compared
+  bool last_probe = false;    ///< no other will be tried
 };
 
 Comparisons compare_step(const Step& step, Formats formats);

@@ -146,7 +146,7 @@ void Judge::count(std::int64_t index, const Comparisons& rows) {
     }
     if (row.standing == Standing::Unjudged || row.standing == Standing::Open) {
       unjudged_.insert(row.key);
-      unjudged_gradients_ += gradient ? 1 : 0;
+      unjudged_gradients_ += gradient && row.standing == Standing::Unjudged ? 1 : 0;
       continue;
     }
     ++tally_.tensors;
@@ -165,7 +165,7 @@ void Judge::find(std::int64_t index, std::optional<Finding> finding) {
   tally_.finding = std::move(finding);
 }
 
-std::string Judge::why_no_pass() const {
+std::string Judge::why_no_pass(const std::string& open) const {
   if (!invalid_.empty()) {
     return fmt::format("{} is NaN or out of range on both sides, which proves nothing. Make the reference train first.",
                        invalid_);
@@ -173,7 +173,7 @@ std::string Judge::why_no_pass() const {
   if (tally_.steps > 0 && std::ssize(tally_.skipped_steps) == tally_.steps) {
     return "Every step overflowed and was skipped. Run more --steps, or start from a lower loss scale.";
   }
-  if (!open_.empty()) return open_;
+  if (!open.empty()) return open;
   if (tally_.steps == 0 || (terms_.gradients_seen && !reference_learns_) ||
       (terms_.updates_seen && !reference_moves_)) {
     return "The reference never had a gradient or never updated, so there was nothing to compare. Check the loss, the "
@@ -196,7 +196,8 @@ Judgement Judge::judgement() const {
   Judgement result = tally_;
   result.precision = precision();
   result.unjudged.assign(unjudged_.begin(), unjudged_.end());
-  if (!result.finding) result.reason = why_no_pass();
+  if (!result.finding) result.reason = why_no_pass(open_);
+  result.only_open = !result.finding && !open_.empty() && why_no_pass("").empty();
   if (result.finding) {
     result.verdict = Verdict::Diverged;
     result.finding->map = mapper_.map(result.finding->tensor);

@@ -54,7 +54,8 @@ class Judge {
   void apply_overrides(Comparisons& rows) const;
   void count(std::int64_t index, const Comparisons& rows);
   void find(std::int64_t index, std::optional<Finding> finding);
-  [[nodiscard]] std::string why_no_pass() const;
+  /// `open` is what to say of gaps that are neither explained nor proof, if they count.
+  [[nodiscard]] std::string why_no_pass(const std::string& open) const;
 
   Formats formats_;
   Terms terms_;

@@ -60,8 +60,11 @@ double of_increment(Precision storage) {
   return (storage <= Precision::Float32 ? kMargin : kCoarseMargin) * eps(storage);
 }
 
-double update(Precision storage, const Gap& increment) {
-  return (of_value(storage) * std::sqrt(increment.origin_squares)) + (of_increment(storage) * increment.reference());
+double of_decay(double memory) { return memory * eps(Precision::Float32); }
+
+double update(Precision storage, const Gap& increment, double memory) {
+  const double share = std::max(of_increment(storage), storage == Precision::Float64 ? 0 : of_decay(memory));
+  return (of_value(storage) * std::sqrt(increment.origin_squares)) + (share * increment.reference());
 }
 
 double rate(Precision storage) { return of_value(std::min(storage, Precision::Float32)); }

@@ -19,6 +19,10 @@ inline constexpr double kMostUnjudged = 0.05;
 /// A check that would miss an error as large as the gradient gives no pass.
 inline constexpr double kCoarsestResolution = 1;
 
+/// Once a probe moves some gradient by this share of itself, the backward pass is no longer near linear in the
+/// rounding. Its errors then have a heavy tail, which no number of probes bounds.
+inline constexpr double kChaos = 0.5;
+
 /// Whether tensors of this kind are allowed what a probe measures on them.
 constexpr bool is_measured(Kind kind) {
   return (kind >= Kind::Output && kind <= Kind::GradientNorm) || kind == Kind::Buffer || kind == Kind::Evaluation;
@@ -41,9 +45,16 @@ inline constexpr double kStorageMargin = 4;
 double of_value(Precision storage);
 double of_increment(Precision storage);
 
+/// The steps that a moving average with this decay remembers.
+inline double memory_of(double decay) { return decay < 1 ? 1 / (1 - decay) : 1; }
+
+/// The share of its increment by which such an average moves if 1 − decay, or 1 − decayᵗ, is formed in float32. A
+/// decay near 1 is rounded by a quarter of an eps, and its power by a few times that.
+double of_decay(double memory);
+
 /// The distance allowed between two results of one update: same state, same gradient. `increment` is measured from
-/// the state before.
-double update(Precision storage, const Gap& increment);
+/// the state before. `memory` is that of the slowest moving average in the update.
+double update(Precision storage, const Gap& increment, double memory = 1);
 
 /// The relative gap allowed to a learning rate.
 double rate(Precision storage);

@@ -60,6 +60,7 @@ struct Judgement {
   std::vector<std::string> unjudged;  ///< keys that were too noisy to judge at some step, or operators not audited
   std::vector<std::int64_t> skipped_steps;  ///< whose gradients overflowed
   Losses losses;
+  bool only_open = false;  ///< it would pass, but for gaps that are neither explained nor proof
 };
 
 /// Takes back the verdict of a check or a case, with its resolution.

@@ -53,8 +53,9 @@ Json of_settings(const Settings& settings) {
   return json;
 }
 
+Json quartiles(const Spread& spread) { return Json::array({number(spread.low), number(spread.high)}); }
+
 Json of_speed(const Speed& speed) {
-  const auto quartiles = [](const Spread& spread) { return Json::array({number(spread.low), number(spread.high)}); };
   return {{"samples_per_second", number(speed.samples_per_second.median)},
           {"samples_per_second_quartiles", quartiles(speed.samples_per_second)},
           {"speedup", number(speed.speedup.median)},
@@ -132,7 +133,14 @@ Json of_upgrade(const Upgrade& upgrade) {
   Json json;
   for (const auto& [name, side] : {std::pair{"from", upgrade.from}, {"to", upgrade.to}}) {
     json[name]["version"] = side.version;
-    if (side.samples_per_second) json[name]["samples_per_second"] = number(*side.samples_per_second);
+    if (!side.samples_per_second) continue;
+    json[name]["samples_per_second"] = number(side.samples_per_second->median);
+    json[name]["samples_per_second_quartiles"] = quartiles(*side.samples_per_second);
+  }
+  if (upgrade.speedup) {
+    json["speedup"] = number(upgrade.speedup->median);
+    json["speedup_quartiles"] = quartiles(*upgrade.speedup);
+    json["repetitions"] = upgrade.repetitions;
   }
   if (!upgrade.first_operator.empty()) json["operator"] = upgrade.first_operator;
   return json;

@@ -62,10 +62,12 @@ struct Expectation {
 struct Upgrade {
   struct Side {
     std::string version;
-    std::optional<double> samples_per_second;
+    std::optional<Spread> samples_per_second;
   };
   Side from;
   Side to;
+  std::optional<Spread> speedup;  ///< of `to` over `from`, turn by turn
+  std::int64_t repetitions = 0;
   std::string first_operator;  ///< whose results part
 };
 

@@ -110,12 +110,16 @@ std::string details(const CaseResult& result) {
     text += learning_table(*learning);
     if (text.find(paragraph(learning->explanation)) == std::string::npos) text += paragraph(learning->explanation);
   }
-  if (const auto& upgrade = result.upgrade;
-      upgrade && upgrade->from.samples_per_second && upgrade->to.samples_per_second) {
-    const double before = *upgrade->from.samples_per_second;
-    const double after = *upgrade->to.samples_per_second;
-    text += paragraph(fmt::format("{:.0f} samples/s on {}, and {:.0f} on {}: {:.2f}x, timed one after the other.",
-                                  before, upgrade->from.version, after, upgrade->to.version, after / before));
+  if (const auto& upgrade = result.upgrade; upgrade && upgrade->speedup) {
+    const auto rate = [](const Upgrade::Side& side) {
+      const Spread& spread = side.samples_per_second.value();
+      return fmt::format("{:.0f} samples/s ({:.0f} to {:.0f}) on {}", spread.median, spread.low, spread.high,
+                         side.version);
+    };
+    text += paragraph(fmt::format(
+        "{:.2f} times as fast ({:.2f} to {:.2f}): {}, and {}. Medians and quartiles of {} interleaved turns.",
+        upgrade->speedup->median, upgrade->speedup->low, upgrade->speedup->high, rate(upgrade->from), rate(upgrade->to),
+        upgrade->repetitions));
   }
   if (const auto& departure = result.departure) {
     text += paragraph(fmt::format(

@@ -135,6 +135,8 @@ Case Case::make(const std::string& name, const Options& options) {
   const std::vector<const StagedMode*> modes = modes_of(name);
   for (const StagedMode* mode : modes) job.modes.push_back(mode->name);
   choose_device(made, std::ranges::any_of(modes, &StagedMode::needs_gpu));
+  if (job.device.is_cuda() && gpu::simulated() && std::ranges::any_of(modes, &StagedMode::launches_cuda))
+    made.lack = "its CUDA kernel needs a real GPU, and this one is simulated";
 
   for (const StagedMode* mode : modes) {
     job.distributed = job.distributed || mode->replicas == Replicas::Processes;
@@ -191,6 +193,8 @@ std::unique_ptr<Trainer> Case::candidate(const Job& variant) const {
 }
 
 Settings Case::settings() const {
+  std::string device = lack ? options.device : c10::DeviceTypeName(job.device.type(), /*lower_case=*/true);
+  if (device == "cuda" && gpu::simulated()) device = "simulated";
   return {.seed = job.seed,
           .steps = options.steps,
           .batch = job.batch,
@@ -198,7 +202,7 @@ Settings Case::settings() const {
           .replicas = job.replicas,
           .own_devices = std::ssize(job.devices()) == job.replicas,
           .size = options.size,
-          .device = lack ? options.device : c10::DeviceTypeName(job.device.type(), /*lower_case=*/true),
+          .device = device,
           .data = job.images && job.scenario.has.images ? options.data : "synthetic"};
 }
 

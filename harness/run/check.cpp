@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "harness/gpu/gpu.hpp"
 #include "harness/gpu/links.hpp"
 #include "harness/judge/gap.hpp"
 #include "harness/judge/tolerance.hpp"
@@ -89,12 +90,24 @@ void conclude(const Trial& trial, CaseResult& result) {
   // Float64 says nothing of a mode that only changes the arithmetic.
   result.resolution = resolution;
   if (job.arithmetic > job.storage) {
-    result.resolution = std::min(checks.at(1).resolution.value(), checks.at(2).resolution.value_or(INFINITY));
+    result.resolution =
+        std::min(checks.at(1).resolution.value_or(INFINITY), checks.at(2).resolution.value_or(INFINITY));
   }
   const bool identical = !result.departure && std::ranges::all_of(checks, [](const Judgement& check) {
     return check.verdict == Verdict::Identical || check.check == kKernelCheck;
   });
   result.verdict = identical ? Verdict::Identical : Verdict::Equivalent;
+}
+
+/// Gradients that agree with the plain code's in the same format, from bit-equal forward passes, are as far from the
+/// wider format's as rounding has made them.
+void settle_open_gradients(Judgement& end_to_end, const Judgement& backward, Trial& trial) {
+  if (!end_to_end.only_open || !passes(backward.verdict)) return;
+  withdraw(end_to_end, Verdict::Equivalent, "");
+  trial.notes.push_back(fmt::format(
+      "Rounding to {} changes some gradients beyond recognition, as it does with few samples in a batch norm. The "
+      "reference under the same rounding has the same gradients.",
+      name_of(trial.job.arithmetic)));
 }
 
 void run_each_check(Trial& trial, CaseResult& result) {
@@ -111,21 +124,13 @@ void run_each_check(Trial& trial, CaseResult& result) {
     add(check_in_lockstep(trial, Question::Logic));
   }
   add(check_in_lockstep(trial, Question::EndToEnd));
-  if (trial.job.arithmetic > trial.job.storage) add(check_in_lockstep(trial, Question::Backward));
+  if (trial.job.arithmetic > trial.job.storage) {
+    add(check_in_lockstep(trial, Question::Backward));
+    settle_open_gradients(result.checks.at(1), result.checks.at(2), trial);
+  }
   if (!trial.job.modes.empty()) add(check_kernels(trial));
 
-  Judgement repeatability = check_repeatability(trial);
-  if (!determinism.exceptions().empty()) {
-    const std::string excuse = fmt::format("{} has no deterministic kernel", fmt::join(determinism.exceptions(), ", "));
-    trial.notes.push_back(excuse + ".");
-    if (repeatability.finding) {
-      repeatability = {.check = repeatability.check,
-                       .precision = repeatability.precision,
-                       .verdict = Verdict::Skipped,
-                       .reason = excuse};
-    }
-  }
-  add(repeatability);
+  add(check_repeatability(trial, determinism));
 
   if (trial.job.contract != Contract{} && first_finding(result.checks) == nullptr) {
     result.departure = measure_departure(trial.job);
@@ -192,10 +197,11 @@ std::optional<std::string> describe_placement(const Job& job, const Settings& se
                                           : fmt::format("{} threads", job.replicas);
   if (job.replicas == 1)
     return fmt::format("One rank ran over {}, so nothing crossed between devices.", settings.backend);
-  if (settings.own_devices) return fmt::format("The replicas were {}, each with a GPU of its own.", who);
+  const char* gpu = gpu::simulated() ? "simulated GPU" : "GPU";
+  if (settings.own_devices) return fmt::format("The replicas were {}, each with a {} of its own.", who, gpu);
   if (job.device.is_cpu())
     return fmt::format("The replicas were {}, with no devices of their own: they shared the CPU.", who);
-  return fmt::format("The replicas were {}, with no devices of their own: they shared a GPU{}.", who,
+  return fmt::format("The replicas were {}, with no devices of their own: they shared a {}{}.", who, gpu,
                      job.distributed ? ", which NCCL does not allow. --replicas 1 runs over NCCL" : "");
 }
 
@@ -263,6 +269,8 @@ CaseResult check_case(const Case& chosen, const Progress& progress) {
   }
   if (const auto placement = describe_placement(chosen.job, settings); placed && placement)
     result.notes.push_back(*placement);
+  if (!excuse && chosen.job.device.is_cuda() && gpu::simulated())
+    result.notes.emplace_back("This ran on a simulated GPU, in host memory. It says nothing of a real one's kernels.");
   if (chosen.job.images && !chosen.job.scenario.has.images) {
     result.notes.emplace_back("This scenario takes no images, so --data did not apply.");
   }

@@ -36,7 +36,7 @@ Named<std::string> describe_environment() {
                            {"threads", std::to_string(at::get_num_threads())},
                            {"libtorch", TORCH_VERSION},
                            {"time", fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr)))}};
-  facts.merge(gpu::describe());
+  if (gpu::count() > 0) facts.merge(gpu::runtime().describe());
   return facts;
 }
 

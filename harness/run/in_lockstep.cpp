@@ -42,6 +42,13 @@ bool backward_is_comparable(const Record& reference, const Record& candidate, co
   });
 }
 
+Formats formats_of(const Job& job) {
+  const auto* adam = std::get_if<Adam>(&job.scenario.recipe.optimizer);
+  return {.storage = job.storage,
+          .arithmetic = job.storage == Precision::Float64 ? job.storage : job.arithmetic,
+          .memory = adam != nullptr ? tolerance::memory_of(std::max(adam->beta1, adam->beta2)) : 1};
+}
+
 class Lockstep {
  public:
   Lockstep(Trial& trial, const Job& job, Question question)
@@ -50,8 +57,7 @@ class Lockstep {
         job_(job),
         candidate_(trial.make_candidate(job)),
         reference_(registry().reference(job)),
-        judge_(name_of(question),
-               {.storage = job.storage, .arithmetic = job.storage == Precision::Float64 ? job.storage : job.arithmetic},
+        judge_(name_of(question), formats_of(job),
                {.statistics_per_replica = job.contract.batch_norm_shards > 1, .overrides = trial.overrides}) {}
 
   void step(std::int64_t index) {
@@ -100,7 +106,8 @@ class Lockstep {
     const auto work = [&] { return reference_->follow(led); };
     hold(index, work, [&](const Record& reference) {
       const Record candidate = as_record(led);
-      judge_.step(index, {state_.record(), reference, candidate, probe_.record(), job_.may_skip(index)});
+      judge_.step(index, {state_.record(), reference, candidate, probe_.record(), job_.may_skip(index),
+                          probes_ == kMostProbes});
       if (question_ == Question::Backward) consider_abstaining(reference, candidate);
     });
     const Trial::Overhead overhead(*trial_);

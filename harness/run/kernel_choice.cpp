@@ -5,6 +5,13 @@
 #include <cstdlib>
 
 namespace lockstep {
+namespace {
+
+// Each follows the operator's name in a warning.
+constexpr std::string_view kHasNone = " does not have a deterministic implementation";
+constexpr std::string_view kOnlyIfStrict = " defaults to a non-deterministic algorithm";
+
+}  // namespace
 
 KernelChoice::Flags KernelChoice::Flags::current() {
   const at::Context& context = at::globalContext();
@@ -34,12 +41,20 @@ void Determinism::prepare_process() { setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8
 void Determinism::process(const c10::Warning& warning) {
   const std::scoped_lock lock(mutex_);
   const std::string& text = warning.msg();
-  const std::size_t end = text.find(" does not have a deterministic implementation");
-  if (end == std::string::npos) {
-    warnings_.insert(text);
-  } else {
-    exceptions_.insert(text.substr(0, end));
+  const bool alert = text.find(kHasNone) != std::string::npos || text.find(kOnlyIfStrict) != std::string::npos;
+  (alert ? alerts_ : warnings_).insert(text);
+}
+
+std::vector<std::string> Determinism::exceptions() const { return named_before(kHasNone); }
+
+std::vector<std::string> Determinism::only_if_strict() const { return named_before(kOnlyIfStrict); }
+
+std::vector<std::string> Determinism::named_before(std::string_view phrase) const {
+  std::vector<std::string> names;
+  for (const std::string& text : alerts_) {
+    if (const std::size_t end = text.find(phrase); end != std::string::npos) names.push_back(text.substr(0, end));
   }
+  return names;
 }
 
 }  // namespace lockstep

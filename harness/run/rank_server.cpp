@@ -13,7 +13,7 @@
 #include "harness/run/check.hpp"
 #include "harness/run/joint_record.hpp"
 #include "harness/run/kernel_choice.hpp"
-#include "harness/train/memory_meter.hpp"
+#include "harness/run/peak_memory.hpp"
 #include "harness/train/stock_draws.hpp"
 
 namespace lockstep {
@@ -55,15 +55,38 @@ class Server {
   /// Rank 0's answer is the one that counts.
   Message answer(const Json& request) {
     if (at::get_num_threads() != request["threads"]) at::set_num_threads(request["threads"]);
-    const std::string what = request["do"];
-    Run& run = runs_[request["trainer"]];
-    if (what == "make") run.timed = request["timed"];
-    std::optional<Determinism> checking;
-    std::optional<Production> timing;
-    run.timed && !request["deterministic"] ? void(timing.emplace()) : void(checking.emplace());
+    if (!request["deterministic"] && is_timed(request)) {
+      const Production production;
+      return carry_out(request);
+    }
+    const bool strict = request["deterministic"] && !request["warn_only"];
+    const Determinism determinism(strict ? Determinism::Level::Strict : Determinism::Level::Warn);
+    Message answer = carry_out(request);
+    if (request["deterministic"] && !determinism.alerts().empty()) answer.fields["alerts"] = determinism.alerts();
+    return answer;
+  }
 
-    if (what == "make") return make(run, request);
-    if (what == "train") return train(run, request["steps"]);
+ private:
+  struct Run {
+    std::string name;
+    bool timed = false;
+    std::int64_t steps = 0;
+    std::unique_ptr<Trainer> trainer;
+  };
+
+  [[nodiscard]] bool is_timed(const Json& request) const {
+    return request.contains("timed") ? request["timed"].get<bool>() : runs_.at(request["trainer"]).timed;
+  }
+
+  Message carry_out(const Json& request) {
+    const std::string what = request["do"];
+    if (what == "meter") {
+      const Case chosen = case_of(request);
+      return most_of(peak_bytes_of(chosen, chosen.job));
+    }
+    Run& run = runs_[request["trainer"]];
+    if (what == "make") return make(run, case_of(request));
+    if (what == "train") return most_of(run.trainer->train(request["steps"]));
     if (what == "enter") return {.tensors = joint_record(group_, run.trainer->enter())};
     if (what == "evaluate") return {.tensors = run.trainer->evaluate()};
     if (what == "audited") return audited(run);
@@ -76,29 +99,25 @@ class Server {
     return {};
   }
 
- private:
-  struct Run {
-    std::string name;
-    bool timed = false;
-    std::int64_t steps = 0;
-    std::optional<MemoryMeter> meter;  ///< until its first steps are done
-    std::unique_ptr<Trainer> trainer;
-  };
-
-  Message make(Run& run, const Json& request) {
-    const Case chosen = Case::make(request["case"], options_from(request["options"]));
-    Job job = chosen.job;
-    job.storage = request["storage"];
-    job.timed = run.timed;
-    job.audited = request["audited"];
-    if (request["stock_draws"]) job.stock_draws = find_stock_draws(job).axes;
+  /// With the job as this rank is to train it.
+  Case case_of(const Json& request) {
+    Case chosen = Case::make(request["case"], options_from(request["options"]));
+    Job& job = chosen.job;
     job.group = &group_;
     if (job.device.is_cuda()) job.device = group_.use_gpu();
+    job.storage = request["storage"];
+    job.timed = request["timed"];
+    job.audited = request["audited"];
+    if (request["stock_draws"]) job.stock_draws = find_stock_draws(job).axes;
+    return chosen;
+  }
+
+  Message make(Run& run, const Case& chosen) {
     run.name = chosen.name;
-    if (run.timed) run.meter.emplace(job.devices());
-    run.trainer = chosen.candidate(job);
-    const bool cuda = job.device.is_cuda();
-    return {.fields = {{"backend", cuda && group_.uses_nccl() ? "NCCL" : "Gloo"},
+    run.timed = chosen.job.timed;
+    run.trainer = chosen.candidate(chosen.job);
+    const bool cuda = chosen.job.device.is_cuda();
+    return {.fields = {{"backend", cuda ? group_.gpu_transport() : "Gloo"},
                        {"own_devices", cuda ? group_.has_own_gpus() : group_.size() == 1}}};
   }
 
@@ -121,16 +140,10 @@ class Server {
   }
 
   /// The job is as slow, and as large, as its worst rank.
-  Message train(Run& run, std::int64_t steps) {
-    Message own{.fields = {{"seconds", run.trainer->train(steps)}}};
-    if (run.meter) own.fields["peak_bytes"] = run.meter->peak_bytes();
-    run.meter.reset();
-    for (const Message& other : group_.gather(own)) {
-      for (const auto& field : other.fields.items()) {
-        own.fields[field.key()] = std::max(own.fields[field.key()], field.value());
-      }
-    }
-    return own;
+  Message most_of(const Json& own) {
+    Json most = own;
+    for (const Message& other : group_.gather({.fields = {{"own", own}}})) most = std::max(most, other.fields["own"]);
+    return {.fields = {{"most", most}}};
   }
 
   Group group_;

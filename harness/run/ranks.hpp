@@ -21,8 +21,12 @@ class Ranks {
   /// A trainer whose steps the ranks take. Its records hold the whole batch, rank 0's gradients and state, and under
   /// replica/ keys whatever state another rank has otherwise.
   static std::unique_ptr<Trainer> trainer(const Case& chosen, const Job& variant);
+  /// What `peak_bytes_of` gives on the rank that needs the most.
+  static std::int64_t peak_bytes(const Case& chosen, const Job& timed);
 
  private:
+  static std::shared_ptr<Crew> crew_for(const Job& job);
+
   std::optional<World> given_ = World::from_environment();
   std::chrono::seconds timeout_;
   std::shared_ptr<Crew> crew_;

@@ -1,12 +1,14 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "harness/judge/judge.hpp"
 #include "harness/run/records.hpp"
 #include "harness/run/trial.hpp"
 
 namespace lockstep {
+namespace {
 
-Judgement check_repeatability(Trial& trial) {
+Judgement run_twice(Trial& trial) {
   Judgement result{.check = "repeatability", .precision = trial.job.storage};
   const auto first = trial.make_candidate(trial.job);
   const auto second = trial.make_candidate(trial.job);
@@ -24,6 +26,25 @@ Judgement check_repeatability(Trial& trial) {
   }
   result.verdict = result.finding ? Verdict::Diverged : Verdict::Identical;
   return result;
+}
+
+}  // namespace
+
+Judgement check_repeatability(Trial& trial, const Determinism& determinism) {
+  if (determinism.exceptions().empty() && !determinism.only_if_strict().empty()) {
+    trial.notes.push_back(
+        fmt::format("The backward pass of {} does not repeat by default, so repeatability was checked with attention's "
+                    "deterministic algorithm.",
+                    fmt::join(determinism.only_if_strict(), ", ")));
+    const Determinism strict(Determinism::Level::Strict);
+    return run_twice(trial);
+  }
+  Judgement result = run_twice(trial);
+  if (determinism.exceptions().empty()) return result;
+  const std::string reason = fmt::format("{} has no deterministic kernel", fmt::join(determinism.exceptions(), ", "));
+  trial.notes.push_back(reason + ".");
+  if (!result.finding) return result;
+  return {.check = result.check, .precision = result.precision, .verdict = Verdict::Skipped, .reason = reason};
 }
 
 }  // namespace lockstep

@@ -9,6 +9,7 @@
 
 #include "harness/judge/judge.hpp"
 #include "harness/judge/learning.hpp"
+#include "harness/run/kernel_choice.hpp"
 #include "harness/train/job.hpp"
 #include "harness/train/trainer.hpp"
 
@@ -52,8 +53,8 @@ struct Trial {
   };
 };
 
-/// Runs one seed twice in the working precision, and demands the same bits.
-Judgement check_repeatability(Trial& trial);
+/// Runs one seed twice in the working precision, and demands the same bits. `determinism` has heard the earlier checks.
+Judgement check_repeatability(Trial& trial, const Determinism& determinism);
 
 enum class Question : std::uint8_t {
   Logic,     ///< both sides in float64

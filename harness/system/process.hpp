@@ -1,7 +1,10 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <lockstep/named.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,5 +20,30 @@ enum class Errors : std::uint8_t { Captured, Shown };
 /// Runs a program to its end, with some more variables. It is killed if this process ends first.
 Finished run_process(const std::vector<std::string>& arguments, const Named<std::string>& variables = {},
                      Errors errors = Errors::Captured);
+
+/// The end of a program's output, for an error message.
+std::string last_words(const std::string& output);
+
+/// A program that runs beside this one, and answers lines on its standard input with lines of output. It is killed at
+/// the end of the scope, or if this process ends first.
+class Conversation {
+ public:
+  explicit Conversation(const std::vector<std::string>& arguments);
+  Conversation(const Conversation&) = delete;
+  Conversation& operator=(const Conversation&) = delete;
+  ~Conversation();
+
+  void say(const std::string& line) const;
+  /// The rest of its next line that begins with `prefix`; nothing if it ends first.
+  std::optional<std::string> await(const std::string& prefix);
+  /// All that it has printed so far, with its errors.
+  [[nodiscard]] const std::string& output() const { return output_; }
+
+ private:
+  int socket_;
+  pid_t child_;
+  std::string output_;
+  std::size_t heard_ = 0;
+};
 
 }  // namespace lockstep

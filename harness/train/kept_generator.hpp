@@ -1,23 +1,42 @@
 #pragma once
 
-#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <vector>
 
 namespace lockstep {
 
-/// LibTorch's global generator, which is put back as it was at the end of the scope.
+/// LibTorch's global generators for the CPU and for a device, which are put back as they were at the end of the scope.
 class KeptGenerator {
  public:
-  KeptGenerator() = default;
+  explicit KeptGenerator(at::Device device = at::kCPU) {
+    keep(at::kCPU);
+    if (!device.is_cpu()) keep(device);
+  }
   KeptGenerator(const KeptGenerator&) = delete;
   KeptGenerator& operator=(const KeptGenerator&) = delete;
-  ~KeptGenerator() { generator_.set_state(state_); }
+  ~KeptGenerator() {
+    for (auto& [generator, state] : kept_) generator.set_state(state);
+  }
 
-  void seed(std::uint64_t seed) { generator_.set_current_seed(seed); }
+  void seed(std::uint64_t seed) {
+    for (auto& [generator, state] : kept_) generator.set_current_seed(seed);
+  }
+
+  /// Whether anything has drawn from them since they were kept.
+  [[nodiscard]] bool moved() const {
+    return std::ranges::any_of(kept_, [](const auto& one) { return !one.first.get_state().equal(one.second); });
+  }
 
  private:
-  at::Generator generator_ = at::detail::getDefaultCPUGenerator();
-  at::Tensor state_ = generator_.get_state();
+  void keep(at::Device device) {
+    const at::Generator& generator = at::globalContext().defaultGenerator(device);
+    kept_.emplace_back(generator, generator.get_state());
+  }
+
+  std::vector<std::pair<at::Generator, at::Tensor>> kept_;
 };
 
 }  // namespace lockstep

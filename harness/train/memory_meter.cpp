@@ -60,19 +60,21 @@ class Ledger final : public c10::Allocator {
 MemoryMeter::MemoryMeter(const std::vector<at::Device>& devices) {
   for (const at::Device device : devices) {
     if (!device.is_cuda()) continue;
-    gpu::reset_peak(device);
-    on_gpus_.emplace_back(device, gpu::allocated(device));
+    gpu::runtime().reset_peak(device);
+    gpus_.push_back(device);
   }
-  if (on_gpus_.empty()) Ledger::get().open();
+  if (gpus_.empty()) Ledger::get().open();
 }
 
 MemoryMeter::~MemoryMeter() {
-  if (on_gpus_.empty()) Ledger::get().close();
+  if (gpus_.empty()) Ledger::get().close();
 }
 
 std::int64_t MemoryMeter::peak_bytes() const {
-  std::int64_t most = on_gpus_.empty() ? Ledger::get().peak() : 0;
-  for (const auto& [device, before] : on_gpus_) most = std::max(most, gpu::peak(device) - before);
+  std::int64_t most = gpus_.empty() ? Ledger::get().peak() : 0;
+  // cuBLAS takes a workspace for each new thread and stream, and keeps it. What is still held was not the tensors'.
+  for (const at::Device device : gpus_)
+    most = std::max(most, gpu::runtime().peak(device) - gpu::runtime().allocated(device));
   return most;
 }
 

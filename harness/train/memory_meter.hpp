@@ -16,10 +16,11 @@ class MemoryMeter {
   MemoryMeter& operator=(const MemoryMeter&) = delete;
   ~MemoryMeter();
 
+  /// Ask once those tensors are gone.
   [[nodiscard]] std::int64_t peak_bytes() const;
 
  private:
-  std::vector<std::pair<at::Device, std::int64_t>> on_gpus_;  ///< what each held before
+  std::vector<at::Device> gpus_;
 };
 
 }  // namespace lockstep

@@ -47,7 +47,7 @@ void refuse_too_many(const Job& job, const Model& model) {
 }  // namespace
 
 Model Model::build(const Job& job, at::Device device, std::int64_t seed) {
-  KeptGenerator generator;
+  KeptGenerator generator(device);
 
   Model model;
   for (std::int64_t member = 0; member < job.members; ++member) {

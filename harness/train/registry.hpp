@@ -41,6 +41,7 @@ struct StagedMode {
   Needs needs = [](const Job&) { return Objection(); };
   Replicas replicas = Replicas::None;
   bool needs_gpu = false;
+  bool launches_cuda = false;  ///< on a GPU it runs a kernel of its own, which a simulated one cannot
   /// What the reference may know of it.
   std::function<void(Job&)> declare = [](Job&) {};
   std::function<void(Loop&)> install;

@@ -1,7 +1,5 @@
 #include "harness/train/stock_draws.hpp"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include "harness/train/feed.hpp"
 #include "harness/train/kept_generator.hpp"
 #include "harness/train/pass.hpp"
@@ -61,7 +59,6 @@ at::Tensor keyed(Context& context, Shape shape, std::optional<std::int64_t> axis
 using Shapes = std::map<SampleAxes::key_type, Shape>;
 
 Shapes shapes_drawn(const Job& job, const Model& model, std::int64_t rows, std::optional<std::string>& unkeyed) {
-  const at::Generator& generator = at::detail::getDefaultCPUGenerator();
   const Batch batch = Feed(job).batch(0, at::arange(rows, at::kLong));
   Shapes shapes;
   for (const bool training : {true, false}) {
@@ -76,9 +73,9 @@ Shapes shapes_drawn(const Job& job, const Model& model, std::int64_t rows, std::
         return keyed(context, shape, std::nullopt, normal);
       };
       if (redraw(op, stack, note)) return;
-      const at::Tensor before = generator.get_state();
+      const KeptGenerator generator(job.device);
       op.callBoxed(stack);
-      if (!generator.get_state().equal(before)) unkeyed = op.schema().name();
+      if (generator.moved()) unkeyed = op.schema().name();
     });
     job.scenario.loss(*model.members.front(), batch, context);
   }
@@ -88,9 +85,8 @@ Shapes shapes_drawn(const Job& job, const Model& model, std::int64_t rows, std::
 }  // namespace
 
 StockDraws find_stock_draws(const Job& given) {
-  const KeptGenerator generator;
+  const KeptGenerator generator(given.device);
   Job job = given;
-  job.device = at::kCPU;
   job.members = 1;
   const Model model = Model::build(job, job.device, job.seed);
   StockDraws found;

@@ -14,7 +14,6 @@ namespace lockstep {
 struct Placement {
   std::string backend;
   bool own_devices = false;
-  std::int64_t peak_bytes = 0;  ///< on any one rank's device, once it has been timed
 };
 
 /// A training run, as the checks see it. All tensors are unstacked, unsharded and under trace keys. They may be the

@@ -174,8 +174,7 @@ void vet_traits(const Job& job, const Model& model) {
   }
 }
 
-Job one_member_on_the_cpu(Job job) {
-  job.device = at::kCPU;
+Job one_member(Job job) {
   job.members = 1;
   job.ensemble = false;
   job.timed = false;
@@ -205,8 +204,8 @@ void vet_float64(Job job) {
 }  // namespace
 
 void vet_scenario(const Job& given) {
-  const KeptGenerator generator;
-  const Job job = one_member_on_the_cpu(given);
+  const KeptGenerator generator(given.device);
+  const Job job = one_member(given);
   if (!job.scenario.model) refuse("the scenario has no .model");
   {
     const Model model = Model::build(job, job.device, job.seed);
@@ -223,8 +222,8 @@ void vet_scenario(const Job& given) {
 }
 
 bool has_unused_parameters(const Job& given) {
-  const KeptGenerator generator;
-  const Job job = one_member_on_the_cpu(given);
+  const KeptGenerator generator(given.device);
+  const Job job = one_member(given);
   const Model model = Model::build(job, job.device, job.seed);
   model.initialize(job, batch_of(job));
   return !std::ranges::all_of(trial_gradients(job, model).values(), &at::Tensor::defined);

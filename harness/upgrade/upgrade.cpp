@@ -13,6 +13,7 @@
 #include "harness/stored/compare.hpp"
 #include "harness/system/process.hpp"
 #include "harness/system/shell.hpp"
+#include "harness/upgrade/timing.hpp"
 
 namespace lockstep {
 namespace {
@@ -54,10 +55,9 @@ Installation provided(const char* what, const std::string& flag, const std::stri
 }
 
 void require_success(const Finished& run, const Installation& side) {
-  constexpr std::size_t kLastWords = 1500;
   if (run.status == 0) return;
-  throw std::runtime_error(fmt::format("On {} it ended with status {}:\n{}", side.name, run.status,
-                                       run.output.substr(run.output.size() - std::min(run.output.size(), kLastWords))));
+  throw std::runtime_error(
+      fmt::format("On {} it ended with status {}:\n{}", side.name, run.status, last_words(run.output)));
 }
 
 Upgrade::Side side_of(const Trace& trace, const Installation& installation) {
@@ -66,7 +66,6 @@ Upgrade::Side side_of(const Trace& trace, const Installation& installation) {
   for (const char* field : {"libtorch", "torch"}) {
     if (const std::string* version = env.find(field)) side.version = *version;
   }
-  if (const std::string* rate = env.find("samples_per_second")) side.samples_per_second = std::stod(*rate);
   return side;
 }
 
@@ -80,8 +79,8 @@ class CaseUpgrade {
       : chosen_(&chosen), from_(&from), to_(&to), progress_(&progress) {}
 
   void run(CaseResult& result) const {
-    const CaseResult logic = compare({"--precision", "float64"}, {}, "logic", result);
-    const CaseResult working = compare({}, {"--time"}, "end to end", result);
+    const CaseResult logic = compare({"--precision", "float64"}, "logic", result);
+    const CaseResult working = compare({}, "end to end", result);
     const bool logic_first = logic.finding && (!working.finding || logic.finding->step <= working.finding->step);
     const CaseResult& worst =
         logic_first || (!working.finding && passes(working.verdict) && logic.verdict != Verdict::Identical) ? logic
@@ -97,32 +96,37 @@ class CaseUpgrade {
       withdraw(result, Verdict::Inconclusive, *excuse);
     }
     if (result.finding) explain(logic_first, result);
+    (*progress_)(chosen_->name + ": timing");
+    time_in_turns(command(*from_, "record", 1, {{"--overwrite", "--out", scratch_ / "from"}}),
+                  command(*to_, "record", 1, {{"--overwrite", "--out", scratch_ / "to"}}), *result.upgrade);
   }
 
  private:
   using Words = std::vector<std::string>;
 
-  [[nodiscard]] Finished call(const Installation& side, const char* verb, std::int64_t steps,
+  [[nodiscard]] Words command(const Installation& side, const char* verb, std::int64_t steps,
                               const std::vector<Words>& more) const {
     Words words{side.path, verb, chosen_->name, "--timeout", std::to_string(chosen_->options.timeout)};
     std::ranges::copy(chosen_->flags(steps), std::back_inserter(words));
     for (const Words& each : more) std::ranges::copy(each, std::back_inserter(words));
-    return run_process(words);
+    return words;
   }
 
   /// The old side leads, and the new one follows it.
   void record(std::int64_t steps, const Words& both, const Words& old_side, const Words& new_side) const {
     (*progress_)(fmt::format("{}: on {}", chosen_->name, from_->name));
-    require_success(call(*from_, "record", steps, {both, old_side, {"--overwrite", "--out", scratch_ / "from"}}),
-                    *from_);
+    require_success(
+        run_process(command(*from_, "record", steps, {both, old_side, {"--overwrite", "--out", scratch_ / "from"}})),
+        *from_);
     (*progress_)(fmt::format("{}: on {}", chosen_->name, to_->name));
-    require_success(call(*to_, "record", steps,
-                         {both, new_side, {"--overwrite", "--out", scratch_ / "to", "--follow", scratch_ / "from"}}),
+    require_success(run_process(command(
+                        *to_, "record", steps,
+                        {both, new_side, {"--overwrite", "--out", scratch_ / "to", "--follow", scratch_ / "from"}})),
                     *to_);
   }
 
-  CaseResult compare(const Words& precision, const Words& timing, const char* name, CaseResult& result) const {
-    record(chosen_->options.steps, precision, timing, timing);
+  CaseResult compare(const Words& precision, const char* name, CaseResult& result) const {
+    record(chosen_->options.steps, precision, {}, {});
     const Trace old_run(scratch_ / "from");
     const Trace new_run(scratch_ / "to");
     // Both ran the same mode, so what it declares is no excuse.
@@ -157,7 +161,7 @@ class CaseUpgrade {
     for (const auto& [side, version] : {std::pair{from_, upgrade.from.version}, {to_, upgrade.to.version}}) {
       const std::string file = scratch_ / "check.json";
       fs::remove(file);
-      if (call(*side, "check", steps, {{"--json", file}}).status != 1) continue;
+      if (run_process(command(*side, "check", steps, {{"--json", file}})).status != 1) continue;
       const nlohmann::json cause = nlohmann::json::parse(std::ifstream(file))["cases"][0]["cause"];
       if (cause["id"] != id_of(Cause::KernelError)) continue;
       finding.evidence.push_back(
@@ -189,7 +193,8 @@ CaseResult timed(const std::function<void(CaseResult&)>& work) {
     work(result);
   } catch (const std::exception& error) {
     if (result.finding) {
-      result.notes.push_back(fmt::format("The search for the operator failed. {}", error.what()));
+      result.notes.push_back(
+          fmt::format("The search for the operator, or the timing after it, failed. {}", error.what()));
     } else {
       result = {.verdict = Verdict::Error, .reason = error.what()};
     }

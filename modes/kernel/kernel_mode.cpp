@@ -99,6 +99,7 @@ const bool kHasKernel = add_mode({
     .scenarios = {"ensemble"},
     .needs =
         [](const Job& job) { return job.modes.size() > 1 ? "the kernel leaves nothing to another mode" : Objection(); },
+    .launches_cuda = true,
     .install = install_kernel,
 });
 

@@ -53,6 +53,38 @@ TEST(Upgrade, FollowsEveryWayOfHoldingState) {
   EXPECT_GT(outcome.first_case()["upgrade"]["to"]["samples_per_second"], 0);
 }
 
+/// An upgrade between two scripts that wrap the program. In place of timing it, each notes its turns and gives rates.
+nlohmann::json upgrade_with_rates(const std::string& old_timing, const char* turns) {
+  const auto side = [](const std::string& name, const std::string& timing) {
+    return "cat >" + name + " <<'END'\n#!/usr/bin/env bash\ncase $* in " + timing +
+           " *) exec ./lockstep \"$@\";; esac\nEND\n";
+  };
+  const Shell shell(side("old", old_timing) +
+                    side("new",
+                         "*--time-in-turns) echo lockstep is warm; for rate in {1..9}00; do read -r; printf N >>turns; "
+                         "echo lockstep timed $rate; done;;") +
+                    "chmod +x old new && ./lockstep upgrade --from ./old --to ./new --steps 1 ensemble/vmap --json -");
+  const Exited outcome = shell.wait();
+  EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
+  EXPECT_EQ(shell.folder.read("turns"), turns);
+  return outcome.first_case()["upgrade"];
+}
+
+TEST(Upgrade, TimesTheTwoSidesInTurnsAndGivesQuartiles) {
+  const nlohmann::json upgrade = upgrade_with_rates(
+      "*--time-in-turns) echo lockstep is warm; while read -r; do printf O >>turns; echo lockstep timed 100; done;;",
+      "ONNOONNOONNOONNOON");
+  EXPECT_EQ(upgrade["speedup"], 5);
+  EXPECT_EQ(upgrade["speedup_quartiles"], (std::vector{3, 7}));
+  EXPECT_EQ(upgrade["to"]["samples_per_second_quartiles"], (std::vector{300, 700}));
+}
+
+TEST(Upgrade, TakesTurnsWithABuildOfTheFirstReleaseToo) {
+  const nlohmann::json upgrade = upgrade_with_rates(
+      "*--time-in-turns) exit 2;; *--time) printf O >>turns; exec ./lockstep \"$@\";;", "ONNOONNOONNOONNOON");
+  EXPECT_GT(upgrade["from"]["samples_per_second"], 0);
+}
+
 TEST(Upgrade, AFollowerTakesTheStoredStateAndInputsAtEachStep) {
   for (const std::string name : {"ensemble/vmap", "resnet50/sharded-optimizer", "resnet50/tensor-parallel"}) {
     // Under its own seed it would have other weights and samples.

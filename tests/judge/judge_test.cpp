@@ -79,6 +79,17 @@ TEST_F(Judging, EqualRunsAreIdenticalAndRoundingIsEquivalent) {
   EXPECT_EQ(outcome({{"grad/a", {1 + 1e-15, -1}}}), "equivalent");
 }
 
+TEST_F(Judging, AGradientThatNoProbeExplainsIsNoProofWhereRoundingReplacesGradients) {
+  const auto verdict_with = [&](const Values& probed_b) {
+    Judge judge("test", {.storage = Precision::Float32, .arithmetic = Precision::BFloat16});
+    judge.step(0, {before, reference, with(reference, {{"grad/a", {30, 10}}}), with(reference, {{"grad/b", probed_b}}),
+                   /*may_overflow=*/false, /*last_probe=*/true});
+    return std::pair{judge.judgement().verdict, judge.judgement().only_open};
+  };
+  EXPECT_EQ(verdict_with({2.1, 1}), std::pair(Verdict::Diverged, false));
+  EXPECT_EQ(verdict_with({-2, 1}), std::pair(Verdict::Inconclusive, true));
+}
+
 TEST_F(Judging, EachPhaseHasItsCause) {
   EXPECT_EQ(outcome({{"input/x", {5, std::nextafter(6.0, 7.0)}}}), "inputs-differ at input/x");
   EXPECT_EQ(outcome({{"noise/0", {7, 7}}}), "random-stream at noise/0");

@@ -1,0 +1,36 @@
+# Run by ctest, with `program` and `check_flags` set: every case and fault on the simulated GPU.
+execute_process(COMMAND "${program}" list --json - OUTPUT_VARIABLE listing RESULT_VARIABLE status)
+if(NOT status EQUAL 0)
+  add_test(simulated/list-cases "${program}" list) # fails, and shows why
+  return()
+endif()
+
+# These run every time. The rest take too long on two cores, and run at night.
+set(always_2 "^check ")
+set(always_8 "^check (ensemble/vmap|(ensemble|vgg16|vgg16-bn|flow)/data-parallel|ensemble/ddp|transformer/tensor-parallel)$")
+
+foreach(list cases faults harmless)
+  set(verb selftest)
+  set(flags "")
+  if(list STREQUAL "cases")
+    set(verb check)
+    set(flags ${check_flags})
+  endif()
+  string(JSON count LENGTH "${listing}" ${list})
+  math(EXPR last "${count} - 1")
+  foreach(index RANGE ${last})
+    string(JSON name GET "${listing}" ${list} ${index} name)
+    foreach(devices 2 8)
+      set(labels simulated)
+      if(NOT "${verb} ${name}" MATCHES "${always_${devices}}")
+        if(NOT CTEST_CONFIGURATION_TYPE STREQUAL "Nightly")
+          continue()
+        endif()
+        list(APPEND labels nightly)
+      endif()
+      add_test("simulated/${devices}/${name}" "${program}" ${verb} "${name}" --device cuda ${flags})
+      set_tests_properties("simulated/${devices}/${name}" PROPERTIES LABELS "${labels}" SKIP_RETURN_CODE 77 TIMEOUT 900
+                           ENVIRONMENT "OMP_NUM_THREADS=1;LOCKSTEP_SIMULATED_GPUS=${devices}")
+    endforeach()
+  endforeach()
+endforeach()

@@ -1,0 +1,82 @@
+// The ranks' devices exchange their tensors' twins over Gloo.
+
+#include <ATen/ATen.h>
+
+#include "harness/distributed/gpu_transport.hpp"
+#include "tests/simulated_gpu/devices.hpp"
+#include "tests/simulated_gpu/graph.hpp"
+#include "tests/simulated_gpu/memory.hpp"
+
+namespace lockstep::simulated {
+namespace {
+
+using Work = c10::intrusive_ptr<c10d::Work>;
+
+class Done final : public c10d::Work {
+ public:
+  explicit Done(std::vector<at::Tensor> results) : results_(std::move(results)) { finish(); }
+
+  std::vector<at::Tensor> result() override { return results_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    future->markCompleted(results_);
+    return future;
+  }
+
+ private:
+  std::vector<at::Tensor> results_;
+};
+
+class DeviceBackend final : public c10d::Backend {
+ public:
+  explicit DeviceBackend(const GpuTransport::Rank& rank)
+      : c10d::Backend(rank.gloo->getRank(), rank.gloo->getSize()), gloo_(rank.gloo), as_nccl_(rank.own_gpus) {}
+
+  // NOLINTNEXTLINE(readability-const-return-type): as c10d declares it
+  [[nodiscard]] const std::string getBackendName() const override { return "simulated"; }
+
+  Work broadcast(std::vector<at::Tensor>& tensors, const c10d::BroadcastOptions& options) override {
+    return carry(tensors, [&](auto& twins) { return gloo_->broadcast(twins, options); });
+  }
+  Work allreduce(std::vector<at::Tensor>& tensors, const c10d::AllreduceOptions& options) override {
+    return carry(tensors, [&](auto& twins) { return gloo_->allreduce(twins, options); });
+  }
+  Work _allgather_base(at::Tensor& whole, at::Tensor& part, const c10d::AllgatherOptions& options) override {
+    return carry({whole, part}, [&](auto& twins) { return gloo_->_allgather_base(twins[0], twins[1], options); });
+  }
+  Work _reduce_scatter_base(at::Tensor& part, at::Tensor& whole, const c10d::ReduceScatterOptions& options) override {
+    return carry({part, whole}, [&](auto& twins) { return gloo_->_reduce_scatter_base(twins[0], twins[1], options); });
+  }
+
+ private:
+  Work carry(const std::vector<at::Tensor>& tensors,
+             const std::function<Work(std::vector<at::Tensor>&)>& collective) const {
+    refuse_while_capturing("a collective");
+    const BelowEverything plain;
+    std::vector<at::Tensor> twins;
+    for (const at::Tensor& tensor : tensors) {
+      TORCH_CHECK(tensor.device() == device_, "Tensor found on device ", tensor.device(),
+                  " but backend constrained to ", device_);
+      TORCH_CHECK(!as_nccl_ || tensor.is_contiguous(), "Tensors must be contiguous");
+      twins.push_back(twin_of(tensor));
+    }
+    collective(twins)->wait();
+    return c10::make_intrusive<Done>(tensors);
+  }
+
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+  bool as_nccl_;
+  at::Device device_ = resolved();
+};
+
+const bool kHasTransport = [] {
+  gpu_transport_factory() = [](const GpuTransport::Rank& rank) -> GpuTransport {
+    return {.name = rank.own_gpus ? "simulated NCCL" : "Gloo",
+            .type = c10d::ProcessGroup::BackendType::CUSTOM,
+            .backend = c10::make_intrusive<DeviceBackend>(rank)};
+  };
+  return true;
+}();
+
+}  // namespace
+}  // namespace lockstep::simulated
