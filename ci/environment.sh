@@ -7,9 +7,14 @@ cache=${LOCKSTEP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/lockstep}
 conda_tools=(lld cmake ninja ccache gtest gmock benchmark cli11 nlohmann_json zlib libmatio fmt jq)
 conda_cpu=(clangxx=22 "${conda_tools[@]}")
 conda_cuda=(cuda-nvcc cuda-nvrtc-dev cuda-nvtx-dev cuda-libraries-dev nccl gxx_linux-64=14 "${conda_tools[@]}")
+# The newest release from each source. LOCKSTEP_TORCH takes any other, later ones too.
 cpu_version=2.14.1
 cuda_version=2.10.0
-pypi_version=2.11.0
+pypi_version=2.16.0
+
+# The cases of the three failures that lockstep was written for.
+# shellcheck disable=SC2034 # for the scripts that source this
+founding_cases=(ensemble/vmap {vgg16,vgg16-bn,resnet50,flow}/data-parallel)
 
 say() { echo "lockstep: $*" >&2; }
 
@@ -51,11 +56,30 @@ from_conda() {
   "$client" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}"
 }
 
-from_pypi() { python3 -m venv "$1" && "$1/bin/pip" install --quiet --no-cache-dir "${@:2}"; }
+# from_conda_with_cuda FOLDER LIBTORCH MAJOR PACKAGE... takes the build of that LibTorch for the newest CUDA up to that
+# major release, and the nvcc of the same CUDA.
+from_conda_with_cuda() {
+  local cuda
+  cuda=$("$(conda_client)" search --json --override-channels --channel conda-forge "libtorch=$2=cuda*_mkl*" |
+    sed -nE 's/.*"build": *"cuda([0-9]+)([0-9])_mkl.*/\1.\2/p' | awk -F. -v most="$3" '$1 <= most' | sort -V | tail -n 1)
+  [[ -n $cuda ]] || { say "conda-forge has no LibTorch $2 for CUDA $3 or older" && return 1; }
+  CONDA_OVERRIDE_CUDA=$cuda from_conda "$1" "libtorch=$2=cuda${cuda/./}_mkl*" "cuda-version=$cuda" "${@:4}"
+}
+
+from_pypi() { python3 -m venv "$1" && "$1/bin/pip" install --quiet --no-cache-dir --no-compile "${@:2}"; }
 
 from_debian() { "$root/ci/pack" "$1"; }
 
 has_gpu() { nvidia-smi -L 2>/dev/null | grep -q '^GPU'; }
+
+# Prints the newest major release of CUDA that the driver and the GPUs support. A driver runs native code from any minor
+# release of that.
+newest_cuda() {
+  local version=${CONDA_OVERRIDE_CUDA:-$(nvidia-smi | sed -nE 's/.*CUDA [A-Z ]*Version: *([0-9.]+).*/\1/p')} oldest_gpu
+  [[ $version =~ ^[0-9]+ ]] || fail "nvidia-smi names no version of CUDA; set CONDA_OVERRIDE_CUDA to the driver's"
+  oldest_gpu=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | tr -dc '0-9\n' | sort -n | head -n 1)
+  echo $((${oldest_gpu:-75} < 75 && ${version%%.*} > 12 ? 12 : ${version%%.*})) # CUDA 13 needs Turing or later
+}
 
 # libtorch_of PLACE prints the LibTorch of a LibTorch folder, a Python environment or a Python interpreter.
 libtorch_of() {
@@ -76,9 +100,10 @@ is_version() {
 # use_conda [VERSION] fails if conda-forge has no such LibTorch.
 use_conda() {
   if has_gpu; then
-    toolchain=$(CONDA_OVERRIDE_CUDA=${CONDA_OVERRIDE_CUDA:-13.0} installed cuda-toolchain from_conda \
-      "libtorch=${1:-$cuda_version}=cuda*_mkl*" "${conda_cuda[@]}") || return
-    flavour=conda-cuda-${1:-$cuda_version}
+    local cuda
+    cuda=$(newest_cuda) || exit 2
+    toolchain=$(installed cuda-toolchain from_conda_with_cuda "${1:-$cuda_version}" "$cuda" "${conda_cuda[@]}") || return
+    flavour=conda-cuda$cuda-${1:-$cuda_version}
     local compiler=$toolchain/bin/x86_64-conda-linux-gnu-g++ toolkit=$toolchain/targets/x86_64-linux
     configure=(-DLOCKSTEP_CUDA=ON -DCMAKE_CXX_COMPILER="$compiler" -DCMAKE_CUDA_HOST_COMPILER="$compiler"
       -DCMAKE_CUDA_COMPILER="$toolchain/bin/nvcc" -DCUDA_TOOLKIT_ROOT_DIR="$toolkit")

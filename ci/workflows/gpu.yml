@@ -17,7 +17,8 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-      - run: ci/gpu --out gpu-results build cases faults
+      # A checkout wipes ignored files, so the build is kept outside it.
+      - run: LOCKSTEP_BUILD=$HOME/.cache/lockstep/gpu-build ci/gpu --out gpu-results founding cases faults recorder
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

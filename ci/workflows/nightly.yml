@@ -21,7 +21,7 @@ jobs:
           git ls-remote --exit-code --heads origin benchmarks || git push origin HEAD:refs/heads/benchmarks
           git fetch origin benchmarks
           git worktree add --detach build/benchmarks FETCH_HEAD
-      - run: ci/nightly --history build/benchmarks/results/history.csv
+      - run: LOCKSTEP_BUILD=$HOME/.cache/lockstep/nightly-build ci/nightly --history build/benchmarks/results/history.csv
       - name: Keep the history
         if: ${{ !cancelled() }}
         working-directory: build/benchmarks
