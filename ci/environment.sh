@@ -32,7 +32,7 @@ conda_client() {
 }
 
 # installed NAME INSTALLER PACKAGE... prints the folder that holds these packages. The first time, it fills the folder
-# through `INSTALLER FOLDER PACKAGE...`.
+# through `INSTALLER FOLDER PACKAGE...`. With `optional` set, the caller has another source, and a failure is no error.
 installed() (
   local prefix
   prefix=$cache/$1-$(echo "${*:3}" | cksum | cut -d' ' -f1)
@@ -43,7 +43,10 @@ installed() (
     if [[ ! -e $prefix/.complete ]]; then
       say "installing the $1 into $prefix"
       rm -rf "$prefix"
-      "$2" "$prefix" "${@:3}" >&2 || fail "could not install the $1"
+      if ! "$2" "$prefix" "${@:3}" >&2; then
+        [[ -n ${optional:-} ]] || fail "could not install the $1"
+        exit 2
+      fi
       touch "$prefix/.complete"
     fi
   fi
@@ -150,7 +153,8 @@ set_up() {
     if [[ -e $libtorch && ${libtorch##*/} =~ libtorch-([0-9.]+)- ]]; then wanted=${BASH_REMATCH[1]}; fi
   done
   if is_version "$wanted"; then
-    { conda_client >/dev/null && use_conda "$wanted"; } || { say "taking $wanted from PyPI" && use_wheel "$wanted"; }
+    { conda_client >/dev/null && optional=yes use_conda "$wanted"; } ||
+      { say "taking $wanted from PyPI, for want of a conda package" && use_wheel "$wanted"; }
   elif [[ -n $wanted ]]; then
     libtorch=$(libtorch_of "$wanted") || fail "$wanted is no version, no LibTorch folder, and no Python that has torch"
     use_libtorch "$libtorch"
@@ -165,7 +169,7 @@ set_up() {
   build=${LOCKSTEP_BUILD:-$root/build/$flavour}
 }
 
-# The folder of the Python environment in which the recorder is tested.
+# The folder of the Python environment in which the recorder is tested. conda-forge's torchvision decides its version.
 test_python() {
   if conda_client >/dev/null; then
     installed python from_conda 'pytorch=2.13.0=cpu_mkl*' torchvision transformers safetensors pytest

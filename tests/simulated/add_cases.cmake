@@ -5,9 +5,9 @@ if(NOT status EQUAL 0)
   return()
 endif()
 
-# These run every time. The rest take too long on two cores, and run at night.
-set(always_2 "^check ")
-set(always_8 "^check (ensemble/vmap|(ensemble|vgg16|vgg16-bn|flow)/data-parallel|ensemble/ddp|transformer/tensor-parallel)$")
+# These run every time: on two devices, the founding cases and every mode. The rest run at night.
+set(always_2 "^check (ensemble/|transformer/|canary-|[^/]*/data-parallel$|vgg16-bn/(ddp-sync-bn|cuda-graph|channels-last)$)")
+set(always_8 "^check ((ensemble|vgg16|transformer)/data-parallel|ensemble/(ddp|sharded-optimizer))$")
 
 foreach(list cases faults harmless)
   set(verb selftest)
