@@ -130,7 +130,7 @@ use_libtorch() {
     export PATH=$PATH:$tools/bin
   fi
   if [[ ! -d $libraries ]] && command -v apt-get >/dev/null; then
-    libraries=$(installed libraries from_debian) || exit 2
+    libraries=$(installed libraries from_debian "$(cksum <"$root/ci/pack")") || exit 2
   fi
   flavour=libtorch-$(echo "$1" | cksum | cut -d' ' -f1)
   configure=(-DCMAKE_PREFIX_PATH="$1;$libraries/usr" -DLOCKSTEP_CUDA="${LOCKSTEP_CUDA:-AUTO}")

@@ -18,8 +18,9 @@ double seconds_of(const Job& job, const std::function<void()>& work) {
   // A step ends with the update on the job's own GPU, which waits for the gradients of any others.
   for (const at::Device device : job.devices()) torch::cuda::synchronize(device.index());
   const c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(job.device);
-  c10::Event start(at::kCUDA, c10::EventFlag::BACKEND_DEFAULT);  // the default flag turns timing off
-  c10::Event end(at::kCUDA, c10::EventFlag::BACKEND_DEFAULT);
+  constexpr c10::EventFlag kTiming{1};  // BACKEND_DEFAULT, which later releases call TIMING
+  c10::Event start(at::kCUDA, kTiming);
+  c10::Event end(at::kCUDA, kTiming);
   start.record(stream);
   work();
   end.record(stream);

@@ -51,7 +51,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag flag) const override {
     destroyEvent(*event, 0);
-    *event = new Moment(flag == c10::EventFlag::BACKEND_DEFAULT ? std::chrono::steady_clock::now() : Moment());
+    *event = new Moment(flag != c10::EventFlag::PYTORCH_DEFAULT ? std::chrono::steady_clock::now() : Moment());
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<Moment*>(event);
