@@ -21,10 +21,16 @@ using Timer = std::function<double(std::int64_t steps)>;
 
 constexpr std::int64_t kPeakWork = 96'000'000;
 
+/// Inside a function template, g++ would take such a type for a plain float.
+template <int kBytes>
+struct Register {
+  using Floats [[gnu::vector_size(kBytes)]] = float;
+};
+
 /// Independent multiply-adds in twelve registers of this width, which is enough to hide their latency.
 template <int kBytes>
 void multiply_and_add(std::int64_t operations) {
-  using Vector [[gnu::vector_size(kBytes)]] = float;
+  using Vector = typename Register<kBytes>::Floats;
   Vector sums[12];
   volatile float factor = 0.5;
   const Vector factors = Vector{} + factor;

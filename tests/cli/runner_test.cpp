@@ -39,13 +39,16 @@ TEST(Launcher, TakesACudaThatTheDriverAndTheGpuSupportWithItsOwnNvcc) {
 class GpuRunner : public testing::Test {
  protected:
   GpuRunner() {
-    write_script(build, "program",
-                 R"(cd "$(dirname "$0")" [[$1 == list]]&& exec cat listing call =
-                     "$1 $2" echo "$call" >> calls grep - qsxF "$call" fatal && rm fatal &&
-                     kill - KILL 0 grep - qsxF "$call" slow && exec sleep 600 while [[$ # - gt 0 && $1 != --json]];
-                 do shift; done[[-z $2]] || echo "{\"version\": 1, \"cases\": [{\"name\": \"${call#* }\"}]}" >
-                                                "$2" !grep - qsxF "$call" wrong) ");
-        const nlohmann::json needs{{"gpu", false}, {"replicas", false}, {"ranks", false}};
+    write_script(build, "program", R"sh(cd "$(dirname "$0")"
+      [[ $1 == list ]] && exec cat listing
+      call="$1 $2"
+      echo "$call" >>calls
+      grep -qsxF "$call" fatal && rm fatal && kill -KILL 0
+      grep -qsxF "$call" slow && exec sleep 600
+      while [[ $# -gt 0 && $1 != --json ]]; do shift; done
+      [[ -z $2 ]] || echo "{\"version\": 1, \"cases\": [{\"name\": \"${call#* }\"}]}" >"$2"
+      ! grep -qsxF "$call" wrong)sh");
+    const nlohmann::json needs{{"gpu", false}, {"replicas", false}, {"ranks", false}};
     nlohmann::json listing{{"gpus", 0}, {"harmless", nlohmann::json::array()}};
     for (const char* name : {"a/b+c", "ensemble/vmap", "flow/data-parallel"})
       listing["cases"].push_back({{"name", name}, {"needs", needs}});

@@ -57,7 +57,8 @@ TEST(Trend, ASlowdownThatScattersIsPlacedWithinTwoRunsOnEveryNight) {
     Series series = series_of({{30, 100}});
     for (int night = 1; night <= 14; ++night) {
       series.runs.push_back({.rate = std::uniform_real_distribution(30.0, 60.0)(random)});
-      if (night >= 3) ASSERT_NEAR(trend_in(series).changes.at(0).run, 30, 2) << history << " " << night;
+      if (night < 3) continue;
+      ASSERT_NEAR(trend_in(series).changes.at(0).run, 30, 2) << history << " " << night;
     }
   }
   EXPECT_EQ(trend_in(series_of({{20, 100}, {1, 50}, {20, 90}})).changes.at(0).run,
