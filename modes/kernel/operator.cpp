@@ -56,7 +56,7 @@ void ensemble_step_operator(const at::Tensor& weights, const at::Tensor& exp_avg
                           .gradients = gradients.data_ptr<Real>(),
                           .losses = losses.data_ptr<Real>(),
                           .outputs = outputs.numel() > 0 ? outputs.data_ptr<Real>() : nullptr,
-                          .x = x.const_data_ptr<Real>(),
+                          .x = x.data_ptr<Real>(),  // clang and g++ mangle const_data_ptr<T> differently
                           .members = members,
                           .samples = x.size(0),
                           .share = static_cast<Real>(1 / weight),
