@@ -30,7 +30,7 @@ struct Register {
 /// Independent multiply-adds in twelve registers of this width, which is enough to hide their latency.
 template <int kBytes>
 void multiply_and_add(std::int64_t operations) {
-  using Vector = typename Register<kBytes>::Floats;
+  using Vector = Register<kBytes>::Floats;
   Vector sums[12];
   volatile float factor = 0.5;
   const Vector factors = Vector{} + factor;

@@ -36,7 +36,8 @@ class Allocation {
 class DeviceAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t bytes) override {
-    return Allocation::of({c10::Storage::use_byte_size_t(), bytes, c10::GetDefaultCPUAllocator(), /*resizable=*/true},
+    const auto size = static_cast<std::int64_t>(bytes);
+    return Allocation::of({c10::Storage::use_byte_size_t(), size, c10::GetDefaultCPUAllocator(), /*resizable=*/true},
                           resolved());
   }
   void copy_data(void* /*target*/, const void* /*source*/, std::size_t /*bytes*/) const override {
