@@ -1,7 +1,7 @@
 #include "bench/bench.hpp"
 
 #include "bench/throughput.hpp"
-#include "harness/run/check.hpp"
+#include "harness/torch/run/check.hpp"
 
 namespace lockstep {
 namespace {
@@ -30,7 +30,7 @@ std::vector<CaseResult> check_and_time(const std::vector<Case>& cases, const Pro
 Named<std::vector<Case>> by_reference(const std::vector<Case>& cases) {
   Named<std::vector<Case>> groups;
   for (const Case& chosen : cases) {
-    const std::string key = chosen.scenario() + " on " + chosen.job.device.str();
+    const std::string key = chosen.scenario() + " on " + chosen.config.device.str();
     const std::vector<Case>* earlier = groups.find(key);
     std::vector<Case> group = earlier != nullptr ? *earlier : std::vector<Case>();
     group.push_back(chosen);
@@ -45,7 +45,7 @@ std::vector<std::vector<Case>> scaled(const std::vector<Case>& cases, const Scal
   const auto add = [&](std::optional<std::int64_t> Options::* setting, std::int64_t count, const auto& applies) {
     points.emplace_back();
     for (const Case& chosen : cases) {
-      if (chosen.excuse() || !applies(chosen)) continue;
+      if (chosen.skip_reason() || !applies(chosen)) continue;
       Options options = chosen.options;
       options.*setting = count;
       points.back().push_back(Case::make(chosen.name, options));
@@ -53,7 +53,7 @@ std::vector<std::vector<Case>> scaled(const std::vector<Case>& cases, const Scal
     }
   };
   for (const std::int64_t count : scaling.members)
-    add(&Options::members, count, [](const Case& one) { return one.job.ensemble; });
+    add(&Options::members, count, [](const Case& one) { return one.config.ensemble; });
   for (const std::int64_t count : scaling.replicas) add(&Options::replicas, count, std::mem_fn(&Case::has_replicas));
   return points;
 }

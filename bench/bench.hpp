@@ -1,7 +1,7 @@
 #pragma once
 
-#include "harness/run/case.hpp"
-#include "harness/run/trial.hpp"
+#include "harness/torch/run/case.hpp"
+#include "harness/torch/run/trial.hpp"
 
 namespace lockstep {
 

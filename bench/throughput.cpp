@@ -9,9 +9,9 @@
 #include <cmath>
 #include <exception>
 
-#include "harness/gpu/gpu.hpp"
-#include "harness/run/kernel_choice.hpp"
-#include "harness/run/peak_memory.hpp"
+#include "harness/torch/gpu/gpu.hpp"
+#include "harness/torch/run/kernel_choice.hpp"
+#include "harness/torch/run/peak_memory.hpp"
 
 namespace lockstep {
 namespace {
@@ -20,23 +20,23 @@ constexpr double kRepetitionSeconds = 0.25;
 
 struct Entrant {
   std::string name;
-  std::unique_ptr<Trainer> trainer;
+  std::unique_ptr<Training> trainer;
   std::int64_t batch = 0;
   std::int64_t steps = 1;     ///< in each repetition
   std::vector<double> rates;  ///< samples a second, for each repetition
   std::int64_t peak_bytes = 0;
 };
 
-Job timed_job(const Case& chosen) {
-  Job job = chosen.job;
-  job.timed = true;
-  return job;
+TrainingConfig timed_config(const Case& chosen) {
+  TrainingConfig config = chosen.config;
+  config.timed = true;
+  return config;
 }
 
 /// The first steps allocate, and pick kernels. Doubling from there warms up while it finds a repetition's length.
 Entrant warmed_up(const Case& chosen) {
-  Entrant entrant{.name = chosen.name, .trainer = chosen.candidate(timed_job(chosen)), .batch = chosen.job.batch};
-  entrant.trainer->train(Feed::kStepsPerEpoch);
+  Entrant entrant{.name = chosen.name, .trainer = chosen.candidate(timed_config(chosen)), .batch = chosen.config.batch};
+  entrant.trainer->train(DataLoader::kStepsPerEpoch);
   double seconds = entrant.trainer->train(entrant.steps);
   while (seconds < kRepetitionSeconds / 2) {
     entrant.steps *= 2;
@@ -50,15 +50,15 @@ Entrant warmed_up(const Case& chosen) {
 /// Its speed with deterministic kernels over that without, in short turns. Both trainers are made afresh, since a mode
 /// may have settled on its kernels, and so that both take the same steps.
 double deterministic_ratio(const Case& chosen, std::int64_t steps) {
-  std::array<std::unique_ptr<Trainer>, 2> trainers;
+  std::array<std::unique_ptr<Training>, 2> trainers;
   const auto seconds = [&](bool deterministic, std::int64_t count) {
     std::optional<Determinism> determinism;
     if (deterministic) determinism.emplace();
-    std::unique_ptr<Trainer>& trainer = trainers.at(deterministic ? 1 : 0);
-    if (!trainer) trainer = chosen.candidate(timed_job(chosen));
+    std::unique_ptr<Training>& trainer = trainers.at(deterministic ? 1 : 0);
+    if (!trainer) trainer = chosen.candidate(timed_config(chosen));
     return trainer->train(count);
   };
-  for (const bool deterministic : {false, true}) seconds(deterministic, Feed::kStepsPerEpoch);
+  for (const bool deterministic : {false, true}) seconds(deterministic, DataLoader::kStepsPerEpoch);
   std::vector<double> ratios;
   for (int turn = 0; turn < kRepetitions; ++turn) {
     const bool careful_first = turn % 2 == 0;
@@ -128,7 +128,7 @@ void time_alone(const Case& chosen, const std::function<void(const Repetition&)>
 }
 
 void refuse_simulated(const Case& chosen) {
-  if (chosen.job.device.is_cuda() && gpu::simulated())
+  if (chosen.config.device.is_cuda() && gpu::simulated())
     throw UsageError(chosen.name + " would run on a simulated GPU, which is never timed");
 }
 
@@ -137,12 +137,12 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
   std::vector<Entrant> entrants;
   const auto enter = [&](const Case& chosen) {
     progress(chosen.name + ": warming up");
-    const std::int64_t peak_bytes = peak_bytes_of(chosen, timed_job(chosen));
+    const std::int64_t peak_bytes = peak_bytes_of(chosen, timed_config(chosen));
     entrants.emplace_back(warmed_up(chosen)).peak_bytes = peak_bytes;
   };
   enter(cases.front()->plain());
   for (const Case* chosen : cases) {
-    if (!chosen->job.modes.empty()) enter(*chosen);
+    if (!chosen->config.modes.empty()) enter(*chosen);
   }
   race(entrants, progress);
 
@@ -156,8 +156,8 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
     std::ranges::transform(rates, entrants.front().rates, speedups.begin(), std::divides<>());
     progress(chosen->name + ": timing with deterministic kernels");
     speeds.push_back({.series = chosen->series(),
-                      .members = chosen->job.members,
-                      .replicas = chosen->job.replicas,
+                      .members = chosen->config.members,
+                      .replicas = chosen->config.replicas,
                       .samples_per_second = Spread::of(rates),
                       .speedup = Spread::of(speedups),
                       .repetitions = kRepetitions,

@@ -4,7 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${LOCKSTEP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/lockstep}
 
-conda_tools=(lld cmake ninja ccache gtest gmock benchmark cli11 nlohmann_json zlib libmatio fmt jq)
+conda_tools=(lld cmake ninja ccache gtest gmock benchmark cli11 nlohmann_json zlib libarchive howardhinnant_date libmatio fmt jq)
 conda_cpu=(clangxx=22 "${conda_tools[@]}")
 conda_cuda=(cuda-nvcc cuda-nvrtc-dev cuda-nvtx-dev cuda-libraries-dev nccl gxx_linux-64=14 "${conda_tools[@]}")
 # The newest release from each source. LOCKSTEP_TORCH takes any other, later ones too.

@@ -1,6 +1,6 @@
 // The `accumulate` mode: a step's gradient is added up over micro-batches.
 
-#include "harness/train/registry.hpp"
+#include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
 namespace {
@@ -8,25 +8,25 @@ namespace {
 constexpr std::int64_t kMicroBatches = 2;
 
 void install_accumulate(Loop& loop) {
-  loop.differentiate.wrap([&job = loop.job](const auto& differentiate, const Piece& whole) {
+  loop.differentiate.wrap([&config = loop.config](const auto& differentiate, const MicroBatch& whole) {
     std::vector<Pass> passes;
-    for (const Batch& batch : split(whole.batch, job.micro_batches)) {
-      Piece piece = whole;  // and so with the weight of the whole step
-      piece.batch = batch;
-      piece.last = std::ssize(passes) + 1 == job.micro_batches;
-      passes.push_back(differentiate(piece));
+    for (const Batch& batch : split(whole.batch, config.micro_batches)) {
+      MicroBatch micro_batch = whole;  // and so with the weight of the whole step
+      micro_batch.batch = batch;
+      micro_batch.last = std::ssize(passes) + 1 == config.micro_batches;
+      passes.push_back(differentiate(micro_batch));
     }
     return join(passes);
   });
 }
 
-void declare_accumulate(Job& job) {
-  job.micro_batches = kMicroBatches;
-  if (job.scenario.has.batch_norm) job.contract.batch_norm_micro_batches = kMicroBatches;
+void declare_accumulate(TrainingConfig& config) {
+  config.micro_batches = kMicroBatches;
+  if (config.scenario.has.batch_norm) config.contract.batch_norm_micro_batches = kMicroBatches;
 }
 
-Objection needs_of_accumulate(const Job& job) {
-  if (job.uses("ddp-sync-bn")) return "the reference has no contract for batch norm over every rank's micro-batch";
+SkipReason needs_of_accumulate(const TrainingConfig& config) {
+  if (config.uses("ddp-sync-bn")) return "the reference has no contract for batch norm over every rank's micro-batch";
   return std::nullopt;
 }
 

@@ -2,9 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "harness/distributed/group.hpp"
-#include "harness/train/autocast.hpp"
-#include "harness/train/registry.hpp"
+#include "harness/torch/distributed/group.hpp"
+#include "harness/torch/train/autocast.hpp"
+#include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
 namespace {
@@ -17,24 +17,24 @@ void install_autocast(Loop& loop) {
   Amp& amp = loop.part<Amp>();
   amp.leave = at::autocast::clear_cache;
   // A graph would keep the casts that it recorded, and threads would clear each other's.
-  const bool cached = !loop.job.uses("cuda-graph") && !loop.job.uses("data-parallel");
+  const bool cached = !loop.config.uses("cuda-graph") && !loop.config.uses("data-parallel");
   loop.compute.wrap([&loop, &amp, cached](const auto& compute, const std::function<void()>& work) {
-    const Autocast region(loop.job, cached);
+    const Autocast region(loop.config, cached);
     const auto leave = c10::make_scope_exit([&] { amp.leave(); });
     compute(work);
   });
 }
 
 void install_scaler(Loop& loop) {
-  const Job& job = loop.job;
+  const TrainingConfig& config = loop.config;
   LossScaler& scaler = loop.part<LossScaler>();
-  scaler.scale = at::full({1}, kFirstScale, at::TensorOptions(job.device).dtype(at::kFloat));
+  scaler.scale = at::full({1}, kFirstScale, at::TensorOptions(config.device).dtype(at::kFloat));
   scaler.overflowed = at::zeros_like(scaler.scale);
   scaler.unscale = [&] {
     scaler.overflowed.zero_();
     at::_amp_foreach_non_finite_check_and_unscale_(gradients_of(loop.parameters).values(), scaler.overflowed,
                                                    scaler.scale.reciprocal());
-    if (job.group != nullptr) job.group->all_reduce(scaler.overflowed);  // a rank may hold only a slice
+    if (config.group != nullptr) config.group->all_reduce(scaler.overflowed);  // a rank may hold only a slice
   };
   scaler.unscale_and_clip = [&](const std::function<void()>& clip) {
     scaler.unscale();
@@ -45,7 +45,7 @@ void install_scaler(Loop& loop) {
   const at::Tensor factor = at::ones({}, scaler.scale.options());
   loop.between_steps.then([&, factor] {
     factor.copy_(scaler.scale[0]);
-    if (!job.timed && loop.index == job.planted_overflow) factor.fill_(std::numeric_limits<double>::infinity());
+    if (!config.timed && loop.index == config.planted_overflow) factor.fill_(std::numeric_limits<double>::infinity());
   });
   loop.backward.wrap(
       [factor](const auto& backward, const at::Tensor& loss) { backward(loss * factor.to(loss.device())); });
@@ -57,22 +57,23 @@ void install_scaler(Loop& loop) {
   });
 }
 
-Objection needs_of_amp(const Job& job) {
-  if (job.uses("tf32") || (job.uses("amp-bf16") && job.uses("amp-fp16"))) return "each sets the format of the passes";
-  if (job.storage != Precision::Float32) return "its weights are not in float32";
+SkipReason needs_of_amp(const TrainingConfig& config) {
+  if (config.uses("tf32") || (config.uses("amp-bf16") && config.uses("amp-fp16")))
+    return "each sets the format of the passes";
+  if (config.storage != Precision::Float32) return "its weights are not in float32";
   return std::nullopt;
 }
 
 const bool kHasAmp = add_mode({.name = "amp-bf16",
                                .needs = needs_of_amp,
-                               .declare = [](Job& job) { job.arithmetic = Precision::BFloat16; },
+                               .declare = [](TrainingConfig& config) { config.arithmetic = Precision::BFloat16; },
                                .install = install_autocast}) &&
                      add_mode({.name = "amp-fp16",
                                .needs = needs_of_amp,
                                .declare =
-                                   [](Job& job) {
-                                     job.arithmetic = Precision::Float16;
-                                     job.planted_overflow = LossScaler::kPlantedOverflow;
+                                   [](TrainingConfig& config) {
+                                     config.arithmetic = Precision::Float16;
+                                     config.planted_overflow = LossScaler::kPlantedOverflow;
                                    },
                                .install =
                                    [](Loop& loop) {

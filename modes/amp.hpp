@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/train/loop.hpp"
+#include "harness/torch/train/loop.hpp"
 
 namespace lockstep {
 

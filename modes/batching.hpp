@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <unordered_map>
 
-#include "harness/train/interceptor.hpp"
+#include "harness/torch/train/interceptor.hpp"
 
 namespace lockstep {
 

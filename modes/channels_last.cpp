@@ -1,6 +1,6 @@
 // The `channels-last` mode: images and convolution weights keep their channels next to each other in memory.
 
-#include "harness/train/registry.hpp"
+#include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
 namespace {
@@ -15,15 +15,15 @@ void install_channels_last(Loop& loop) {
     for (const auto& [name, parameter] : model.parameters) parameter.set_data(channels_last(parameter.detach()));
     return model;
   });
-  loop.forward.wrap([](const auto& forward, Piece piece) {
-    piece.batch = piece.batch.map(channels_last);
-    return forward(piece);
+  loop.forward.wrap([](const auto& forward, MicroBatch micro_batch) {
+    micro_batch.batch = micro_batch.batch.map(channels_last);
+    return forward(micro_batch);
   });
 }
 
-Objection needs_of_channels_last(const Job& job) {
-  if (!job.scenario.has.images) return "it takes no images (has.images)";
-  if (job.uses("vmap") || job.uses("sharded-optimizer")) return "the other mode lays the weights out anew";
+SkipReason needs_of_channels_last(const TrainingConfig& config) {
+  if (!config.scenario.has.images) return "it takes no images (has.images)";
+  if (config.uses("vmap") || config.uses("sharded-optimizer")) return "the other mode lays the weights out anew";
   return std::nullopt;
 }
 

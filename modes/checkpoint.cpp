@@ -2,9 +2,9 @@
 
 #include <torch/autograd.h>
 
-#include "harness/train/registry.hpp"
-#include "harness/train/stock_draws.hpp"
-#include "modes/keepsake.hpp"
+#include "harness/torch/train/registry.hpp"
+#include "harness/torch/train/stock_draws.hpp"
+#include "modes/saved_capsule.hpp"
 
 namespace lockstep {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-using Recomputation = Keepsake<std::function<at::Tensor(const at::Tensor&)>>;
+using Recomputation = SavedCapsule<std::function<at::Tensor(const at::Tensor&)>>;
 
 /// Stands in the graph for a region that ran without one.
 class Recompute : public torch::autograd::Function<Recompute> {
@@ -27,7 +27,7 @@ class Recompute : public torch::autograd::Function<Recompute> {
       Context own = rewound;
       at::Tensor output;
       loop->compute([&] {
-        const KeyedDraws keyed(loop->job, own);
+        const KeyedDraws keyed(loop->config, own);
         output = region(input, own);
       });
       return output;
@@ -48,23 +48,23 @@ class Recompute : public torch::autograd::Function<Recompute> {
 
 void install_checkpoint(Loop& loop) {
   loop.part<Checkpoint>();  // made now, since replicas' threads look it up
-  loop.means.region = [&loop](const at::Tensor& x, const Context::Region& region, Context& context) {
+  loop.overrides.region = [&loop](const at::Tensor& x, const Context::Region& region, Context& context) {
     return Recompute::apply(x, at::empty({0}).requires_grad_(), &loop, &region, &context);
   };
   // A recomputation would move the running statistics a second time.
-  loop.differentiate = [&loop](const Piece& piece) {
-    Pass pass = loop.forward(piece);
-    const Tensors buffers = copy_of(piece.model->buffers);
+  loop.differentiate = [&loop](const MicroBatch& micro_batch) {
+    Pass pass = loop.forward(micro_batch);
+    const Tensors buffers = copy_of(micro_batch.model->buffers);
     loop.backward(pass.loss);
-    assign(piece.model->buffers, buffers);
+    assign(micro_batch.model->buffers, buffers);
     return pass;
   };
 }
 
-Objection needs_of_checkpoint(const Job& job) {
-  if (job.scenario.has.inner_backward) return "its forward pass calls autograd, which is off inside a region";
-  if (!job.scenario.has.regions) return "it marks no regions (has.regions)";
-  if (job.uses("vmap")) return "vmap does not allow the custom autograd function that recomputes";
+SkipReason needs_of_checkpoint(const TrainingConfig& config) {
+  if (config.scenario.has.inner_backward) return "its forward pass calls autograd, which is off inside a region";
+  if (!config.scenario.has.regions) return "it marks no regions (has.regions)";
+  if (config.uses("vmap")) return "vmap does not allow the custom autograd function that recomputes";
   return std::nullopt;
 }
 

@@ -1,6 +1,6 @@
 // Any modes that fit each other can be combined by name. These are the combinations that run by default.
 
-#include "harness/train/registry.hpp"
+#include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
 namespace {

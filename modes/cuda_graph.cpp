@@ -1,8 +1,8 @@
 #include "modes/cuda_graph.hpp"
 
-#include "harness/gpu/gpu.hpp"
-#include "harness/train/operator_watch.hpp"
-#include "harness/train/registry.hpp"
+#include "harness/torch/gpu/gpu.hpp"
+#include "harness/torch/train/operator_watch.hpp"
+#include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
 namespace {
@@ -10,17 +10,17 @@ namespace {
 /// The first passes pick kernels and allocate workspaces, which a recording must not do.
 constexpr int kWarmUpPasses = 3;
 
-void record(Loop& loop, CudaGraph::Recording& recording, const Piece& first,
-            const std::function<Pass(const Piece&)>& differentiate) {
-  recording.piece = first;
-  recording.piece.batch = copy_of(first.batch);
+void record(Loop& loop, CudaGraph::Recording& recording, const MicroBatch& first,
+            const std::function<Pass(const MicroBatch&)>& differentiate) {
+  recording.micro_batch = first;
+  recording.micro_batch.batch = copy_of(first.batch);
   // The key of the noise changes at every step, so the graph must read it from the device.
-  recording.piece.occasion.stream = first.occasion.stream.to(loop.job.device).clone();
+  recording.micro_batch.options.stream = first.options.stream.to(loop.config.device).clone();
 
   const auto work = [&loop, &recording, differentiate] {
     loop.zero_gradients();
     // Nothing may keep the autograd graph: its nodes would tie the next pass to this stream.
-    const Pass pass = differentiate(recording.piece);
+    const Pass pass = differentiate(recording.micro_batch);
     recording.pass = {.loss = pass.loss.detach(), .rows = pass.rows};
     recording.gradients = gradients_of(loop.parameters);
   };
@@ -36,23 +36,23 @@ void record(Loop& loop, CudaGraph::Recording& recording, const Piece& first,
 void install_cuda_graph(Loop& loop) {
   CudaGraph& mode = loop.part<CudaGraph>();
   mode.capture = [&loop](const auto& warm_up, const auto& work) {
-    return gpu::runtime().capture(loop.job.device, warm_up, work);
+    return gpu::runtime().capture(loop.config.device, warm_up, work);
   };
-  loop.differentiate.wrap([&](const auto& differentiate, const Piece& piece) {
-    CudaGraph::Recording& recording = mode.by_batch_size[rows_of(piece.batch)];
-    if (!recording.replay) record(loop, recording, piece, differentiate);
-    assign(recording.piece.batch, piece.batch);
-    recording.piece.occasion.stream.fill_(piece.occasion.stream.item());
+  loop.differentiate.wrap([&](const auto& differentiate, const MicroBatch& micro_batch) {
+    CudaGraph::Recording& recording = mode.by_batch_size[rows_of(micro_batch.batch)];
+    if (!recording.replay) record(loop, recording, micro_batch, differentiate);
+    assign(recording.micro_batch.batch, micro_batch.batch);
+    recording.micro_batch.options.stream.fill_(micro_batch.options.stream.item());
     recording.replay();
     for (const auto& [name, gradient] : recording.gradients) loop.parameters[name].mutable_grad() = gradient;
     return recording.pass;
   });
 }
 
-Objection needs_of_cuda_graph(const Job& job) {
-  if (job.scenario.has.inner_backward) return "its forward pass calls autograd a varying number of times";
-  if (job.scenario.weight) return "the weight of its loss changes with each batch, and a graph would freeze it";
-  if (job.uses("checkpoint")) return "a recomputation cannot be recorded from inside the backward pass";
+SkipReason needs_of_cuda_graph(const TrainingConfig& config) {
+  if (config.scenario.has.inner_backward) return "its forward pass calls autograd a varying number of times";
+  if (config.scenario.weight) return "the weight of its loss changes with each batch, and a graph would freeze it";
+  if (config.uses("checkpoint")) return "a recomputation cannot be recorded from inside the backward pass";
   return std::nullopt;
 }
 

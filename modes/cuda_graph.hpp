@@ -4,7 +4,7 @@
 #include <functional>
 #include <map>
 
-#include "harness/train/loop.hpp"
+#include "harness/torch/train/loop.hpp"
 
 namespace lockstep {
 
@@ -15,7 +15,7 @@ struct CudaGraph {
 
   /// A graph reads and writes the same memory at every replay.
   struct Recording {
-    Piece piece;
+    MicroBatch micro_batch;
     Pass pass;
     Tensors gradients;
     Work replay;

@@ -2,7 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
-#include "harness/train/registry.hpp"
+#include "harness/torch/train/registry.hpp"
 #include "modes/replica_threads.hpp"
 
 namespace lockstep {
@@ -18,37 +18,38 @@ void add_gradients(const Tensors& parameters, const Model& replica) {
 }
 
 void install_data_parallel(Loop& loop) {
-  const Job& job = loop.job;
+  const TrainingConfig& config = loop.config;
   DataParallel& mode = loop.part<DataParallel>();
-  mode.replicate = [&](std::int64_t replica) { return loop.make_model(job.device_of(replica)); };
+  mode.replicate = [&](std::int64_t replica) { return loop.make_model(config.device_of(replica)); };
   mode.reduce = [&] {
     for (const Model& replica : mode.replicas) add_gradients(loop.parameters, replica);
   };
   mode.keep_buffers = [&] { assign(loop.model.buffers, mode.replicas.front().buffers); };
 
   loop.wrap_model.then([&] {
-    for (std::int64_t replica = 0; replica < job.replicas; ++replica) mode.replicas.push_back(mode.replicate(replica));
+    for (std::int64_t replica = 0; replica < config.replicas; ++replica)
+      mode.replicas.push_back(mode.replicate(replica));
     for (const auto& [name, own] : mode.replicas.front().parameters) own.set_data(loop.model.parameters[name].detach());
   });
 
-  loop.differentiate.wrap(
-      [&, threads = std::make_shared<ReplicaThreads>(job.replicas)](const auto& differentiate, const Piece& whole) {
-        const std::vector<Batch> shards = split(whole.batch, job.replicas);
-        std::vector<Pass> passes(shards.size());
-        threads->run([&](std::int64_t replica) {
-          const at::Device device = job.device_of(replica);
-          const c10::DeviceGuard on_its_device(device);
-          Piece piece = whole;
-          piece.model = &mode.replicas[replica];
-          piece.batch = shards[replica].map([&](const at::Tensor& tensor) { return tensor.to(device); });
-          if (replica > 0) assign(piece.model->parameters, loop.model.parameters);  // the first shares them
-          assign(piece.model->buffers, loop.model.buffers);
-          passes[replica] = differentiate(piece);
-        });
-        mode.reduce();
-        mode.keep_buffers();
-        return join(passes);
-      });
+  loop.differentiate.wrap([&, threads = std::make_shared<ReplicaThreads>(config.replicas)](const auto& differentiate,
+                                                                                           const MicroBatch& whole) {
+    const std::vector<Batch> shards = split(whole.batch, config.replicas);
+    std::vector<Pass> passes(shards.size());
+    threads->run([&](std::int64_t replica) {
+      const at::Device device = config.device_of(replica);
+      const c10::DeviceGuard on_its_device(device);
+      MicroBatch micro_batch = whole;
+      micro_batch.model = &mode.replicas[replica];
+      micro_batch.batch = shards[replica].map([&](const at::Tensor& tensor) { return tensor.to(device); });
+      if (replica > 0) assign(micro_batch.model->parameters, loop.model.parameters);  // the first shares them
+      assign(micro_batch.model->buffers, loop.model.buffers);
+      passes[replica] = differentiate(micro_batch);
+    });
+    mode.reduce();
+    mode.keep_buffers();
+    return join(passes);
+  });
 }
 
 const bool kHasDataParallel = add_mode({

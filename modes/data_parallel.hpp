@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "harness/train/loop.hpp"
+#include "harness/torch/train/loop.hpp"
 
 namespace lockstep {
 

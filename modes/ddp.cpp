@@ -1,7 +1,7 @@
 #include "modes/ddp.hpp"
 
-#include "harness/train/registry.hpp"
-#include "harness/train/vetting.hpp"
+#include "harness/torch/train/registry.hpp"
+#include "harness/torch/train/vetting.hpp"
 
 namespace lockstep {
 
@@ -10,11 +10,11 @@ at::Tensor shard_of(const at::Tensor& samples, const Group& group) {
 }
 
 void install_ranks(Loop& loop) {
-  const Group& group = *loop.job.group;
+  const Group& group = *loop.config.group;
   loop.sample.wrap([&](const auto& sample) { return shard_of(sample(), group); });
   loop.weigh.wrap([&](const auto& weigh, const Batch& shard) {
-    if (!loop.job.scenario.weight)
-      return static_cast<double>(loop.feed.samples(loop.batches_taken, loop.job.seed).size(0));
+    if (!loop.config.scenario.weight)
+      return static_cast<double>(loop.loader.samples(loop.batches_taken, loop.config.seed).size(0));
     const at::Tensor weight = at::full({1}, weigh(shard), at::kDouble);
     group.all_reduce(weight);
     return weight.item<double>();
@@ -25,17 +25,17 @@ void install_ranks(Loop& loop) {
 
 void install_ddp(Loop& loop) {
   install_ranks(loop);
-  const Group& group = *loop.job.group;
+  const Group& group = *loop.config.group;
   Ddp& ddp = loop.part<Ddp>();
   ddp.arm = [&](const at::Tensor& loss) { ddp.reducer->arm(loss); };
   loop.wrap_model.then([&] {
     ddp.reducer =
-        std::make_unique<Group::Reducer>(group, loop.parameters, ddp.bucket_bytes, has_unused_parameters(loop.job));
+        std::make_unique<Group::Reducer>(group, loop.parameters, ddp.bucket_bytes, has_unused_parameters(loop.config));
   });
-  loop.forward.wrap([&](const auto& forward, const Piece& piece) {
-    if (!piece.last) return forward(piece);  // as under no_sync()
+  loop.forward.wrap([&](const auto& forward, const MicroBatch& micro_batch) {
+    if (!micro_batch.last) return forward(micro_batch);  // as under no_sync()
     ddp.reducer->before_forward();
-    Pass pass = forward(piece);
+    Pass pass = forward(micro_batch);
     ddp.arm(pass.loss);
     return pass;
   });

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "harness/distributed/group.hpp"
-#include "harness/train/loop.hpp"
+#include "harness/torch/distributed/group.hpp"
+#include "harness/torch/train/loop.hpp"
 
 namespace lockstep {
 

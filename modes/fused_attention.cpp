@@ -2,13 +2,13 @@
 
 #include <ATen/ATen.h>
 
-#include "harness/train/registry.hpp"
+#include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
 namespace {
 
 void install_fused_attention(Loop& loop) {
-  loop.means.causal_attention = [](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+  loop.overrides.causal_attention = [](const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
     return at::scaled_dot_product_attention(query, key, value, {}, /*dropout_p=*/0, /*is_causal=*/true);
   };
 }
@@ -16,7 +16,9 @@ void install_fused_attention(Loop& loop) {
 const bool kHasFusedAttention = add_mode({
     .name = "fused-attention",
     .needs =
-        [](const Job& job) { return job.scenario.has.attention ? Objection() : "it has no attention (has.attention)"; },
+        [](const TrainingConfig& config) {
+          return config.scenario.has.attention ? SkipReason() : "it has no attention (has.attention)";
+        },
     .install = install_fused_attention,
 });
 

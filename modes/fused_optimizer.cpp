@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "harness/train/registry.hpp"
+#include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
 namespace {
@@ -84,7 +84,7 @@ class Fused final : public Optimizer {
 };
 
 void install_fused_optimizer(Loop& loop) {
-  loop.make_optimizer = [&loop] { loop.optimizer = fused_optimizer(loop.job.scenario.recipe, loop.parameters); };
+  loop.make_optimizer = [&loop] { loop.optimizer = fused_optimizer(loop.config.scenario.recipe, loop.parameters); };
 }
 
 const bool kHasFusedOptimizer =

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/train/optimizer.hpp"
+#include "harness/torch/train/optimizer.hpp"
 
 namespace lockstep {
 

@@ -2,8 +2,8 @@
 
 #include <lockstep/mode.hpp>
 
-#include "harness/train/errors.hpp"
-#include "harness/train/registry.hpp"
+#include "harness/torch/train/errors.hpp"
+#include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
 namespace {
@@ -38,17 +38,17 @@ class OwnOptimizer final : public Optimizer {
 };
 
 void install_gradients(Loop& loop, const decltype(Mode<>::gradients)& gradients) {
-  loop.differentiate.wrap([&loop, gradients](const auto& differentiate, const Piece& whole) {
+  loop.differentiate.wrap([&loop, gradients](const auto& differentiate, const MicroBatch& whole) {
     std::vector<Pass> parts;
     std::int64_t rows = 0;
     const RunPasses passes = [&](const Batch& samples) {
-      Piece piece = whole;
-      piece.batch = samples;
+      MicroBatch micro_batch = whole;
+      micro_batch.batch = samples;
       rows += rows_of(samples);
-      piece.last = whole.last && rows >= rows_of(whole.batch);
-      parts.push_back(differentiate(piece));
+      micro_batch.last = whole.last && rows >= rows_of(whole.batch);
+      parts.push_back(differentiate(micro_batch));
     };
-    gradients(whole.batch, passes, loop.job.uses("vmap") ? loop.parameters : whole.model->parameters);
+    gradients(whole.batch, passes, loop.config.uses("vmap") ? loop.parameters : whole.model->parameters);
     if (parts.empty()) throw std::runtime_error("the mode's gradients never called `passes`");
     return join(parts);
   });
@@ -62,15 +62,15 @@ void detail::add_own_mode(const std::string& name, const Mode<>& mode) {
     registry().mistake = "the mode '" + name + "' changes nothing; set its .loss, .gradients or .update";
   if (mode.loss) staged.replaces.emplace_back("the forward pass");
   if (mode.update) staged.replaces.emplace_back("the update");
-  staged.declare = [arithmetic = precision_of(mode.arithmetic)](Job& job) {
-    if (job.storage == Precision::Float32) job.arithmetic = std::max(job.arithmetic, arithmetic);
+  staged.declare = [arithmetic = precision_of(mode.arithmetic)](TrainingConfig& config) {
+    if (config.storage == Precision::Float32) config.arithmetic = std::max(config.arithmetic, arithmetic);
   };
   staged.install = [mode, where = "the mode " + name](Loop& loop) {
-    if (mode.loss) loop.means.loss = blamed(mode.loss, where);
+    if (mode.loss) loop.overrides.loss = blamed(mode.loss, where);
     if (mode.gradients) install_gradients(loop, blamed(mode.gradients, where));
     if (!mode.update) return;
     loop.make_optimizer = [&loop, update = blamed(mode.update, where)] {
-      loop.optimizer = std::make_unique<OwnOptimizer>(loop.job.scenario.recipe, loop.parameters, update);
+      loop.optimizer = std::make_unique<OwnOptimizer>(loop.config.scenario.recipe, loop.parameters, update);
     };
   };
   add_mode(staged);

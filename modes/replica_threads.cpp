@@ -6,7 +6,7 @@
 #include <future>
 #include <mutex>
 
-#include "harness/train/thread_count.hpp"
+#include "harness/torch/train/thread_count.hpp"
 
 namespace lockstep {
 

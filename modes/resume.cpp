@@ -6,7 +6,7 @@
 #include <limits>
 #include <system_error>
 
-#include "harness/train/registry.hpp"
+#include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
 namespace {
@@ -59,7 +59,7 @@ void install_resume(Loop& loop) {
     assign(loop.model.parameters, saved.under("param/"));
     assign(loop.model.buffers, saved.under("buffer/"));
     loop.optimizer->load(saved.under("optim/"));
-    loop.average = saved.under("ema/").map([&](const at::Tensor& mean) { return mean.to(loop.job.device); });
+    loop.average = saved.under("ema/").map([&](const at::Tensor& mean) { return mean.to(loop.config.device); });
     for (const auto& [key, counter] : counters_of(loop)) *counter = saved[key].item<std::int64_t>();
   };
   loop.between_steps.then([&] {
@@ -70,8 +70,9 @@ void install_resume(Loop& loop) {
   });
 }
 
-const bool kHasResume = add_mode(
-    {.name = "resume", .declare = [](Job& job) { job.least_steps = Resume::kStep + 1; }, .install = install_resume});
+const bool kHasResume = add_mode({.name = "resume",
+                                  .declare = [](TrainingConfig& config) { config.least_steps = Resume::kStep + 1; },
+                                  .install = install_resume});
 
 }  // namespace
 }  // namespace lockstep

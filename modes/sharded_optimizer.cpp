@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "harness/trace/key.hpp"
-#include "harness/train/registry.hpp"
+#include "harness/core/trace/key.hpp"
+#include "harness/torch/train/registry.hpp"
 #include "modes/ddp.hpp"
 
 namespace lockstep {
@@ -27,30 +27,30 @@ std::int64_t lay_out(const Model& model, const Visit& visit) {
 }
 
 /// The part of a rank's `slice` that belongs to the parameter at `start` in the whole.
-at::Tensor piece_of(const at::Tensor& slice, const Group& group, const at::Tensor& parameter, std::int64_t start) {
+at::Tensor shard_in(const at::Tensor& slice, const Group& group, const at::Tensor& parameter, std::int64_t start) {
   const std::int64_t first = start - (group.rank() * slice.numel());
   return slice.slice(0, std::max<std::int64_t>(first, 0), std::max<std::int64_t>(first + parameter.numel(), 0));
 }
 
 void flatten(Loop& loop, ShardedOptimizer& mode) {
-  const Group& group = *loop.job.group;
+  const Group& group = *loop.config.group;
   const std::int64_t length = (lay_out(loop.model, [](const auto&...) {}) + group.size() - 1) / group.size();
-  mode.weights = at::zeros({length * group.size()}, at::TensorOptions(loop.job.device).dtype(loop.job.dtype()));
+  mode.weights = at::zeros({length * group.size()}, at::TensorOptions(loop.config.device).dtype(loop.config.dtype()));
   mode.gradients = mode.weights.new_zeros({length});
   lay_out(loop.model, [&](const std::string& name, const at::Tensor& parameter, std::int64_t start) {
     parameter.set_data(mode.weights.narrow(0, start, parameter.numel()).view_as(parameter).copy_(parameter.detach()));
     loop.parameters.set(name,
-                        piece_of(slice_of(mode.weights, group), group, parameter, start).detach().requires_grad_());
+                        shard_in(slice_of(mode.weights, group), group, parameter, start).detach().requires_grad_());
   });
 }
 
 void scatter_gradients(Loop& loop, const ShardedOptimizer& mode) {
-  const Group& group = *loop.job.group;
+  const Group& group = *loop.config.group;
   const at::Tensor whole = at::zeros_like(mode.weights);
   lay_out(loop.model, [&](const std::string& name, const at::Tensor& parameter, std::int64_t start) {
     const at::Tensor own = std::exchange(parameter.mutable_grad(), {});
     if (own.defined()) whole.narrow(0, start, own.numel()).copy_(own.flatten());
-    loop.parameters[name].mutable_grad() = piece_of(mode.gradients, group, parameter, start);
+    loop.parameters[name].mutable_grad() = shard_in(mode.gradients, group, parameter, start);
   });
   group.reduce_scatter(mode.gradients, whole);
 }
@@ -86,14 +86,14 @@ void load(Loop& loop, const ShardedOptimizer& mode, const Tensors& whole) {
     const Key key = Key::parse(text);
     if (key.kind == Kind::Buffer || key.part == "step" || !starts.contains(key.name)) continue;
     flat.narrow(0, starts[key.name], tensor.numel()).copy_(tensor.flatten());
-    own.set(text, piece_of(slice_of(flat, *loop.job.group), *loop.job.group, tensor, starts[key.name]).clone());
+    own.set(text, shard_in(slice_of(flat, *loop.config.group), *loop.config.group, tensor, starts[key.name]).clone());
   }
   assign(loop.state(), own);
 }
 
 void install_sharded_optimizer(Loop& loop) {
   install_ranks(loop);
-  const Group& group = *loop.job.group;
+  const Group& group = *loop.config.group;
   ShardedOptimizer& mode = loop.part<ShardedOptimizer>();
   mode.global_norm = [&](const at::Tensor& own) {
     const at::Tensor squares = own.square();
@@ -103,8 +103,8 @@ void install_sharded_optimizer(Loop& loop) {
   mode.update_slice = loop.update;
 
   loop.wrap_model.then([&] { flatten(loop, mode); });
-  loop.differentiate.wrap([&](const auto& differentiate, const Piece& piece) {
-    Pass pass = differentiate(piece);
+  loop.differentiate.wrap([&](const auto& differentiate, const MicroBatch& micro_batch) {
+    Pass pass = differentiate(micro_batch);
     scatter_gradients(loop, mode);
     return pass;
   });

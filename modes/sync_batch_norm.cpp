@@ -2,10 +2,10 @@
 
 #include <torch/autograd.h>
 
-#include "harness/train/interceptor.hpp"
-#include "harness/train/registry.hpp"
+#include "harness/torch/train/interceptor.hpp"
+#include "harness/torch/train/registry.hpp"
 #include "modes/ddp.hpp"
-#include "modes/keepsake.hpp"
+#include "modes/saved_capsule.hpp"
 
 namespace lockstep {
 namespace {
@@ -70,13 +70,13 @@ class Normalise : public torch::autograd::Function<Normalise> {
     const at::Tensor inverse_deviation = along((variance + layer->eps).rsqrt(), x);
     at::Tensor y = (x - along(mean, x)).mul_(inverse_deviation);
     context->save_for_backward({y, inverse_deviation});
-    Keepsake<Layer>::leave(context, *layer);
+    SavedCapsule<Layer>::leave(context, *layer);
     return y;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
     const variable_list saved = context->get_saved_variables();
-    const Layer& layer = Keepsake<Layer>::of(context);
+    const Layer& layer = SavedCapsule<Layer>::of(context);
     const at::Tensor& y = saved[0];
     const at::Tensor& dy = incoming[0];
     const std::vector<std::int64_t> dimensions = all_but_channels(y);
@@ -114,7 +114,7 @@ void install_sync_batch_norm(Loop& loop) {
   loop.compute.wrap(
       [&loop, &mode = loop.part<SyncBatchNorm>()](const auto& compute, const std::function<void()>& work) {
         const Interceptor convert([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-          synchronise(*loop.job.group, mode, op, stack);
+          synchronise(*loop.config.group, mode, op, stack);
         });
         compute(work);
       });
@@ -124,7 +124,10 @@ void install_sync_batch_norm(Loop& loop) {
 const bool kHasSyncBatchNorm = add_mode({
     .name = "ddp-sync-bn",
     .reach = Reach::Step,
-    .needs = [](const Job& job) { return job.scenario.has.batch_norm ? Objection() : "it has no batch norm"; },
+    .needs =
+        [](const TrainingConfig& config) {
+          return config.scenario.has.batch_norm ? SkipReason() : "it has no batch norm";
+        },
     .replicas = Replicas::Processes,
     .install = install_sync_batch_norm,
 });

@@ -4,10 +4,10 @@
 
 #include <torch/csrc/utils/tensor_flatten.h>
 
-#include "harness/trace/key.hpp"
-#include "harness/train/registry.hpp"
+#include "harness/core/trace/key.hpp"
+#include "harness/torch/train/registry.hpp"
 #include "modes/ddp.hpp"
-#include "modes/keepsake.hpp"
+#include "modes/saved_capsule.hpp"
 
 namespace lockstep {
 namespace {
@@ -52,11 +52,11 @@ at::Tensor summed(const at::Tensor& part, const Group& group) {
 /// Where the ranks part: each will know only its own share of the gradient.
 struct Fork : torch::autograd::Function<Fork> {
   static at::Tensor forward(AutogradContext* node, const at::Tensor& x, const Group* group) {
-    Keepsake<const Group*>::leave(node, group);
+    SavedCapsule<const Group*>::leave(node, group);
     return x.view_as(x);
   }
   static variable_list backward(AutogradContext* node, const variable_list& incoming) {
-    return {summed(incoming[0], *Keepsake<const Group*>::of(node)), {}};
+    return {summed(incoming[0], *SavedCapsule<const Group*>::of(node)), {}};
   }
 };
 
@@ -80,31 +80,31 @@ at::Tensor split_linear(const at::Tensor& input, const at::Tensor& weight, const
 
 /// An evaluation pass shows which layers the model offers.
 void split_layers(Loop& loop, TensorParallel& mode) {
-  const detail::Means noting{.linear = [&](const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+  const detail::Overrides noting{.linear = [&](const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
     const std::int64_t axis = weight.size(0) >= weight.size(1) ? 0 : 1;
     mode.cuts[weight.unsafeGetTensorImpl()] = {.axis = axis, .whole = weight.size(axis)};
     if (axis == 0 && bias.defined()) mode.cuts[bias.unsafeGetTensorImpl()] = {.axis = 0, .whole = bias.size(0)};
     return at::linear(x, weight, bias);
   }};
-  Occasion occasion = Occasion::of_evaluation(loop.job, 0);
-  occasion.means = &noting;
+  ForwardOptions options = ForwardOptions::of_evaluation(loop.config, 0);
+  options.overrides = &noting;
   const at::NoGradGuard no_grad;
   loop.model.set_training(false);
-  forward(loop.job, loop.model, Feed(loop.job).batch(0, at::arange(1, at::kLong)), occasion, 1);
+  forward(loop.config, loop.model, DataLoader(loop.config).batch(0, at::arange(1, at::kLong)), options, 1);
   loop.model.set_training(true);
   if (mode.cuts.empty())
     throw std::runtime_error(
         "has.linear is set, but an evaluation never calls Context::linear, so there is nothing to split");
   for (const auto& [name, parameter] : loop.parameters) {
     if (const Cut* cut = mode.cut_of(parameter)) {
-      parameter.set_data(own_slice(parameter, cut->axis, *loop.job.group).clone(at::MemoryFormat::Contiguous));
+      parameter.set_data(own_slice(parameter, cut->axis, *loop.config.group).clone(at::MemoryFormat::Contiguous));
     }
   }
 }
 
 at::Tensor whole_norm(const Loop& loop, const TensorParallel& mode) {
-  const Group& group = *loop.job.group;
-  at::Tensor squares = at::zeros({}, at::TensorOptions(loop.job.device).dtype(loop.job.dtype()));
+  const Group& group = *loop.config.group;
+  at::Tensor squares = at::zeros({}, at::TensorOptions(loop.config.device).dtype(loop.config.dtype()));
   for (const auto& [name, gradient] : gradients_of(loop.parameters)) {
     if (group.rank() == 0 || mode.cut_of(loop.parameters[name]) != nullptr) squares += gradient.square().sum();
   }
@@ -120,7 +120,7 @@ const Cut* cut_under(const Key& key, const at::Tensor& tensor, const Loop& loop,
 
 /// Whole parameters. Of the rows, which all ranks have, each reports a shard, so that every rank's are judged.
 Tensors unsplit(const Tensors& record, const Loop& loop, const TensorParallel& mode) {
-  const Group& group = *loop.job.group;
+  const Group& group = *loop.config.group;
   Tensors whole = record;
   Tensors slices;
   for (const auto& [text, tensor] : record) {
@@ -138,13 +138,13 @@ Tensors unsplit(const Tensors& record, const Loop& loop, const TensorParallel& m
 }
 
 void install_tensor_parallel(Loop& loop) {
-  const Group& group = *loop.job.group;
+  const Group& group = *loop.config.group;
   TensorParallel& mode = loop.part<TensorParallel>();
   loop.wrap_model.then([&] {
     group.broadcast(loop.model.saved().values());
     split_layers(loop, mode);
   });
-  loop.means.linear = [&](const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+  loop.overrides.linear = [&](const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
     const Cut* cut = mode.cut_of(weight);
     return cut != nullptr ? split_linear(x, weight, bias, *cut, group) : at::linear(x, weight, bias);
   };
@@ -161,7 +161,7 @@ void install_tensor_parallel(Loop& loop) {
   loop.exported = [&] {
     Tensors own;
     own.merge(loop.parameters, "param/");
-    Model gathered = loop.make_model(loop.job.device);
+    Model gathered = loop.make_model(loop.config.device);
     assign(gathered.parameters, loop.unpack(own).under("param/"));
     assign(gathered.buffers, loop.model.buffers);
     return gathered;
@@ -172,11 +172,11 @@ const bool kHasTensorParallel = add_mode({
     .name = "tensor-parallel",
     .reach = Reach::Step,
     .needs =
-        [](const Job& job) {
-          return job.scenario.has.linear ? Objection() : "it offers no dense layer to split (has.linear)";
+        [](const TrainingConfig& config) {
+          return config.scenario.has.linear ? SkipReason() : "it offers no dense layer to split (has.linear)";
         },
     .replicas = Replicas::Processes,
-    .declare = [](Job& job) { job.splits_batch = false; },
+    .declare = [](TrainingConfig& config) { config.splits_batch = false; },
     .install = install_tensor_parallel,
 });
 

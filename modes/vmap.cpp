@@ -3,8 +3,8 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
-#include "harness/trace/key.hpp"
-#include "harness/train/registry.hpp"
+#include "harness/core/trace/key.hpp"
+#include "harness/torch/train/registry.hpp"
 #include "modes/batching.hpp"
 
 namespace lockstep {
@@ -17,12 +17,12 @@ Tensors stack_members(Loop& loop, const Tensors& first, const Tensors& all) {
   for (const auto& [name, tensor] : first) {
     std::vector<at::Tensor> own;
     std::vector<at::Tensor> values;
-    for (std::int64_t member = 0; member < loop.job.members; ++member) {
+    for (std::int64_t member = 0; member < loop.config.members; ++member) {
       own.push_back(all[fmt::format("{}.{}", member, name)]);
       values.push_back(own.back().detach());
     }
     const at::Tensor stack = vmap.stack(values);
-    for (std::int64_t member = 0; member < loop.job.members; ++member) vmap.write_back(own[member], stack[member]);
+    for (std::int64_t member = 0; member < loop.config.members; ++member) vmap.write_back(own[member], stack[member]);
     stacks.set(name, stack.detach().requires_grad_(tensor.requires_grad()));
   }
   return stacks;
@@ -49,27 +49,28 @@ void install_vmap(Loop& loop) {
   Vmap& vmap = loop.part<Vmap>();
   stack_the_members(loop);
 
-  const at::Tensor numbers = at::arange(loop.job.members, at::TensorOptions(loop.job.device).dtype(at::kLong));
-  loop.forward = [&loop, &vmap, numbers](const Piece& piece) {
-    const at::Tensor streams = numbers + piece.occasion.stream;
+  const at::Tensor numbers = at::arange(loop.config.members, at::TensorOptions(loop.config.device).dtype(at::kLong));
+  loop.forward = [&loop, &vmap, numbers](const MicroBatch& micro_batch) {
+    const at::Tensor streams = numbers + micro_batch.options.stream;
     Pass pass;
     {
-      Batching batching(loop.job.members);
+      Batching batching(loop.config.members);
       for (const auto& [name, tensor] : vmap.first.parameters) batching.substitute(tensor, vmap.parameters[name]);
       for (const auto& [name, tensor] : vmap.first.buffers) batching.substitute(tensor, vmap.buffers[name]);
-      const Occasion occasion{.stream = batching.batched(streams), .means = piece.occasion.means};
-      loop.compute([&] { pass = forward_member(loop.job, *piece.model->members.front(), piece.batch, occasion); });
+      const ForwardOptions options{.stream = batching.batched(streams), .overrides = micro_batch.options.overrides};
+      loop.compute(
+          [&] { pass = forward_member(loop.config, *micro_batch.model->members.front(), micro_batch.batch, options); });
       pass = {.loss = batching.stacked(pass.loss),
               .rows = pass.rows.map([&](const at::Tensor& rows) { return batching.stacked(rows).transpose(0, 1); })};
     }
-    pass.loss = vmap.combine(pass.loss) / piece.weight;  // outside the transform, which taxes every operator
+    pass.loss = vmap.combine(pass.loss) / micro_batch.weight;  // outside the transform, which taxes every operator
     return pass;
   };
 }
 
-Objection needs_of_vmap(const Job& job) {
-  if (job.scenario.has.inner_backward) return "its forward pass calls autograd, which vmap does not allow";
-  if (!job.ensemble) return "it is one model; add --members N to make it an ensemble";
+SkipReason needs_of_vmap(const TrainingConfig& config) {
+  if (config.scenario.has.inner_backward) return "its forward pass calls autograd, which vmap does not allow";
+  if (!config.ensemble) return "it is one model; add --members N to make it an ensemble";
   return std::nullopt;
 }
 
@@ -86,7 +87,7 @@ void stack_the_members(Loop& loop) {
     vmap.buffers = stack_members(loop, vmap.first.buffers, loop.model.buffers);
     loop.parameters = vmap.parameters;
   });
-  loop.unpack = [&](const Tensors& record) { return unstack(record, vmap, loop.job.members); };
+  loop.unpack = [&](const Tensors& record) { return unstack(record, vmap, loop.config.members); };
 }
 
 }  // namespace lockstep

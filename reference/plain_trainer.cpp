@@ -3,22 +3,22 @@
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/utils.h>
 
-#include "harness/gpu/tf32.hpp"
-#include "harness/train/autocast.hpp"
-#include "harness/train/registry.hpp"
-#include "harness/train/stopwatch.hpp"
+#include "harness/torch/gpu/tf32.hpp"
+#include "harness/torch/train/autocast.hpp"
+#include "harness/torch/train/registry.hpp"
+#include "harness/torch/train/stopwatch.hpp"
 
 namespace lockstep {
 namespace {
 
-class PlainTrainer final : public Follower {
+class PlainTrainer final : public ReferenceTraining {
  public:
-  explicit PlainTrainer(Job job)
-      : job_(std::move(job)),
-        feed_(job_),
-        model_(Model::build(job_, job_.device, job_.seed)),
-        optimizer_(plain_optimizer(job_.scenario.recipe, model_.parameters)) {
-    if (job_.scenario.initialize) model_.initialize(job_, next_batch());
+  explicit PlainTrainer(TrainingConfig config)
+      : config_(std::move(config)),
+        loader_(config_),
+        model_(Model::build(config_, config_.device, config_.seed)),
+        optimizer_(plain_optimizer(config_.scenario.recipe, model_.parameters)) {
+    if (config_.scenario.initialize) model_.initialize(config_, next_batch());
   }
 
   Tensors enter() override {
@@ -34,14 +34,14 @@ class PlainTrainer final : public Follower {
 
   Tensors follow(const Tensors& leader) override {
     const Batch batch = next_batch();
-    const gpu::Tf32 tensor_cores(variation_.lowered && job_.arithmetic == Precision::Tf32);
+    const gpu::Tf32 tensor_cores(variation_.lowered && config_.arithmetic == Precision::Tf32);
     const Pass pass = differentiate(batch);
     if (variation_.loss_scale != 1) at::_foreach_div_(gradients_of(model_.parameters).values(), variation_.loss_scale);
     Tensors record;
     record.merge(batch, "input/");
     record.merge(pass.rows);
     record.set("loss", pass.loss);
-    if (const auto norm = clip()) record.set("grad_norm", at::scalar_tensor(*norm, job_.dtype()));
+    if (const auto norm = clip()) record.set("grad_norm", at::scalar_tensor(*norm, config_.dtype()));
     record.merge(gradients_of(model_.parameters), "grad/");
 
     for (const auto& [name, parameter] : model_.parameters) {
@@ -51,20 +51,20 @@ class PlainTrainer final : public Follower {
       }
     }
     const auto overflowed = [](const auto& item) { return !item.second.isfinite().all().template item<bool>(); };
-    update(/*skipped=*/job_.may_skip(index_) && std::ranges::any_of(leader.under("grad/"), overflowed));
+    update(/*skipped=*/config_.may_skip(index_) && std::ranges::any_of(leader.under("grad/"), overflowed));
     record.set("lr", optimizer_->rates());
     record.merge(enter());
     return record;
   }
 
   Tensors evaluate() override {
-    Tensors results = evaluate_with(job_, model_, average_, next_batch(), index_);
+    Tensors results = evaluate_with(config_, model_, average_, next_batch(), index_);
     results.merge(model_.parameters, "export/");
     return results;
   }
 
   double train(std::int64_t steps) override {
-    return seconds_of(job_, [&] {
+    return seconds_of(config_, [&] {
       for (std::int64_t step = 0; step < steps; ++step) {
         differentiate(next_batch());
         clip();
@@ -78,7 +78,7 @@ class PlainTrainer final : public Follower {
     assign(model_.buffers, state.under("buffer/"));
     optimizer_->load(state.under("optim/"));
     average_ = state.under("ema/").map([&](const at::Tensor& value) {
-      return value.detach().to(job_.device, job_.dtype(), /*non_blocking=*/false, /*copy=*/true);
+      return value.detach().to(config_.device, config_.dtype(), /*non_blocking=*/false, /*copy=*/true);
     });
     index_ = step;
     variation_ = std::move(variation);
@@ -86,32 +86,32 @@ class PlainTrainer final : public Follower {
 
  private:
   Batch next_batch() {
-    const Batch batch = feed_.batch(index_, feed_.samples(index_, job_.seed));
+    const Batch batch = loader_.batch(index_, loader_.samples(index_, config_.seed));
     return variation_.inputs ? batch.map(variation_.inputs) : batch;
   }
 
   Pass differentiate(const Batch& batch) {
     for (const auto& [name, parameter] : model_.parameters) parameter.mutable_grad().reset();
-    const Occasion occasion = Occasion::of_step(job_, index_);
-    const double weight = job_.weight_of(batch);
+    const ForwardOptions options = ForwardOptions::of_step(config_, index_);
+    const double weight = config_.weight_of(batch);
     const auto take = [&](const Batch& samples) {
       std::optional<Autocast> autocast;
-      if (variation_.lowered) autocast.emplace(job_, /*cached=*/false);
-      Pass pass = forward(job_, model_, samples, occasion, weight);
+      if (variation_.lowered) autocast.emplace(config_, /*cached=*/false);
+      Pass pass = forward(config_, model_, samples, options, weight);
       autocast.reset();
       (variation_.loss_scale == 1 ? pass.loss : pass.loss * variation_.loss_scale).backward();
       return pass;
     };
-    if (job_.contract == Contract{}) return take(batch);
+    if (config_.contract == Contract{}) return take(batch);
 
     // Every shard starts from the same running statistics. The first goes last, so that its own are the ones kept.
-    const std::vector<Batch> shards = split(batch, job_.contract.batch_norm_shards);
+    const std::vector<Batch> shards = split(batch, config_.contract.batch_norm_shards);
     const Tensors buffers = copy_of(model_.buffers);
     std::vector<Pass> passes(shards.size());
     for (std::size_t shard = shards.size(); shard-- > 0;) {
       assign(model_.buffers, buffers);
       std::vector<Pass> parts;
-      for (const Batch& part : split(shards[shard], job_.contract.batch_norm_micro_batches))
+      for (const Batch& part : split(shards[shard], config_.contract.batch_norm_micro_batches))
         parts.push_back(take(part));
       passes[shard] = join(parts);
     }
@@ -119,17 +119,17 @@ class PlainTrainer final : public Follower {
   }
 
   std::optional<double> clip() {
-    const auto limit = job_.scenario.recipe.clip_norm;
+    const auto limit = config_.scenario.recipe.clip_norm;
     if (!limit) return std::nullopt;
     return torch::nn::utils::clip_grad_norm_(model_.parameters.values(), *limit);
   }
 
   void update(bool skipped) {
     const torch::NoGradGuard no_grad;
-    const Recipe& recipe = job_.scenario.recipe;
+    const Recipe& recipe = config_.scenario.recipe;
     optimizer_->schedule(recipe.schedule(index_++));
     if (!skipped) optimizer_->step();
-    model_.after_update(job_);
+    model_.after_update(config_);
     if (!recipe.ema_decay) return;
     for (const auto& [name, parameter] : model_.parameters) {
       if (const at::Tensor* mean = average_.find(name)) {
@@ -140,8 +140,8 @@ class PlainTrainer final : public Follower {
     }
   }
 
-  Job job_;
-  Feed feed_;
+  TrainingConfig config_;
+  DataLoader loader_;
   Model model_;
   std::unique_ptr<Optimizer> optimizer_;
   Tensors average_;
@@ -150,7 +150,7 @@ class PlainTrainer final : public Follower {
 };
 
 const bool kRegistered = [] {
-  registry().reference = [](const Job& job) { return std::make_unique<PlainTrainer>(job); };
+  registry().reference = [](const TrainingConfig& config) { return std::make_unique<PlainTrainer>(config); };
   return true;
 }();
 

@@ -11,7 +11,7 @@ function(lockstep_tests name label)
                        PROPERTIES LABELS ${label} ENVIRONMENT OMP_NUM_THREADS=1 TIMEOUT 900)
 endfunction()
 
-lockstep_layer(judge_tests "history;judge;page;report;stored" OBJECT USES lockstep_stored lockstep_page GTest::gtest)
+lockstep_layer(judge_tests "history;judge;page;report;stored" OBJECT USES lockstep_drift lockstep_page GTest::gtest)
 lockstep_layer(training_tests "audit;data;gpu;run;modes;scenarios" OBJECT TORCH USES ${lockstep_everything} GTest::gmock)
 lockstep_layer(oracles ../reference/oracles OBJECT TORCH USES lockstep_run lockstep_scenarios GTest::gtest)
 lockstep_layer(command_tests cli OBJECT USES lockstep_system nlohmann_json::nlohmann_json GTest::gtest)
@@ -74,7 +74,7 @@ endforeach()
 set_tests_properties(Python.cuda PROPERTIES LABELS "python;gpu")
 
 # Only for the linters to know them. ci/fuzz and ci/test-package build and run them.
-lockstep_layer(fuzzer fuzz OBJECT USES lockstep_stored lockstep_page)
+lockstep_layer(fuzzer fuzz OBJECT USES lockstep_drift lockstep_page)
 lockstep_layer(users "package;../examples" OBJECT TORCH USES GTest::gmock)
 set_target_properties(lockstep_fuzzer lockstep_users PROPERTIES EXCLUDE_FROM_ALL ON)
 

@@ -5,10 +5,10 @@
 
 #include <lockstep/check.hpp>
 
-#include "harness/run/kernel_choice.hpp"
-#include "harness/run/ranks.hpp"
-#include "harness/run/selection.hpp"
-#include "harness/trace/key.hpp"
+#include "harness/core/trace/key.hpp"
+#include "harness/torch/run/kernel_choice.hpp"
+#include "harness/torch/run/ranks.hpp"
+#include "harness/torch/run/selection.hpp"
 
 namespace lockstep {
 namespace {
@@ -34,10 +34,10 @@ bool is_close(const Tensors& reference, const Tensors& candidate) {
 
 void run_beside(const Case& chosen, Alarms& alarms) {
   const Determinism determinism;
-  const std::unique_ptr<Trainer> candidate = chosen.candidate(chosen.job);
-  Job plain = chosen.job;
+  const std::unique_ptr<Training> candidate = chosen.candidate(chosen.config);
+  TrainingConfig plain = chosen.config;
   plain.contract = {};
-  const std::unique_ptr<Trainer> reference = registry().reference(plain);
+  const std::unique_ptr<Training> reference = registry().reference(plain);
   bool close = true;
   bool in_band = true;
   for (std::int64_t step = 0; step < chosen.options.steps; ++step) {

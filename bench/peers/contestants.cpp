@@ -9,10 +9,10 @@
 #include <thread>
 
 #include "bench/peers/bare_loops.hpp"
-#include "harness/judge/vector_units.hpp"
-#include "harness/run/kernel_choice.hpp"
-#include "harness/run/ranks.hpp"
-#include "harness/train/stopwatch.hpp"
+#include "harness/core/judge/vector_units.hpp"
+#include "harness/torch/run/kernel_choice.hpp"
+#include "harness/torch/run/ranks.hpp"
+#include "harness/torch/train/stopwatch.hpp"
 
 namespace lockstep {
 namespace {
@@ -60,12 +60,12 @@ Timer timer_of(const std::string& name, const Options& options) {
   const std::string scenario = name.substr(0, name.find('/'));
   const bool bare = name.ends_with("/bare");
   const Case chosen = Case::make(bare ? scenario + "/reference" : name, options);
-  Job job = chosen.job;
-  job.timed = true;
+  TrainingConfig config = chosen.config;
+  config.timed = true;
   if (!bare)
-    return [trainer = std::shared_ptr(chosen.candidate(job))](std::int64_t steps) { return trainer->train(steps); };
-  return [job, step = bare_loop(scenario, job)](std::int64_t steps) {
-    return seconds_of(job, [&] {
+    return [trainer = std::shared_ptr(chosen.candidate(config))](std::int64_t steps) { return trainer->train(steps); };
+  return [config, step = bare_loop(scenario, config)](std::int64_t steps) {
+    return seconds_of(config, [&] {
       for (std::int64_t i = 0; i < steps; ++i) step();
     });
   };

@@ -21,7 +21,7 @@ void hide_parameters(Loop& loop) {
 /// Of all the replicas' initialisations, the first one's is what the model keeps.
 void initialize_from_a_shard(Loop& loop) {
   loop.initialize.wrap(
-      [&loop](const auto& initialize, const Batch& first) { initialize(split(first, loop.job.replicas).front()); });
+      [&loop](const auto& initialize, const Batch& first) { initialize(split(first, loop.config.replicas).front()); });
 }
 
 void make_optimizer_first(Loop& loop) { std::swap(loop.wrap_model, loop.make_optimizer); }
@@ -50,8 +50,9 @@ const bool kHasDataParallelFaults = add_faults({
      .summary = "an initialisation from data sees one replica's shard only (rosinality/glow-pytorch#2)",
      .shown_on = "flow/data-parallel",
      .causes = {Cause::ForwardDiffers, Cause::InitialStateDiffers},
-     .needs = needs::both(needs::replicas(), needs::that([](const Job& job) { return !!job.scenario.initialize; },
-                                                         "a scenario that initialises from data")),
+     .needs = needs::both(needs::replicas(),
+                          needs::that([](const TrainingConfig& config) { return !!config.scenario.initialize; },
+                                      "a scenario that initialises from data")),
      .inject = initialize_from_a_shard},
     {.name = "optimizer-before-wrapper",
      .summary = "the optimizer is made before the model is wrapped",

@@ -7,20 +7,20 @@ namespace lockstep {
 namespace {
 
 /// The first step whose shards are unequal.
-constexpr std::int64_t kShortBatch = Feed::kStepsPerEpoch - 1;
+constexpr std::int64_t kShortBatch = DataLoader::kStepsPerEpoch - 1;
 
 /// With one seed for all, the nth sample of every rank gets the noise of rank 0's nth.
 void share_noise(Loop& loop) {
-  loop.forward.wrap([&loop](const auto& forward, Piece piece) {
-    const at::Tensor first = loop.feed.samples(loop.index, loop.job.seed).narrow(0, 0, rows_of(piece.batch));
-    piece.batch.set("sample", first.to(piece.batch["sample"].device()));
-    return forward(piece);
+  loop.forward.wrap([&loop](const auto& forward, MicroBatch micro_batch) {
+    const at::Tensor first = loop.loader.samples(loop.index, loop.config.seed).narrow(0, 0, rows_of(micro_batch.batch));
+    micro_batch.batch.set("sample", first.to(micro_batch.batch["sample"].device()));
+    return forward(micro_batch);
   });
 }
 
 void shuffle_per_rank(Loop& loop) {
-  loop.sample = [&loop, &group = *loop.job.group] {
-    return shard_of(loop.feed.samples(loop.index, loop.job.seed - group.rank()), group);
+  loop.sample = [&loop, &group = *loop.config.group] {
+    return shard_of(loop.loader.samples(loop.index, loop.config.seed - group.rank()), group);
   };
 }
 
@@ -35,25 +35,28 @@ void skip_after_empty_tensor(Loop& loop) {
 
 void build_own_weights(Loop& loop) {
   loop.build = [&loop] {
-    loop.model = Model::build(loop.job, loop.job.device, loop.job.seed - loop.job.group->rank());
+    loop.model = Model::build(loop.config, loop.config.device, loop.config.seed - loop.config.group->rank());
     loop.parameters = loop.model.parameters;
   };
 }
 
 Needs ranks() {
-  return needs::both(needs::that([](const Job& job) { return job.distributed; }, "a mode with one process a rank"),
-                     needs::replicas());
+  return needs::both(
+      needs::that([](const TrainingConfig& config) { return config.distributed; }, "a mode with one process a rank"),
+      needs::replicas());
 }
 
 Needs reducer() {
-  return needs::both(needs::that([](const Job& job) { return job.uses("ddp") || job.uses("ddp-sync-bn"); },
-                                 "the mode ddp or ddp-sync-bn"),
-                     needs::replicas());
+  return needs::both(
+      needs::that([](const TrainingConfig& config) { return config.uses("ddp") || config.uses("ddp-sync-bn"); },
+                  "the mode ddp or ddp-sync-bn"),
+      needs::replicas());
 }
 
 Needs unequal_synchronised_shards() {
-  const auto unequal = [](const Job& job) {
-    return job.batch % job.replicas != 0 || Feed(job).samples(kShortBatch, job.seed).size(0) % job.replicas != 0;
+  const auto unequal = [](const TrainingConfig& config) {
+    return config.batch % config.replicas != 0 ||
+           DataLoader(config).samples(kShortBatch, config.seed).size(0) % config.replicas != 0;
   };
   return needs::both(needs::mode("ddp-sync-bn"), needs::that(unequal, "shards of unequal size"));
 }

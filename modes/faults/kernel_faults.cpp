@@ -37,9 +37,9 @@ const bool kHasKernelFaults = add_faults({
      .summary = "a float32 kernel ignores the elements after its last full vector (after pytorch/pytorch#191763)",
      .shown_on = "vgg16/fused-optimizer",
      .causes = {Cause::KernelError},
-     .needs =
-         needs::both(needs::any_mode(),
-                     needs::that([](const Job& job) { return job.storage == Precision::Float32; }, "float32 weights")),
+     .needs = needs::both(needs::any_mode(),
+                          needs::that([](const TrainingConfig& config) { return config.storage == Precision::Float32; },
+                                      "float32 weights")),
      .inject = apply_updates_by_kernel},
 });
 

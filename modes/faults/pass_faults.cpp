@@ -1,29 +1,30 @@
 #include "modes/checkpoint.hpp"
-#include "modes/faults/alter_piece.hpp"
+#include "modes/faults/alter_micro_batch.hpp"
 #include "modes/faults/needs.hpp"
 
 namespace lockstep {
 namespace {
 
-void weigh_micro_batches_equally(const Job& job, Piece& piece) {
-  piece.weight = job.weight_of(piece.batch) * static_cast<double>(job.micro_batches * job.replicas);
+void weigh_micro_batches_equally(const TrainingConfig& config, MicroBatch& micro_batch) {
+  micro_batch.weight =
+      config.weight_of(micro_batch.batch) * static_cast<double>(config.micro_batches * config.replicas);
 }
 
 void zero_before_each(Loop& loop) {
-  loop.forward.wrap([&loop](const auto& forward, const Piece& piece) {
-    const Tensors& trained = loop.job.uses("vmap") ? loop.parameters : piece.model->parameters;
+  loop.forward.wrap([&loop](const auto& forward, const MicroBatch& micro_batch) {
+    const Tensors& trained = loop.config.uses("vmap") ? loop.parameters : micro_batch.model->parameters;
     for (const auto& [name, parameter] : trained) parameter.mutable_grad().reset();
-    return forward(piece);
+    return forward(micro_batch);
   });
 }
 
 void average_after_each(Loop& loop) {
-  loop.forward.wrap([&loop](const auto& forward, const Piece& piece) {
-    if (!piece.last) {
+  loop.forward.wrap([&loop](const auto& forward, const MicroBatch& micro_batch) {
+    if (!micro_batch.last) {
       const at::NoGradGuard no_grad;
       loop.update_average();
     }
-    return forward(piece);
+    return forward(micro_batch);
   });
 }
 
@@ -36,9 +37,10 @@ const bool kHasPassFaults = add_faults({
      .summary = "micro-batches with unequal numbers of tokens weigh the same (verl-project/verl#5625)",
      .shown_on = "transformer/accumulate",
      .causes = {Cause::GradientDiffers, Cause::ForwardDiffers},
-     .needs = needs::both(needs::mode("accumulate"), needs::that([](const Job& job) { return !!job.scenario.weight; },
-                                                                 "a scenario whose samples weigh differently")),
-     .inject = alter_piece(weigh_micro_batches_equally)},
+     .needs = needs::both(needs::mode("accumulate"),
+                          needs::that([](const TrainingConfig& config) { return !!config.scenario.weight; },
+                                      "a scenario whose samples weigh differently")),
+     .inject = alter_micro_batch(weigh_micro_batches_equally)},
     {.name = "zero-grad-every-micro-batch",
      .summary = "only the last micro-batch reaches the optimizer (pytorch/torchtitan#3575)",
      .shown_on = "transformer/accumulate",
@@ -50,14 +52,16 @@ const bool kHasPassFaults = add_faults({
      .shown_on = "vgg16/accumulate",
      .causes = {Cause::GradientScale},
      .needs = needs::mode("accumulate"),
-     .inject =
-         alter_piece([](const Job& job, Piece& piece) { piece.weight /= static_cast<double>(job.micro_batches); })},
+     .inject = alter_micro_batch([](const TrainingConfig& config, MicroBatch& micro_batch) {
+       micro_batch.weight /= static_cast<double>(config.micro_batches);
+     })},
     {.name = "ema-every-micro-batch",
      .summary = "the EMA decays once for each micro-batch (SWivid/F5-TTS#631)",
      .shown_on = "transformer/accumulate",
      .causes = {Cause::StaleState},
-     .needs = needs::both(needs::both(needs::mode("accumulate"), needs::ema()),
-                          needs::that([](const Job& job) { return !job.uses("data-parallel"); }, "one thread a model")),
+     .needs = needs::both(
+         needs::both(needs::mode("accumulate"), needs::ema()),
+         needs::that([](const TrainingConfig& config) { return !config.uses("data-parallel"); }, "one thread a model")),
      .inject = average_after_each},
     {.name = "recompute-redraws-dropout",
      .summary = "a recomputation draws another mask (allenai/OLMo-core#828)",

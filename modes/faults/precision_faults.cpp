@@ -1,8 +1,8 @@
 // Faults in autocast and loss scaling.
 
-#include "harness/train/interceptor.hpp"
+#include "harness/torch/train/interceptor.hpp"
 #include "modes/amp.hpp"
-#include "modes/faults/alter_piece.hpp"
+#include "modes/faults/alter_micro_batch.hpp"
 #include "modes/faults/needs.hpp"
 
 namespace lockstep {
@@ -11,10 +11,10 @@ namespace {
 /// What the cache then serves to each convolution. Newer releases have mended theirs (pytorch/pytorch#165068),
 /// so this stands in for it.
 void serve_detached_casts(Loop& loop) {
-  loop.compute.wrap([&job = loop.job](const auto& compute, const std::function<void()>& work) {
+  loop.compute.wrap([&config = loop.config](const auto& compute, const std::function<void()>& work) {
     const auto cached = [&](const at::Tensor& tensor) {
       const bool weight = tensor.is_leaf() && tensor.requires_grad() && tensor.scalar_type() == at::kFloat;
-      return weight ? tensor.detach().to(dtype_of(job.arithmetic)) : tensor;
+      return weight ? tensor.detach().to(dtype_of(config.arithmetic)) : tensor;
     };
     const Interceptor cache([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
       const bool convolution = op.schema().name() == "aten::conv2d";
@@ -57,21 +57,22 @@ void write_momentum_when_skipping(Loop& loop) {
 }
 
 /// Angles that are computed in the format of the activations. Float64 keeps them exact.
-void round_positions(const Job& job, Piece& piece) {
-  if (job.storage == Precision::Float64) return;
-  piece.batch.set("positions", piece.batch["positions"].to(at::kBFloat16).to(at::kLong));
+void round_positions(const TrainingConfig& config, MicroBatch& micro_batch) {
+  if (config.storage == Precision::Float64) return;
+  micro_batch.batch.set("positions", micro_batch.batch["positions"].to(at::kBFloat16).to(at::kLong));
 }
 
 /// Autocast caches the casts of leaves only, and a dense layer or a normalised weight hands it none.
 Needs cached_casts() {
-  return needs::both(needs::that([](const Job& job) { return job.uses("amp-bf16") || job.uses("amp-fp16"); },
-                                 "the mode amp-bf16 or amp-fp16"),
-                     needs::that(
-                         [](const Job& job) {
-                           return job.scenario.has.images && !job.scenario.has.inner_backward &&
-                                  !job.uses("data-parallel") && !job.uses("cuda-graph") && !job.uses("vmap");
-                         },
-                         "convolutions whose weights autocast caches"));
+  return needs::both(
+      needs::that([](const TrainingConfig& config) { return config.uses("amp-bf16") || config.uses("amp-fp16"); },
+                  "the mode amp-bf16 or amp-fp16"),
+      needs::that(
+          [](const TrainingConfig& config) {
+            return config.scenario.has.images && !config.scenario.has.inner_backward && !config.uses("data-parallel") &&
+                   !config.uses("cuda-graph") && !config.uses("vmap");
+          },
+          "convolutions whose weights autocast caches"));
 }
 
 const bool kHasPrecisionFaults = add_faults({
@@ -112,7 +113,7 @@ const bool kHasPrecisionFaults = add_faults({
      .shown_on = "transformer/amp-bf16",
      .causes = {Cause::ForwardDiffers},
      .needs = needs::both(needs::mode("amp-bf16"), needs::trait(&Traits::attention, "rotary positions")),
-     .inject = alter_piece(round_positions)},
+     .inject = alter_micro_batch(round_positions)},
     {.name = "scaler-skips-first-steps",
      .summary = "a loss scale that starts too high skips steps until it has come down (facebookresearch/swav#47)",
      .shown_on = "ensemble/amp-fp16",

@@ -2,17 +2,17 @@
 
 #include <random>
 
-#include "harness/train/thread_count.hpp"
-#include "modes/faults/alter_piece.hpp"
+#include "harness/torch/train/thread_count.hpp"
+#include "modes/faults/alter_micro_batch.hpp"
 #include "modes/faults/needs.hpp"
 
 namespace lockstep {
 namespace {
 
 void use_three_threads(Loop& loop) {
-  loop.forward.wrap([](const auto& forward, const Piece& piece) {
+  loop.forward.wrap([](const auto& forward, const MicroBatch& micro_batch) {
     const ThreadCount threads(3);
-    return forward(piece);
+    return forward(micro_batch);
   });
 }
 
@@ -22,22 +22,24 @@ const bool kHasShardFaults = add_faults({
      .shown_on = "vgg16/data-parallel",
      .causes = {Cause::GradientScale},
      .needs = needs::replicas(),
-     .inject = alter_piece([](const Job& job, Piece& piece) {
-       piece.weight = job.weight_of(piece.batch) * static_cast<double>(job.micro_batches);
+     .inject = alter_micro_batch([](const TrainingConfig& config, MicroBatch& micro_batch) {
+       micro_batch.weight = config.weight_of(micro_batch.batch) * static_cast<double>(config.micro_batches);
      })},
     {.name = "shard-losses-divided-twice",
      .summary = "losses that are divided by the whole batch are averaged again (huggingface/transformers#37474)",
      .shown_on = "vgg16/data-parallel",
      .causes = {Cause::GradientScale},
      .needs = needs::replicas(),
-     .inject = alter_piece([](const Job& job, Piece& piece) { piece.weight *= static_cast<double>(job.replicas); })},
+     .inject = alter_micro_batch([](const TrainingConfig& config, MicroBatch& micro_batch) {
+       micro_batch.weight *= static_cast<double>(config.replicas);
+     })},
     {.name = "unseeded-noise",
      .summary = "noise comes from a generator that the seed does not reach",
      .shown_on = "vgg16/data-parallel",
      .causes = {Cause::NotRepeatable},
      .needs = needs::both(needs::any_mode(), needs::noise()),
-     .inject = alter_piece([](const Job&, Piece& piece) {
-       piece.occasion.stream = piece.occasion.stream + static_cast<std::int64_t>(std::random_device()());
+     .inject = alter_micro_batch([](const TrainingConfig&, MicroBatch& micro_batch) {
+       micro_batch.options.stream = micro_batch.options.stream + static_cast<std::int64_t>(std::random_device()());
      })},
 
     {.name = "even-shards",
@@ -60,7 +62,8 @@ const bool kHasShardFaults = add_faults({
      .summary = "another number of threads splits each reduction another way (pytorch/pytorch#88718)",
      .shown_on = "resnet50/data-parallel",
      .needs =
-         needs::both(needs::any_mode(), needs::that([](const Job& job) { return job.replicas == 1; }, "one replica")),
+         needs::both(needs::any_mode(),
+                     needs::that([](const TrainingConfig& config) { return config.replicas == 1; }, "one replica")),
      .inject = use_three_threads,
      .replicas = 1},
     {.name = "batch-norm-per-replica",

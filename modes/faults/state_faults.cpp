@@ -25,7 +25,7 @@ void save_with_average_swapped_in(Loop& loop) {
 
 void decouple_decay(Loop& loop) {
   loop.make_optimizer = [&loop] {
-    Recipe recipe = loop.job.scenario.recipe;
+    Recipe recipe = loop.config.scenario.recipe;
     std::get<Adam>(recipe.optimizer).decoupled = true;
     loop.optimizer = fused_optimizer(recipe, loop.parameters);
   };
@@ -36,16 +36,18 @@ void add_coupled_decay(Recipe& recipe) {
     adam->weight_decay = 0.01;
 }
 
-bool has_coupled_adam(const Job& job) {
-  const auto* adam = std::get_if<Adam>(&job.scenario.recipe.optimizer);
+bool has_coupled_adam(const TrainingConfig& config) {
+  const auto* adam = std::get_if<Adam>(&config.scenario.recipe.optimizer);
   return adam != nullptr && !adam->decoupled;
 }
 
 void freeze_rate(Loop& loop) {
-  loop.schedule = [&loop] { loop.optimizer->schedule(loop.job.scenario.recipe.schedule(0)); };
+  loop.schedule = [&loop] { loop.optimizer->schedule(loop.config.scenario.recipe.schedule(0)); };
 }
 
-bool has_schedule(const Job& job) { return job.scenario.recipe.schedule(0) != job.scenario.recipe.schedule(1); }
+bool has_schedule(const TrainingConfig& config) {
+  return config.scenario.recipe.schedule(0) != config.scenario.recipe.schedule(1);
+}
 
 /// Undoes a part of what the loader did.
 std::function<void(Loop&)> after_loading(void (*spoil)(Loop&)) {
@@ -101,7 +103,7 @@ const bool kHasStateFaults = add_faults({
      .causes = {Cause::InputsDiffer},
      .first_step = Resume::kStep,
      .needs = needs::mode("resume"),
-     .inject = after_loading([](Loop& loop) { loop.batches_taken %= Feed::kStepsPerEpoch; })},
+     .inject = after_loading([](Loop& loop) { loop.batches_taken %= DataLoader::kStepsPerEpoch; })},
     {.name = "resume-loses-rng",
      .summary = "the checkpoint omits the generator (vllm-project/speculators#1027)",
      .shown_on = "transformer/resume",

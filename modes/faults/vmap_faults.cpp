@@ -39,8 +39,9 @@ const bool kHasVmapFaults = add_faults({
      .summary = "the members' losses are averaged instead of added",
      .shown_on = "ensemble/vmap",
      .causes = {Cause::GradientScale},
-     .needs = needs::both(needs::mode("vmap"),
-                          needs::that([](const Job& job) { return job.members > 1; }, "two or more members")),
+     .needs = needs::both(
+         needs::mode("vmap"),
+         needs::that([](const TrainingConfig& config) { return config.members > 1; }, "two or more members")),
      .inject = average_members},
     {.name = "stacked-init-skipped",
      .summary = "the initialiser does not find the stacked weights (nicklashansen/tdmpc2#72)",

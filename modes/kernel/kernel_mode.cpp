@@ -1,6 +1,6 @@
 // The `kernel` mode: the ensemble's whole step, for all members, as one call.
 
-#include "harness/train/registry.hpp"
+#include "harness/torch/train/registry.hpp"
 #include "modes/kernel/member_step.hpp"
 #include "modes/kernel/operator.hpp"
 #include "modes/vmap.hpp"
@@ -13,10 +13,10 @@ class FusedEnsemble {
  public:
   enum Part : std::uint8_t { Weights, Mean, Square, Gradients };
 
-  void allocate(const Job& job) {
-    members_ = job.members;
+  void allocate(const TrainingConfig& config) {
+    members_ = config.members;
     losses_ = at::zeros({at::divup(members_, kernel::kBlock) * kernel::kBlock},
-                        at::TensorOptions(job.device).dtype(job.dtype()));
+                        at::TensorOptions(config.device).dtype(config.dtype()));
     for (at::Tensor& part : state_) part = losses_.new_zeros({kernel::kRows, losses_.numel()});
     no_outputs_ = losses_.new_empty({0});
   }
@@ -27,10 +27,10 @@ class FusedEnsemble {
     return dimensions == 2 ? rows.narrow(1, 0, 2).unsqueeze(1) : rows.narrow(1, 2, 1);
   }
 
-  Pass step(const Piece& piece, const Adam& adam, bool recorded) {
-    const at::Tensor& x = piece.batch["x"];
+  Pass step(const MicroBatch& micro_batch, const Adam& adam, bool recorded) {
+    const at::Tensor& x = micro_batch.batch["x"];
     const at::Tensor outputs = recorded ? losses_.new_zeros({x.size(0), losses_.numel()}) : no_outputs_;
-    kernel::ensemble_step(state_, losses_, outputs, x, piece.weight, adam, ++steps);
+    kernel::ensemble_step(state_, losses_, outputs, x, micro_batch.weight, adam, ++steps);
     if (!recorded) return {.loss = losses_};
     return {.loss = losses_.narrow(0, 0, members_).sum(),
             .rows = {{"output/sample_loss", outputs.narrow(1, 0, members_)}}};
@@ -74,7 +74,7 @@ class KernelSlots final : public Optimizer {
 
 void install_kernel(Loop& loop) {
   FusedEnsemble& fused = loop.part<FusedEnsemble>();
-  fused.allocate(loop.job);
+  fused.allocate(loop.config);
   stack_the_members(loop);
   loop.part<Vmap>().stack.wrap([&fused](const auto& stack, const std::vector<at::Tensor>& each) {
     return fused.view(FusedEnsemble::Weights, each.front().dim()).copy_(stack(each));
@@ -82,14 +82,14 @@ void install_kernel(Loop& loop) {
   loop.make_optimizer = [&] {
     for (const auto& [name, stack] : loop.parameters)
       stack.mutable_grad() = fused.view(FusedEnsemble::Gradients, stack.dim() - 1);
-    loop.optimizer = std::make_unique<KernelSlots>(loop.job.scenario.recipe, loop.parameters, fused);
+    loop.optimizer = std::make_unique<KernelSlots>(loop.config.scenario.recipe, loop.parameters, fused);
   };
   loop.zero_gradients = [] {};
-  loop.differentiate = [&](const Piece& piece) {
+  loop.differentiate = [&](const MicroBatch& micro_batch) {
     loop.schedule();
-    Adam adam = std::get<Adam>(loop.job.scenario.recipe.optimizer);
+    Adam adam = std::get<Adam>(loop.config.scenario.recipe.optimizer);
     adam.lr = loop.optimizer->rate();
-    return fused.step(piece, adam, /*recorded=*/!loop.job.timed);
+    return fused.step(micro_batch, adam, /*recorded=*/!loop.config.timed);
   };
 }
 
@@ -98,7 +98,9 @@ const bool kHasKernel = add_mode({
     .reach = Reach::Step,
     .scenarios = {"ensemble"},
     .needs =
-        [](const Job& job) { return job.modes.size() > 1 ? "the kernel leaves nothing to another mode" : Objection(); },
+        [](const TrainingConfig& config) {
+          return config.modes.size() > 1 ? "the kernel leaves nothing to another mode" : SkipReason();
+        },
     .launches_cuda = true,
     .install = install_kernel,
 });

@@ -7,7 +7,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
-#include "harness/judge/vector_units.hpp"
+#include "harness/core/judge/vector_units.hpp"
 #include "modes/kernel/member_step.hpp"
 
 namespace lockstep::kernel {

@@ -9,14 +9,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ._cuda_graphs import refuse_capture
 from ._hooks import replace
-from ._pieces import LeaderBatch
+from ._micro_batches import LeaderBatch
 
 
 def local_batch_norms(model: nn.Module) -> list[_BatchNorm]:
     return [each for each in model.modules() if isinstance(each, _BatchNorm) and not isinstance(each, nn.SyncBatchNorm)]
 
 
-class BatchNormByPiece:
+class BatchNormByMicroBatch:
     def __init__(self, undo: ExitStack, model: nn.Module) -> None:
         # The rows of each of the leader's pieces, in its order, and whether it was on the first replica.
         self._groups: list[tuple[torch.Tensor, bool]] = []

@@ -12,8 +12,8 @@ from torch._subclasses.fake_tensor import is_fake
 from ._cuda_graphs import refuse_capture
 from ._files import digest
 from ._hooks import eager, replace
-from ._masks import Draw
-from ._pieces import LeaderBatch, Piece
+from ._masks import MaskCapture
+from ._micro_batches import LeaderBatch, MicroBatch
 
 # With fewer bits than this, two masks may be equal by chance.
 UNIQUE_BITS = 64
@@ -44,7 +44,7 @@ class Dropout:
         self._device = device
         self._keeps_masks = keeps_masks
         self._drawing = False  # a torch function mode, such as a default device, calls the stand-in again
-        self._piece: Piece | None = None
+        self._piece: MicroBatch | None = None
         self._leader: tuple[LeaderBatch, torch.Tensor] | None = None
         self._state = generator_state(device)
         self._given: dict[int, torch.Tensor | None] = {}  # by the generator's state, for a checkpoint's recomputation
@@ -57,7 +57,7 @@ class Dropout:
         replace(undo, F, "scaled_dot_product_attention", _open_attention(F.scaled_dot_product_attention))
         replace(undo, F, "multi_head_attention_forward", _outside_graphs(F.multi_head_attention_forward))
 
-    def begin(self, piece: Piece, leader: tuple[LeaderBatch, torch.Tensor] | None) -> None:
+    def begin(self, piece: MicroBatch, leader: tuple[LeaderBatch, torch.Tensor] | None) -> None:
         self._piece, self._leader = piece, leader
         self._state = generator_state(self._device)
 
@@ -100,7 +100,7 @@ class Dropout:
         source = x if given is None else torch.empty_like(x) if inplace else x.detach()
         self._drawing = True
         try:
-            with Draw() as draw:
+            with MaskCapture() as draw:
                 result = real(source, p, True, inplace)
         finally:
             self._drawing = False
@@ -110,14 +110,14 @@ class Dropout:
             self._note(piece, draw.kept(x.shape), p, by_channel)
         return result if given is None else draw.apply(x, given, p, inplace)
 
-    def _given_for(self, piece: Piece | None, shape: torch.Size, state: int) -> torch.Tensor | None:
+    def _given_for(self, piece: MicroBatch | None, shape: torch.Size, state: int) -> torch.Tensor | None:
         """The leader's mask. Without a piece this is a recomputation, which gets what the forward pass got."""
         if piece is not None:
             self._given[state] = _leader_mask(*self._leader, len(piece.digests), shape) if self._leader else None
             self.unmatched |= self._given[state] is None
         return self._given.get(state)
 
-    def _note(self, piece: Piece, kept: torch.Tensor | None, p: float, by_channel: bool) -> None:
+    def _note(self, piece: MicroBatch, kept: torch.Tensor | None, p: float, by_channel: bool) -> None:
         if kept is None:
             self.unseen = True
             return

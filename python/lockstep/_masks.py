@@ -10,7 +10,7 @@ aten = torch.ops.aten
 COMPOSITES = (aten.dropout, aten.dropout_, aten.feature_dropout, aten.feature_dropout_)
 
 
-class Draw(TorchDispatchMode):
+class MaskCapture(TorchDispatchMode):
     """Watches one call of dropout.
 
     A second draw from the same generator state may give another mask. CUDA has a fused kernel for dropout that is

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._batch_norm import BatchNormByPiece, local_batch_norms
+from ._batch_norm import BatchNormByMicroBatch, local_batch_norms
 from ._cuda_graphs import around_replays, refuse_capture
 from ._dropout import Dropout, generator_state
 from ._hooks import eager, replace
-from ._pieces import LeaderBatch, Piece, arguments_by_name
+from ._micro_batches import LeaderBatch, MicroBatch, arguments_by_name
 from ._precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, formats_of, nodes_behind
 
 
@@ -21,7 +21,7 @@ from ._precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, form
 class Seen:
     """What one rank saw of one step."""
 
-    pieces: list[Piece] = dataclasses.field(default_factory=list)
+    pieces: list[MicroBatch] = dataclasses.field(default_factory=list)
     losses: list[float] = dataclasses.field(default_factory=list)
     formats: set[str] = dataclasses.field(default_factory=set)
     hidden_tf32: bool = False  # whether a CUDA graph was replayed while TF32 was allowed
@@ -49,9 +49,9 @@ class Passes:
         self._rank = rank
         self._batch_dim = batch_dim
         self._dropout = Dropout(device, keeps_masks)
-        self._batch_norm: BatchNormByPiece | None = None
+        self._batch_norm: BatchNormByMicroBatch | None = None
         self._seen = Seen()
-        self._open: list[Piece | None] = []  # the calls of the model that have not returned
+        self._open: list[MicroBatch | None] = []  # the calls of the model that have not returned
         self._loss_scale = 1.0
 
     def install(self, undo: ExitStack, adopt_batch_norm: bool) -> None:
@@ -60,7 +60,7 @@ class Passes:
                 self._model.register_forward_pre_hook(self._before_forward, with_kwargs=True, prepend=True)
             )
             undo.enter_context(self._model.register_forward_hook(self._after_forward, always_call=True))
-            self._batch_norm = BatchNormByPiece(undo, self._model) if adopt_batch_norm else None
+            self._batch_norm = BatchNormByMicroBatch(undo, self._model) if adopt_batch_norm else None
         self._dropout.install(undo)
         around_replays(undo, self._replay)
         real_backward, real_scale = torch.autograd.backward, torch.amp.GradScaler.scale
@@ -139,7 +139,7 @@ class Passes:
             self._open.append(None)
             return
         refuse_capture("a forward pass")
-        piece = Piece(training=_innermost(model).training, replica=self._rank)
+        piece = MicroBatch(training=_innermost(model).training, replica=self._rank)
         self._open.append(piece)
         piece.add("input", arguments_by_name(_innermost(model), args, kwargs), self._batch_dim)
         places = self._leader.claim(piece) if self._leader else None
@@ -161,12 +161,12 @@ class Passes:
         self._seen.pieces += _by_replica(piece, model)
 
 
-def _by_replica(piece: Piece, model: nn.Module) -> list[Piece]:
+def _by_replica(piece: MicroBatch, model: nn.Module) -> list[MicroBatch]:
     """DataParallel on several GPUs has split the call, and has drawn its masks on threads of its own."""
     if not isinstance(model, nn.DataParallel) or len(model.device_ids) < 2:
         return [piece]
     return [
-        Piece(
+        MicroBatch(
             piece.training,
             replica,
             len(rows),

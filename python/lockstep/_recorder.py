@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 from ._cuda_graphs import around_replays, fingerprint, refuse_capture
 from ._files import Leader, Tensors, Writer
 from ._header import BATCH_NORM_PER_PIECE, Header, environment
+from ._micro_batches import LeaderBatch, join
+from ._model_state import Model, ModelState
 from ._passes import Passes
-from ._pieces import LeaderBatch, join
 from ._precision import FORMATS, coarsest, format_of
 from ._ranks import Ranks
 from ._steps import Steps
-from ._subject import Model, Subject
 
 MOST_STEPS = 1_000_000
 
@@ -73,26 +73,26 @@ def record(
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {type(optimizer).__name__}")
     refuse_capture("a training")
-    subject = Subject(model, optimizers, ema, stacked)
+    state = ModelState(model, optimizers, ema, stacked)
     leader = Leader(Path(follow)) if follow is not None else None
     plan = _plan(Path(path), steps, start, [only] if isinstance(only, str) else list(only), leader)
 
-    ranks = Ranks(model, subject.parameters.values(), distributed)
-    device = next(iter(subject.parameters.values())).device
+    ranks = Ranks(model, state.parameters.values(), distributed)
+    device = next(iter(state.parameters.values())).device
     adopts = leader is not None and not strict and BATCH_NORM_PER_PIECE in leader.header.get("declares", [])
-    formats = [format_of(parameter.dtype) for parameter in subject.parameters.values()] + [precision or FORMATS[0]]
+    formats = [format_of(parameter.dtype) for parameter in state.parameters.values()] + [precision or FORMATS[0]]
     fixed = {
         "start": plan.start,
         "follows": leader is not None,
         "only": plan.only,
         "precision": coarsest(formats),
         "env": environment(device, ranks.size),
-        "order": subject.order(),
+        "order": state.order(),
     }
     header = Header(fixed, ema is not None, leader, adopts)
     passes = Passes(model, device, ranks.rank, batch_dim, keeps_masks=leader is None and not plan.only)
     with ExitStack() as undo:
-        recording = _Recording(plan, subject, passes, ranks, header, leader, _writer(ranks, plan, overwrite))
+        recording = _Recording(plan, state, passes, ranks, header, leader, _writer(ranks, plan, overwrite))
         passes.install(undo, adopts)
         updates = Steps(optimizers, recording.before_update, recording.after_update)
         updates.install(undo)
@@ -147,7 +147,7 @@ class _Recording:
     def __init__(
         self,
         plan: _Plan,
-        subject: Subject,
+        state: ModelState,
         passes: Passes,
         ranks: Ranks,
         header: Header,
@@ -155,7 +155,7 @@ class _Recording:
         writer: Writer | None,
     ) -> None:
         self._plan = plan
-        self._subject = subject
+        self._state = state
         self._passes = passes
         self._ranks = ranks
         self._header = header
@@ -178,7 +178,7 @@ class _Recording:
             refuse_capture("an optimizer's step")
         self.write_pending()
         if 0 <= self._index < self._plan.steps:
-            self._gradients |= self._subject.gradients(optimizer, float(scale))
+            self._gradients |= self._state.gradients(optimizer, float(scale))
             self._rates += [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
             self._skipped |= bool(skipped)
 
@@ -191,7 +191,7 @@ class _Recording:
     @contextmanager
     def no_update(self) -> Iterator[None]:
         """Around the replay of a CUDA graph, in which a step would be neither counted nor recorded."""
-        parameters = self._subject.parameters.values() if self._index < self._plan.steps else ()
+        parameters = self._state.parameters.values() if self._index < self._plan.steps else ()
         before = fingerprint(parameters)
         yield
         if fingerprint(parameters) != before:
@@ -215,14 +215,14 @@ class _Recording:
             return
         leading = self._leading()
         if leading is not None and self._index == 0:
-            self._subject.load_average(leading)
-        average = self._subject.average()
+            self._state.load_average(leading)
+        average = self._state.average()
         record |= average | (self._ranks.replicas(average) if average and not alone else {})
         if self._writer is not None:
             kept = {key: tensor for key, tensor in record.items() if self._keeps(key)}
             self._writer.add(kept, self._header.fields())
         if leading is not None:
-            self._subject.load_average(leading)
+            self._state.load_average(leading)
 
     def _keeps(self, key: str) -> bool:
         own = key.split("/", 2)[2] if key.startswith("replica/") else key
@@ -248,12 +248,12 @@ class _Recording:
         """Adds the state to a step's record, or to none for the initial one, and gets ready for the next step."""
         leading = self._leading()
         if leading is not None and self._index == 0:
-            self._subject.load_state(leading)
-        state = self._subject.state()
+            self._state.load_state(leading)
+        state = self._state.state()
         self._pending = record | state | self._ranks.replicas(state)
         if not self._has_ema or self._index + self._plan.start == 0:
             self.write_pending()
         if leading is not None:
-            self._subject.load_state(leading)
+            self._state.load_state(leading)
         watching = self._index < self._plan.steps
         self._passes.watch(watching, LeaderBatch(self._leader.step(self._index)) if self._leader and watching else None)

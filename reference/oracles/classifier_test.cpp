@@ -1,7 +1,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <gtest/gtest.h>
 
-#include "harness/run/case.hpp"
+#include "harness/torch/run/case.hpp"
 #include "scenarios/resnet.hpp"
 #include "scenarios/vgg.hpp"
 
@@ -23,13 +23,13 @@ TEST(ClassifierOracle, ParameterCountsAreTorchvisions) {
 class Classifier : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override {
-    job = Case::make(std::string(GetParam()) + "/reference", {.batch = 8}).job;
-    job.storage = Precision::Float64;
-    trainer = registry().reference(job);
+    config = Case::make(std::string(GetParam()) + "/reference", {.batch = 8}).config;
+    config.storage = Precision::Float64;
+    trainer = registry().reference(config);
   }
 
-  Job job;
-  std::unique_ptr<Follower> trainer;
+  TrainingConfig config;
+  std::unique_ptr<ReferenceTraining> trainer;
 };
 
 TEST_P(Classifier, GradientsMatchFiniteDifferences) {

@@ -1,20 +1,20 @@
 #include <gtest/gtest.h>
 
-#include "harness/run/case.hpp"
+#include "harness/torch/run/case.hpp"
 
 namespace lockstep {
 namespace {
 
 TEST(EnsembleOracle, GradientsAndAdamsFirstStepHaveTheirClosedForms) {
-  Job job = Case::make("ensemble/reference", {}).job;
-  job.storage = Precision::Float64;
-  const auto trainer = registry().reference(job);
+  TrainingConfig config = Case::make("ensemble/reference", {}).config;
+  config.storage = Precision::Float64;
+  const auto trainer = registry().reference(config);
   const Tensors before = copy_of(trainer->enter());
   const Tensors step = trainer->step();
 
   const at::Tensor& x = step["input/x"];
   double loss = 0;
-  for (std::int64_t member = 0; member < job.members; ++member) {
+  for (std::int64_t member = 0; member < config.members; ++member) {
     const std::string layer = fmt::format("{}.fc.", member);
     const at::Tensor z = (x * before["param/" + layer + "weight"]).sum(1) + before["param/" + layer + "bias"];
     const at::Tensor y = 1 / (1 + (-z).exp());

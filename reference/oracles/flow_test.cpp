@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "harness/run/case.hpp"
+#include "harness/torch/run/case.hpp"
 #include "scenarios/flow/log_determinant.hpp"
 
 namespace lockstep::flow {
@@ -137,9 +137,9 @@ TEST(FlowOracle, ThePublishedModelHasItsParameterCount) {
 }
 
 TEST(FlowOracle, AStepClipsWarmsUpAndAverages) {
-  Job job = Case::make("flow/reference", {}).job;
-  job.storage = Precision::Float64;
-  const auto trainer = registry().reference(job);
+  TrainingConfig config = Case::make("flow/reference", {}).config;
+  config.storage = Precision::Float64;
+  const auto trainer = registry().reference(config);
   const Tensors first = copy_of(trainer->step());
   const Tensors second = trainer->step();
   EXPECT_DOUBLE_EQ(second["lr"].item<double>(), 2e-4);

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "harness/run/case.hpp"
+#include "harness/torch/run/case.hpp"
 
 namespace lockstep {
 namespace {
@@ -29,9 +29,9 @@ TEST(TransformerOracle, LogitsDependOnEarlierTokensAndRelativePositionsOnly) {
 }
 
 TEST(TransformerOracle, TheLossIsAMeanOverTokensAndAdamWSparesTheNorms) {
-  Job job = Case::make("transformer/reference", {}).job;
-  job.storage = Precision::Float64;
-  const auto trainer = registry().reference(job);
+  TrainingConfig config = Case::make("transformer/reference", {}).config;
+  config.storage = Precision::Float64;
+  const auto trainer = registry().reference(config);
   const Tensors before = copy_of(trainer->enter());
   const Tensors step = trainer->step();
 

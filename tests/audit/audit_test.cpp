@@ -1,11 +1,11 @@
-#include "harness/audit/audit.hpp"
+#include "harness/torch/audit/audit.hpp"
 
 #include <gtest/gtest.h>
 
-#include "harness/audit/rerun.hpp"
-#include "harness/train/operator_watch.hpp"
+#include "harness/torch/audit/rerun.hpp"
+#include "harness/torch/train/operator_watch.hpp"
 #include "tests/paths.hpp"
-#include "tests/run/trials.hpp"
+#include "tests/run/checks.hpp"
 #include "tests/scratch_folder.hpp"
 
 namespace lockstep {
@@ -89,7 +89,7 @@ TEST(Audit, JudgesIndicesByWhatTheySelect) {
 TEST(Audit, SeesTheKernelsBelowAutocastAndVmap) {
   const auto kernels_of = [](const std::string& name) {
     const Case chosen = Case::make(name, {});
-    const auto trainer = chosen.candidate(chosen.job);
+    const auto trainer = chosen.candidate(chosen.config);
     std::string all;
     const OperatorWatch watch(
         [&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {

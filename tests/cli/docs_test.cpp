@@ -5,7 +5,7 @@
 #include <set>
 #include <sstream>
 
-#include "harness/system/files.hpp"
+#include "harness/core/system/files.hpp"
 #include "tests/cli/program.hpp"
 
 namespace lockstep {

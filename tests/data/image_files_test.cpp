@@ -1,9 +1,9 @@
-#include "harness/data/image_files.hpp"
+#include "harness/torch/data/image_files.hpp"
 
 #include <gtest/gtest.h>
 #include <zlib.h>
 
-#include "harness/system/files.hpp"
+#include "harness/core/system/files.hpp"
 #include "tests/paths.hpp"
 #include "tests/scratch_folder.hpp"
 

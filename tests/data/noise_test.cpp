@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "harness/run/case.hpp"
+#include "harness/torch/run/case.hpp"
 
 namespace lockstep {
 namespace {
@@ -40,14 +40,14 @@ TEST(Noise, DropoutKeepsTheMeanAndRestsInEvaluation) {
   EXPECT_TRUE(Context(source(1, at::arange(100)), false).dropout(ones, 0.25).equal(ones));
 }
 
-TEST(Feed, MeetsAShortBatchAndANewShuffleWithinTheDefaultSteps) {
-  const Job job = Case::make("vgg16/data-parallel", {}).job;
-  Feed feed(job);
+TEST(DataLoader, MeetsAShortBatchAndANewShuffleWithinTheDefaultSteps) {
+  const TrainingConfig config = Case::make("vgg16/data-parallel", {}).config;
+  DataLoader loader(config);
   std::vector<std::int64_t> sizes(kDefaultSteps);
-  for (std::int64_t step = 0; step < kDefaultSteps; ++step) sizes[step] = feed.samples(step, 0).size(0);
+  for (std::int64_t step = 0; step < kDefaultSteps; ++step) sizes[step] = loader.samples(step, 0).size(0);
   EXPECT_EQ(sizes, (std::vector<std::int64_t>{24, 24, 19, 24, 24}));
-  EXPECT_FALSE(feed.samples(0, 0).equal(feed.samples(3, 0)));
-  EXPECT_FALSE(feed.samples(0, 0).equal(feed.samples(0, 1)));
+  EXPECT_FALSE(loader.samples(0, 0).equal(loader.samples(3, 0)));
+  EXPECT_FALSE(loader.samples(0, 0).equal(loader.samples(0, 1)));
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 
 #include <fstream>
 
-#include "harness/page/page.hpp"
-#include "harness/stored/compare.hpp"
+#include "harness/core/drift/compare.hpp"
+#include "harness/core/page/page.hpp"
 
 namespace fs = std::filesystem;
 

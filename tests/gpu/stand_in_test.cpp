@@ -2,11 +2,11 @@
 
 #include <gtest/gtest.h>
 
-#include "harness/cli/ctest_gpus.hpp"
-#include "harness/gpu/links.hpp"
-#include "harness/train/interceptor.hpp"
+#include "harness/torch/cli/ctest_gpus.hpp"
+#include "harness/torch/gpu/links.hpp"
+#include "harness/torch/train/interceptor.hpp"
 #include "modes/cuda_graph.hpp"
-#include "tests/run/trials.hpp"
+#include "tests/run/checks.hpp"
 
 namespace lockstep {
 namespace {
@@ -40,14 +40,14 @@ TEST(CudaGraph, FeedsItsRecordingAfreshAndUndoesItsWarmUp) {
       return work;
     };
   };
-  const Job job = Case::make("vgg16-bn/cuda-graph", {.batch = 8, .device = "cpu"}).job;
-  EXPECT_EQ(check_changed(job, rerun_for_replay, 4).verdict, Verdict::Identical);
+  const TrainingConfig config = Case::make("vgg16-bn/cuda-graph", {.batch = 8, .device = "cpu"}).config;
+  EXPECT_EQ(check_changed(config, rerun_for_replay, 4).verdict, Verdict::Identical);
 }
 
 /// Rounds the float32 operands of convolutions and dense layers in the forward pass, as `coarse` would.
 std::function<void(Loop&)> round_operands_to(at::ScalarType coarse) {
   return [coarse](Loop& loop) {
-    loop.forward.wrap([coarse](const auto& forward, const Piece& piece) {
+    loop.forward.wrap([coarse](const auto& forward, const MicroBatch& micro_batch) {
       const Interceptor round([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
         const bool product = op.schema().name() == "aten::conv2d" || op.schema().name() == "aten::addmm";
         for (c10::IValue& operand : stack) {
@@ -57,14 +57,14 @@ std::function<void(Loop&)> round_operands_to(at::ScalarType coarse) {
         }
         op.callBoxed(stack);
       });
-      return forward(piece);
+      return forward(micro_batch);
     });
   };
 }
 
 TEST(Tf32, TenBitProductsPassAtTheResolutionOfTheirOwnCheck) {
   for (const char* name : {"vgg16/tf32", "resnet50/tf32", "flow/tf32"}) {
-    const CaseResult result = check_changed(Case::make(name, {.device = "cpu"}).job, round_operands_to(at::kHalf));
+    const CaseResult result = check_changed(Case::make(name, {.device = "cpu"}).config, round_operands_to(at::kHalf));
     ASSERT_EQ(outcome_of(result), "pass") << name;
     EXPECT_GT(result.checks[1].worst_gap, 1e-5);
     EXPECT_EQ(result.resolution, result.checks[1].resolution);
@@ -72,8 +72,8 @@ TEST(Tf32, TenBitProductsPassAtTheResolutionOfTheirOwnCheck) {
 }
 
 TEST(Tf32, TwoBitProductsDiverge) {
-  const Job job = Case::make("vgg16/tf32", {.device = "cpu"}).job;
-  EXPECT_EQ(outcome_of(check_changed(job, round_operands_to(at::kFloat8_e5m2))),
+  const TrainingConfig config = Case::make("vgg16/tf32", {.device = "cpu"}).config;
+  EXPECT_EQ(outcome_of(check_changed(config, round_operands_to(at::kFloat8_e5m2))),
             "forward-differs at step 0 in output/logits");
 }
 

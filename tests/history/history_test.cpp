@@ -1,4 +1,4 @@
-#include "harness/history/history.hpp"
+#include "harness/core/history/history.hpp"
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
@@ -8,8 +8,8 @@
 #include <random>
 #include <thread>
 
-#include "harness/history/printers.hpp"
-#include "harness/history/store.hpp"
+#include "harness/core/history/printers.hpp"
+#include "harness/core/history/store.hpp"
 #include "tests/paths.hpp"
 #include "tests/scratch_folder.hpp"
 

@@ -1,10 +1,10 @@
-#include "harness/history/trend.hpp"
+#include "harness/core/history/trend.hpp"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-#include "harness/history/printers.hpp"
+#include "harness/core/history/printers.hpp"
 #include "tests/scratch_folder.hpp"
 
 namespace lockstep {

@@ -1,11 +1,11 @@
-#include "harness/judge/judge.hpp"
+#include "harness/core/judge/judge.hpp"
 
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <limits>
 
-#include "harness/judge/name_pattern.hpp"
+#include "harness/core/judge/name_pattern.hpp"
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "harness/judge/learning.hpp"
+#include "harness/core/judge/learning.hpp"
 
 #include <gtest/gtest.h>
 

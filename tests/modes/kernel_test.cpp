@@ -1,6 +1,6 @@
-#include "harness/train/thread_count.hpp"
+#include "harness/torch/train/thread_count.hpp"
 #include "modes/kernel/member_step.hpp"
-#include "tests/run/trials.hpp"
+#include "tests/run/checks.hpp"
 #include "tests/scratch_folder.hpp"
 
 namespace lockstep {
@@ -28,7 +28,8 @@ TEST(Kernel, ItsSigmoidIsWithinAFewEpsAndKeepsNan) {
 TEST(Kernel, PassesWithMembersThatFillNoBlockAndOnThreadsThatSplitOne) {
   const ThreadCount threads(3);
   for (const auto& [members, batch] : {std::pair{1, 1}, {33, 7}, {130, 256}}) {
-    EXPECT_EQ(outcome_of(check_job(Case::make("ensemble/kernel", {.batch = batch, .members = members}).job)), "pass")
+    EXPECT_EQ(outcome_of(check_config(Case::make("ensemble/kernel", {.batch = batch, .members = members}).config)),
+              "pass")
         << members;
   }
 }
@@ -51,9 +52,9 @@ TEST(Kernel, GivesOneMemberAloneWhatItGetsInABlock) {
 }
 
 TEST(Kernel, ThatNoLongerMatchesItsScenarioDiverges) {
-  Job job = Case::make("ensemble/kernel", {}).job;
-  std::get<Adam>(job.scenario.recipe.optimizer).weight_decay = 1e-6;
-  EXPECT_SAYS(outcome_of(check_job(job)), "update-differs at step 0");
+  TrainingConfig config = Case::make("ensemble/kernel", {}).config;
+  std::get<Adam>(config.scenario.recipe.optimizer).weight_decay = 1e-6;
+  EXPECT_SAYS(outcome_of(check_config(config)), "update-differs at step 0");
 }
 
 }  // namespace

@@ -2,21 +2,21 @@
 
 #include <latch>
 
-#include "harness/train/operator_watch.hpp"
+#include "harness/torch/train/operator_watch.hpp"
 #include "modes/replica_threads.hpp"
-#include "tests/run/trials.hpp"
+#include "tests/run/checks.hpp"
 
 namespace lockstep {
 namespace {
 
 TEST(Vmap, BatchesAnUnmodifiedModelWithBatchNormAndDropout) {
-  EXPECT_EQ(outcome_of(check_job(Case::make("vgg16-bn/vmap", {.batch = 6, .members = 2}).job)), "pass");
+  EXPECT_EQ(outcome_of(check_config(Case::make("vgg16-bn/vmap", {.batch = 6, .members = 2}).config)), "pass");
 }
 
 TEST(Vmap, CallsAsManyOperatorsForManyMembersAsForFew) {
   const auto operators = [](std::int64_t members) {
     const Case chosen = Case::make("ensemble/vmap", {.members = members});
-    const auto trainer = chosen.candidate(chosen.job);
+    const auto trainer = chosen.candidate(chosen.config);
     int count = 0;
     const OperatorWatch watch([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
       ++count;

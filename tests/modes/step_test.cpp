@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "harness/run/case.hpp"
-#include "harness/train/operator_watch.hpp"
+#include "harness/torch/run/case.hpp"
+#include "harness/torch/train/operator_watch.hpp"
 
 namespace lockstep {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 /// How often one step calls each operator.
 std::map<std::string, int> operators_of(const std::string& name) {
   const Case chosen = Case::make(name, {});
-  const auto trainer = chosen.candidate(chosen.job);
+  const auto trainer = chosen.candidate(chosen.config);
   std::map<std::string, int> calls;
   const OperatorWatch watch([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     ++calls[op.schema().name()];
@@ -37,7 +37,7 @@ TEST(Modes, FusedOnesCallTheFusedKernels) {
 
 TEST(Modes, ChannelsLastChangesTheLayout) {
   const Case chosen = Case::make("vgg16/channels-last", {});
-  EXPECT_EQ(chosen.candidate(chosen.job)->step()["grad/features.2.weight"].stride(1), 1);
+  EXPECT_EQ(chosen.candidate(chosen.config)->step()["grad/features.2.weight"].stride(1), 1);
 }
 
 }  // namespace

@@ -1,10 +1,10 @@
-#include "harness/page/page.hpp"
+#include "harness/core/page/page.hpp"
 
 #include <gtest/gtest.h>
 
-#include "harness/page/summary.hpp"
-#include "harness/report/json.hpp"
-#include "harness/system/files.hpp"
+#include "harness/core/page/summary.hpp"
+#include "harness/core/report/json.hpp"
+#include "harness/core/system/files.hpp"
 #include "tests/paths.hpp"
 #include "tests/scratch_folder.hpp"
 

@@ -3,8 +3,8 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "harness/report/json.hpp"
-#include "harness/report/junit.hpp"
+#include "harness/core/report/json.hpp"
+#include "harness/core/report/junit.hpp"
 #include "tests/scratch_folder.hpp"
 
 namespace lockstep {

@@ -1,14 +1,14 @@
-#include "harness/system/shell.hpp"
-#include "tests/run/trials.hpp"
+#include "harness/core/system/shell.hpp"
+#include "tests/run/checks.hpp"
 
 namespace lockstep {
 namespace {
 
 /// The transformer, which clips, with these gradients changed before that.
 CaseResult with_gradients(const std::string& glob, const std::function<void(at::Tensor&)>& change) {
-  Job job = Case::make("transformer/accumulate", {}).job;
-  job.scenario.recipe.clip_norm = 1e-3;
-  return check_changed(job, [&](Loop& loop) {
+  TrainingConfig config = Case::make("transformer/accumulate", {}).config;
+  config.scenario.recipe.clip_norm = 1e-3;
+  return check_changed(config, [&](Loop& loop) {
     loop.clip.wrap([&](const auto& clip) {
       for (const auto& [name, parameter] : loop.parameters) {
         if (matches(glob, name)) change(parameter.mutable_grad());
@@ -33,10 +33,10 @@ TEST(Clipping, IsTakenOutOfTheFactor) {
 }
 
 TEST(DroppedSamples, AreNotBlamedOnTheNoise) {
-  const CaseResult result = check_changed(Case::make("transformer/accumulate", {}).job, [](Loop& loop) {
-    loop.differentiate.wrap([](const auto& differentiate, Piece piece) {
-      piece.batch = piece.batch.map([](const at::Tensor& all) { return all.slice(0, 1); });
-      return differentiate(piece);
+  const CaseResult result = check_changed(Case::make("transformer/accumulate", {}).config, [](Loop& loop) {
+    loop.differentiate.wrap([](const auto& differentiate, MicroBatch micro_batch) {
+      micro_batch.batch = micro_batch.batch.map([](const at::Tensor& all) { return all.slice(0, 1); });
+      return differentiate(micro_batch);
     });
   });
   EXPECT_EQ(outcome_of(result), "forward-differs at step 0 in noise/0");

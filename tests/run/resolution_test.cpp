@@ -5,8 +5,8 @@
 #include <random>
 #include <regex>
 
-#include "harness/run/ranks.hpp"
-#include "tests/run/trials.hpp"
+#include "harness/torch/run/ranks.hpp"
+#include "tests/run/checks.hpp"
 
 namespace lockstep {
 namespace {
@@ -19,9 +19,9 @@ struct Plant {
 };
 
 /// A trainer with one wrong gradient.
-class Planted final : public Trainer {
+class Planted final : public Training {
  public:
-  Planted(std::unique_ptr<Trainer> right, Plant plant) : right_(std::move(right)), plant_(plant) {}
+  Planted(std::unique_ptr<Training> right, Plant plant) : right_(std::move(right)), plant_(plant) {}
 
   Tensors enter() override { return right_->enter(); }
   Tensors evaluate() override { return right_->evaluate(); }
@@ -46,7 +46,7 @@ class Planted final : public Trainer {
   }
 
  private:
-  std::unique_ptr<Trainer> right_;
+  std::unique_ptr<Training> right_;
   Plant plant_;
   std::int64_t taken_ = 0;
 };
@@ -62,7 +62,7 @@ Case case_for(const std::string& mode) {
   for (const char* scenario : {"transformer/", "vgg16/", "vgg16-bn/", "ensemble/"}) {
     Case chosen = Case::make(scenario + mode,
                              {.seed = 11, .batch = 8, .members = mode == "vmap" ? std::optional(2) : std::nullopt});
-    if (!chosen.objection) return chosen;
+    if (!chosen.unfit) return chosen;
   }
   throw std::logic_error("no scenario fits " + mode);
 }
@@ -72,7 +72,7 @@ class Resolution : public testing::TestWithParam<std::string> {};
 TEST_P(Resolution, TwiceThatErrorIsCaughtInAnyTensorAndStep) {
   const Ranks ranks({});
   const Case chosen = case_for(GetParam());
-  if (chosen.lack) GTEST_SKIP() << *chosen.lack;
+  if (chosen.unavailable) GTEST_SKIP() << *chosen.unavailable;
   const CaseResult correct = check_case(chosen, [](const std::string&) {});
   ASSERT_EQ(outcome_of(correct), "pass");
 
@@ -85,12 +85,14 @@ TEST_P(Resolution, TwiceThatErrorIsCaughtInAnyTensorAndStep) {
                       .outcome = &due};
     if (std::ranges::count(correct.checks.at(1).skipped_steps, plant.step) > 0) continue;
     ++planted;
-    const auto make = [&](const Job& job) -> std::unique_ptr<Trainer> {
+    const auto make = [&](const TrainingConfig& config) -> std::unique_ptr<Training> {
       // The resolution of a mode that lowers the precision is about errors that float64 does not show.
-      if (job.storage == Precision::Float64 && chosen.job.arithmetic > chosen.job.storage) return chosen.candidate(job);
-      return std::make_unique<Planted>(chosen.candidate(job), plant);
+      if (config.storage == Precision::Float64 && chosen.config.arithmetic > chosen.config.storage)
+        return chosen.candidate(config);
+      return std::make_unique<Planted>(chosen.candidate(config), plant);
     };
-    const CaseResult result = run_checks({.job = chosen.job, .make_candidate = make, .steps = plant.step + 1}, false);
+    const CaseResult result =
+        run_checks({.config = chosen.config, .make_candidate = make, .steps = plant.step + 1}, false);
     EXPECT_EQ(outcome_of(result), due);
   }
 }

@@ -1,7 +1,7 @@
 #include <lockstep/lockstep.hpp>
 #include <regex>
 
-#include "tests/run/trials.hpp"
+#include "tests/run/checks.hpp"
 #include "tests/scratch_folder.hpp"
 
 namespace lockstep {
@@ -109,9 +109,9 @@ TEST(Vetting, AModeThatIsNeverCalledOnDoesNotPass) {
 
 TEST(Vetting, NamesAModeForNoScenario) {
   Registry mine{.modes = {{"fast", {.scenarios = {"grru"}}}}};
-  EXPECT_SAYS(mine.objection().value_or(""), "'grru', which is no scenario");
+  EXPECT_SAYS(mine.unfit().value_or(""), "'grru', which is no scenario");
   mine.scenarios.set("grru", nullptr);
-  EXPECT_FALSE(mine.objection());
+  EXPECT_FALSE(mine.unfit());
 }
 
 TEST(Vetting, LetsAnInputTakeAGradient) {

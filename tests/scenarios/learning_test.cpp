@@ -2,18 +2,18 @@
 
 #include <filesystem>
 
-#include "harness/run/case.hpp"
+#include "harness/torch/run/case.hpp"
 #include "tests/paths.hpp"
 
 namespace lockstep {
 namespace {
 
-std::unique_ptr<Trainer> reference_of(const std::string& scenario, const Options& options = {}) {
-  return registry().reference(Case::make(scenario + "/reference", options).job);
+std::unique_ptr<Training> reference_of(const std::string& scenario, const Options& options = {}) {
+  return registry().reference(Case::make(scenario + "/reference", options).config);
 }
 
 /// The share of each step's batch that the model gets right before it has trained on it.
-double accuracy_over(Trainer& trainer, int steps) {
+double accuracy_over(Training& trainer, int steps) {
   double sum = 0;
   for (int step = 0; step < steps; ++step) {
     const Tensors record = trainer.step();

@@ -2,8 +2,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
-#include "harness/gpu/gpu.hpp"
-#include "tests/simulated/trials.hpp"
+#include "harness/torch/gpu/gpu.hpp"
+#include "tests/simulated/checks.hpp"
 
 namespace lockstep {
 namespace {

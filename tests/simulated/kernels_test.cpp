@@ -2,7 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "tests/simulated/trials.hpp"
+#include "tests/simulated/checks.hpp"
 #include "tests/simulated_gpu/attention.hpp"
 
 namespace lockstep {
@@ -13,16 +13,16 @@ const Judgement& check_named(const CaseResult& result, const std::string& name) 
   return result.checks.at(found - result.checks.begin());
 }
 
-Job fused_adam_with(double beta2) {
-  Job job = small_job_on_gpu("fused-optimizer");
-  job.scenario.recipe.optimizer = Adam{.beta2 = beta2};
-  return job;
+TrainingConfig fused_adam_with(double beta2) {
+  TrainingConfig config = small_config_on_gpu("fused-optimizer");
+  config.scenario.recipe.optimizer = Adam{.beta2 = beta2};
+  return config;
 }
 
 TEST(FusedAdam, MayRoundItsDecaysToFloat32) {
-  EXPECT_EQ(outcome_of(check_job(job_on_gpu("ensemble/fused-optimizer"))), "pass");
+  EXPECT_EQ(outcome_of(check_config(config_on_gpu("ensemble/fused-optimizer"))), "pass");
   for (const double beta2 : {0.95, 0.999, 0.9999, 0.99999})
-    EXPECT_EQ(outcome_of(check_job(fused_adam_with(beta2))), "pass") << beta2;
+    EXPECT_EQ(outcome_of(check_config(fused_adam_with(beta2))), "pass") << beta2;
 }
 
 TEST(FusedAdam, MayNotTakeAStepThatIsAThousandthTooLong) {
@@ -42,7 +42,7 @@ const std::array kAttending{"transformer/fused-attention", "transformer/fused-at
 
 TEST(GpuAttention, IsAuditedAndRepeatsInEveryCaseOfAProcess) {
   for (const char* name : kAttending) {
-    const CaseResult result = check_job(job_on_gpu(name));
+    const CaseResult result = check_config(config_on_gpu(name));
     ASSERT_EQ(outcome_of(result), "pass") << name;
     EXPECT_THAT(check_named(result, kKernelCheck).unjudged,
                 testing::Each(testing::Not(testing::HasSubstr("attention"))))
@@ -61,10 +61,10 @@ TEST(GpuAttention, DoesNotExcuseAModeThatDoesNotRepeat) {
   int made = 0;
   const auto vary = [&](Loop& loop) {
     loop.clip.then([&loop, ulps = ++made] {
-      loop.parameters["norm.bias"].grad().mul_(1 + (ulps * (loop.job.dtype() == at::kFloat ? 0x1p-23 : 0)));
+      loop.parameters["norm.bias"].grad().mul_(1 + (ulps * (loop.config.dtype() == at::kFloat ? 0x1p-23 : 0)));
     });
   };
-  EXPECT_SAYS(outcome_of(check_changed(job_on_gpu(kAttending[0]), vary)), "not-repeatable at step 0");
+  EXPECT_SAYS(outcome_of(check_changed(config_on_gpu(kAttending[0]), vary)), "not-repeatable at step 0");
 }
 
 /// Makes one result of the forward or the backward kernel so much too large.
@@ -73,7 +73,7 @@ std::string outcome_with_wrong_attention(const char* name, bool backward, std::s
     if (launch.op.schema().name().ends_with("_backward") == backward) results[result].toTensor().mul_(1 + error);
   };
   const auto mend = c10::make_scope_exit([] { simulated::attention_defect() = nullptr; });
-  const CaseResult found = check_changed(job_on_gpu(name), [](Loop&) {}, 1);
+  const CaseResult found = check_changed(config_on_gpu(name), [](Loop&) {}, 1);
   return found.finding ? fmt::format("{} {}", id_of(found.finding->cause), found.finding->evidence.at(0)) : "none";
 }
 

@@ -4,12 +4,12 @@
 
 #include "bench/bench.hpp"
 #include "bench/throughput.hpp"
-#include "harness/gpu/gpu.hpp"
-#include "harness/run/environment.hpp"
-#include "harness/run/peak_memory.hpp"
-#include "harness/run/ranks.hpp"
-#include "harness/train/operator_watch.hpp"
-#include "tests/simulated/trials.hpp"
+#include "harness/torch/gpu/gpu.hpp"
+#include "harness/torch/run/environment.hpp"
+#include "harness/torch/run/peak_memory.hpp"
+#include "harness/torch/run/ranks.hpp"
+#include "harness/torch/train/operator_watch.hpp"
+#include "tests/simulated/checks.hpp"
 
 namespace lockstep {
 namespace {
@@ -17,27 +17,27 @@ namespace {
 void no_progress(const std::string& /*doing*/) {}
 
 TEST(OnGpus, AConstantLeftOnTheCpuIsAnError) {
-  const Job job =
-      small_job_on_gpu("accumulate", [](const at::Tensor& y) { return y * at::ones({8}, y.scalar_type()); });
-  EXPECT_SAYS(outcome_of(check_job(job)), "Expected all tensors to be on the same device");
+  const TrainingConfig config =
+      small_config_on_gpu("accumulate", [](const at::Tensor& y) { return y * at::ones({8}, y.scalar_type()); });
+  EXPECT_SAYS(outcome_of(check_config(config)), "Expected all tensors to be on the same device");
 }
 
 TEST(OnGpus, AShardLeftOnTheFirstDeviceIsAnError) {
   const auto leave_it = [](Loop& loop) {
-    loop.forward.wrap([](const auto& forward, Piece piece) {
-      piece.batch = piece.batch.map([](const at::Tensor& tensor) { return tensor.to(kFirstGpu); });
-      return forward(piece);
+    loop.forward.wrap([](const auto& forward, MicroBatch micro_batch) {
+      micro_batch.batch = micro_batch.batch.map([](const at::Tensor& tensor) { return tensor.to(kFirstGpu); });
+      return forward(micro_batch);
     });
   };
-  const Job job = small_job_on_gpu("data-parallel");
-  EXPECT_EQ(outcome_of(check_job(job)), "pass");
-  EXPECT_SAYS(outcome_of(check_changed(job, leave_it)), "got cuda:1 and cuda:0");
+  const TrainingConfig config = small_config_on_gpu("data-parallel");
+  EXPECT_EQ(outcome_of(check_config(config)), "pass");
+  EXPECT_SAYS(outcome_of(check_changed(config, leave_it)), "got cuda:1 and cuda:0");
 }
 
 /// Records SGD's update in a graph of its own, with the rate as a number or as a tensor on the device.
 CaseResult check_captured_update(bool rate_on_device) {
-  Job job = small_job_on_gpu("cuda-graph");
-  job.scenario.recipe = {.optimizer = Sgd{.lr = 0.1}, .schedule = [](std::int64_t step) { return step + 1; }};
+  TrainingConfig config = small_config_on_gpu("cuda-graph");
+  config.scenario.recipe = {.optimizer = Sgd{.lr = 0.1}, .schedule = [](std::int64_t step) { return step + 1; }};
   const auto capture_update = [=](Loop& loop) {
     loop.update = [=, &loop,
                    rate = at::zeros({}, at::TensorOptions(rate_on_device ? kFirstGpu : at::kCPU).dtype(at::kDouble)),
@@ -50,7 +50,7 @@ CaseResult check_captured_update(bool rate_on_device) {
       replay();
     };
   };
-  return check_changed(job, capture_update, 2);
+  return check_changed(config, capture_update, 2);
 }
 
 TEST(OnGpus, ALearningRateFrozenIntoAGraphDiverges) {
@@ -65,23 +65,23 @@ TEST(OnGpus, AScenarioMayCallAnOperatorThatOnlyCudaHas) {
     static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("lockstep_tests::only_on_cuda", "");
     return y + op.typed<at::Tensor(const at::Tensor&)>().call(y.detach());
   };
-  EXPECT_EQ(outcome_of(check_job(small_job_on_gpu("data-parallel", through_cuda))), "pass");
+  EXPECT_EQ(outcome_of(check_config(small_config_on_gpu("data-parallel", through_cuda))), "pass");
 }
 
 TEST(OnGpus, ADrawFromTheGpusGeneratorIsNamed) {
   const auto noisy = [](const at::Tensor& y) { return y + at::empty_like(y).exponential_(); };
-  EXPECT_SAYS(outcome_of(check_job(small_job_on_gpu("accumulate", noisy))),
+  EXPECT_SAYS(outcome_of(check_config(small_config_on_gpu("accumulate", noisy))),
               "global generator through aten::exponential_");
 }
 
 TEST(OnGpus, AModelThatIsBuiltOnTheGpuIsSeeded) {
-  Job job = small_job_on_gpu("accumulate");
-  job.scenario.model = [make = job.scenario.model] {
+  TrainingConfig config = small_config_on_gpu("accumulate");
+  config.scenario.model = [make = config.scenario.model] {
     auto model = make();
     for (const at::Tensor& parameter : model->parameters()) parameter.set_data(at::randn(parameter.sizes(), kFirstGpu));
     return model;
   };
-  EXPECT_EQ(outcome_of(check_job(job)), "pass");
+  EXPECT_EQ(outcome_of(check_config(config)), "pass");
 }
 
 std::int64_t peak_on_gpu(const std::string& name) {
@@ -89,8 +89,8 @@ std::int64_t peak_on_gpu(const std::string& name) {
   const Ranks ranks(options);
   const Production production;
   Case chosen = Case::make(name, options);
-  chosen.job.timed = true;
-  return peak_bytes_of(chosen, chosen.job);
+  chosen.config.timed = true;
+  return peak_bytes_of(chosen, chosen.config);
 }
 
 // The simulated cuBLAS keeps 32 MB for each thread and stream, and cuDNN tunes in 256 MB.

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "harness/distributed/gpu_transport.hpp"
+#include "harness/torch/distributed/gpu_transport.hpp"
 #include "tests/simulated_gpu/devices.hpp"
 #include "tests/simulated_gpu/graph.hpp"
 #include "tests/simulated_gpu/memory.hpp"

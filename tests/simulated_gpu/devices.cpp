@@ -9,7 +9,7 @@
 #include <atomic>
 #include <chrono>
 
-#include "harness/distributed/world.hpp"
+#include "harness/torch/distributed/world.hpp"
 #include "tests/simulated_gpu/graph.hpp"
 
 namespace lockstep::simulated {

@@ -5,8 +5,8 @@
 
 #include <set>
 
-#include "harness/audit/call.hpp"
-#include "harness/train/operator_watch.hpp"
+#include "harness/torch/audit/call.hpp"
+#include "harness/torch/train/operator_watch.hpp"
 #include "tests/simulated_gpu/devices.hpp"
 #include "tests/simulated_gpu/graph.hpp"
 #include "tests/simulated_gpu/memory.hpp"

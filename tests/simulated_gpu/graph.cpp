@@ -8,7 +8,7 @@
 #include <map>
 #include <mutex>
 
-#include "harness/train/operator_watch.hpp"
+#include "harness/torch/train/operator_watch.hpp"
 
 namespace lockstep::simulated {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <set>
 
-#include "harness/audit/call.hpp"
+#include "harness/torch/audit/call.hpp"
 #include "tests/simulated_gpu/attention.hpp"
 #include "tests/simulated_gpu/devices.hpp"
 #include "tests/simulated_gpu/memory.hpp"

@@ -2,7 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 
-#include "harness/gpu/gpu.hpp"
+#include "harness/torch/gpu/gpu.hpp"
 #include "tests/simulated_gpu/devices.hpp"
 #include "tests/simulated_gpu/graph.hpp"
 #include "tests/simulated_gpu/memory.hpp"

@@ -1,11 +1,11 @@
-#include "harness/trace/trace.hpp"
+#include "harness/core/trace/trace.hpp"
 
 #include <gtest/gtest.h>
 
 #include <bit>
 
-#include "harness/stored/compare.hpp"
-#include "harness/trace/safetensors.hpp"
+#include "harness/core/drift/compare.hpp"
+#include "harness/core/trace/safetensors.hpp"
 #include "tests/paths.hpp"
 #include "tests/scratch_folder.hpp"
 

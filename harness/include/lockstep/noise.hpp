@@ -18,7 +18,7 @@ class Noise;
 
 namespace detail {
 
-struct Means;
+struct Overrides;
 
 struct Source {
   at::Tensor stream;   ///< an int64 scalar
@@ -68,8 +68,8 @@ class Context : public Noise {
  public:
   using Region = std::function<at::Tensor(const at::Tensor& x, Context& context)>;
 
-  Context(detail::Source source, bool training, const detail::Means* means = nullptr)
-      : Noise(std::move(source)), training_(training), means_(means) {}
+  Context(detail::Source source, bool training, const detail::Overrides* overrides = nullptr)
+      : Noise(std::move(source)), training_(training), overrides_(overrides) {}
 
   [[nodiscard]] bool training() const { return training_; }
 
@@ -88,7 +88,7 @@ class Context : public Noise {
 
  private:
   bool training_;
-  const detail::Means* means_;
+  const detail::Overrides* overrides_;
 };
 
 /// Labelled 3×32×32 images of 10 classes.

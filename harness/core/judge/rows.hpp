@@ -1,0 +1,29 @@
+// What the rules for live runs and for stored traces both do with a step's tensors.
+#pragma once
+
+#include <functional>
+#include <set>
+#include <span>
+
+#include "harness/core/judge/comparison.hpp"
+
+namespace lockstep {
+
+using Measure = std::function<Gap(const std::string& key, const Array& reference, const Array& candidate)>;
+
+/// Settles all that needs no allowance. `Differs` is provisional.
+Comparison first_look(const std::string& key, const Array* reference, const Array* candidate, const Measure& gap_of);
+
+/// A first look at each key of either side, except those of replicas.
+Comparisons pair_up(const Record& reference, const Record& candidate, const Measure& gap_of);
+
+/// The rows from kind `first` to kind `last`.
+std::span<Comparison> rows_of(Comparisons& rows, Kind first, Kind last);
+
+/// The root mean square of the whole gradient.
+double typical_element(std::span<const Comparison> rows);
+
+/// Zeros and no gradient mean the same. Returns the names of the parameters that have one on each side.
+std::set<std::string> equate_zeros_with_none(std::span<Comparison> gradients);
+
+}  // namespace lockstep

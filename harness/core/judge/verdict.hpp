@@ -1,0 +1,73 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "harness/core/judge/cause.hpp"
+#include "harness/core/judge/heat_map.hpp"
+#include "harness/core/trace/precision.hpp"
+
+namespace lockstep {
+
+enum class Verdict : std::uint8_t { Identical, Equivalent, Diverged, Inconclusive, Skipped, Error };
+
+constexpr std::string_view name_of(Verdict verdict) {
+  return std::array{"identical", "equivalent", "diverged", "inconclusive", "skipped", "error"}.at(
+      static_cast<std::size_t>(verdict));
+}
+
+constexpr bool passes(Verdict verdict) { return verdict == Verdict::Identical || verdict == Verdict::Equivalent; }
+
+/// Where two runs first part, and why.
+struct Finding {
+  std::int64_t step = 0;
+  std::string tensor;
+  std::string phase;  ///< reads on from "at step 3, "
+  Cause cause = Cause::Unknown;
+  std::optional<double> factor;       ///< candidate over reference, for a scale cause
+  std::vector<std::string> evidence;  ///< sentences
+  std::string advice;
+  std::string saved;  ///< the file with the inputs of a failing kernel
+  HeatMap map;
+};
+
+inline constexpr const char* kKernelCheck = "kernels";
+
+/// Of the first steps that were judged.
+struct Losses {
+  static constexpr std::size_t kMostSteps = 1000;
+
+  std::vector<double> reference;
+  std::vector<double> candidate;
+};
+
+/// What one check found.
+struct Judgement {
+  std::string check;
+  Precision precision = Precision::Float64;
+  Verdict verdict = Verdict::Inconclusive;
+  std::optional<Finding> finding;
+  std::string reason;                ///< why it is inconclusive or skipped, and what to do
+  std::optional<double> resolution;  ///< the smallest relative error of any gradient that it would have caught
+  double worst_gap = 0;              ///< of any judged gradient
+  double allowance_used = 0;         ///< the largest share of its allowance that any tensor took
+  std::int64_t steps = 0;
+  std::int64_t tensors = 0;           ///< comparisons made
+  std::vector<std::string> unjudged;  ///< keys that were too noisy to judge at some step, or operators not audited
+  std::vector<std::int64_t> skipped_steps;  ///< whose gradients overflowed
+  Losses losses;
+  bool only_open = false;  ///< it would pass, but for gaps that are neither explained nor proof
+};
+
+/// Takes back the verdict of a check or a case, with its resolution.
+void withdraw(auto& outcome, Verdict instead, std::string why) {
+  outcome.verdict = instead;
+  outcome.resolution.reset();
+  outcome.reason = std::move(why);
+}
+
+}  // namespace lockstep

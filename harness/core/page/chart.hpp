@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "harness/core/report/markup.hpp"
+
+namespace lockstep {
+
+/// A small chart of values against their place in a sequence.
+class Chart {
+ public:
+  /// `style` is a class of the style sheet. Values that are not finite leave a gap.
+  void line(std::vector<double> values, const char* style, std::size_t first = 0);
+  /// A vertical line just before that place.
+  void mark(std::size_t place, const char* style);
+
+  /// `from` and `to` label the two ends of the sequence.
+  [[nodiscard]] Markup svg(const std::string& from, const std::string& to) const;
+
+ private:
+  struct Line {
+    std::vector<double> values;
+    const char* style;
+    std::size_t first;
+  };
+
+  std::vector<Line> lines_;
+  std::vector<std::pair<std::size_t, const char*>> marks_;
+};
+
+/// To three digits, as in 1.25M.
+std::string compact(double value);
+
+}  // namespace lockstep

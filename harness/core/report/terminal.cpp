@@ -1,0 +1,194 @@
+#include "harness/core/report/terminal.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <sstream>
+#include <utility>
+
+#include "harness/core/system/shell.hpp"
+#include "harness/core/system/wording.hpp"
+
+namespace lockstep {
+namespace {
+
+constexpr std::size_t kWidth = 100;
+
+/// Indented and wrapped. Line breaks in the text are kept.
+std::string paragraph(const std::string& text) {
+  std::string wrapped;
+  std::istringstream lines(text);
+  for (std::string given; std::getline(lines, given);) {
+    std::string line = " ";
+    std::istringstream words(given);
+    for (std::string word; words >> word;) {
+      if (line.size() > 1 && line.size() + 1 + word.size() > kWidth) wrapped += std::exchange(line, " ") + "\n";
+      line += " " + word;
+    }
+    wrapped += line + "\n";
+  }
+  return wrapped;
+}
+
+std::string headline(const CaseResult& result) {
+  if (const auto& finding = result.finding) {
+    return fmt::format("DIVERGED at step {}, {}: {}", finding->step, finding->phase, id_of(finding->cause));
+  }
+  if (result.resolution)
+    return fmt::format("{}, at a resolution of {:.1e}", name_of(result.verdict), *result.resolution);
+  if (result.verdict == Verdict::Skipped) return "skipped: " + result.reason;
+  if (passes(result.verdict)) return std::string(name_of(result.verdict));
+  return result.verdict == Verdict::Error ? "ERROR" : "INCONCLUSIVE";
+}
+
+std::string check_line(const Judgement& check) {
+  std::string line = fmt::format("  {:<14} {:<9} ", check.check, name_of(check.precision));
+  if (!passes(check.verdict)) return line + fmt::format("{}: {}\n", name_of(check.verdict), check.reason);
+  const bool audit = check.check == kKernelCheck;
+  line += fmt::format("{}, {}", so_many(check.steps, "step"), so_many(check.tensors, audit ? "call" : "tensor"));
+  if (!check.skipped_steps.empty()) line += fmt::format(", {} skipped for overflow", check.skipped_steps.size());
+  if (check.resolution) {
+    line += fmt::format("; gradients within {:.0e}, resolution {:.1e}", check.worst_gap, *check.resolution);
+  }
+  line += "\n";
+  if (check.unjudged.empty()) return line;
+  if (audit) return line + paragraph(fmt::format("Not audited: {}.", fmt::join(check.unjudged, ", ")));
+  const std::size_t shown = std::min<std::size_t>(check.unjudged.size(), 3);
+  return line +
+         paragraph(fmt::format(
+             "Too noisy to judge at some step: {}{}.",
+             fmt::join(check.unjudged.begin(), check.unjudged.begin() + static_cast<std::ptrdiff_t>(shown), ", "),
+             shown < check.unjudged.size()
+                 ? fmt::format(" and {} more, which --json lists", check.unjudged.size() - shown)
+                 : ""));
+}
+
+std::string speed_lines(const Speed& own, const std::vector<Speed>& scaling) {
+  const Spread& rate = own.samples_per_second;
+  std::string text = fmt::format(
+      "  {:.0f} samples/s ({:.0f} to {:.0f}), {:.2f}x the reference ({:.2f} to {:.2f}): medians and quartiles of {}\n"
+      "  {:.3f} MB of tensors at most; {:.2f}x as fast with deterministic kernels\n",
+      rate.median, rate.low, rate.high, own.speedup.median, own.speedup.low, own.speedup.high, own.repetitions,
+      static_cast<double>(own.peak_bytes) / 1e6, own.deterministic_ratio);
+  if (!scaling.empty()) text += "  members  replicas   samples/s   speed-up         MB\n";
+  for (const Speed& point : scaling) {
+    text +=
+        fmt::format("  {:>7}  {:>8}  {:>10.0f}  {:>9.2f}  {:>9.3f}\n", point.members, point.replicas,
+                    point.samples_per_second.median, point.speedup.median, static_cast<double>(point.peak_bytes) / 1e6);
+  }
+  return text;
+}
+
+std::string learning_table(const Learning& learning) {
+  std::string text = fmt::format("\n  Free runs of {} on {}   stalled   median final loss\n",
+                                 so_many(std::ssize(learning.runs.front().reference), "step"),
+                                 so_many(std::ssize(learning.runs), "seed"));
+  for (const auto& [name, side] : {std::pair{"the mode", learning.candidate},
+                                   {"the reference", learning.reference},
+                                   {"the same, moved by rounding", learning.control}}) {
+    text += fmt::format("    {:<33} {:>7}   {:.4g}\n", name, side.stalls, side.final_loss);
+  }
+  return text;
+}
+
+std::string details(const CaseResult& result) {
+  std::string text;
+  if (const auto& finding = result.finding) {
+    text += "\n" + paragraph(fmt::format("{}\nFirst tensor: {}", fmt::join(finding->evidence, "\n"), finding->tensor));
+    text += "\n" + paragraph(finding->advice);
+    if (!finding->saved.empty()) text += fmt::format("  Alone: {}\n", own_command({"replay", finding->saved}));
+  } else if (passes(result.verdict) && result.speed) {
+    text += speed_lines(*result.speed, result.scaling);
+  } else if (passes(result.verdict)) {
+    for (const Judgement& check : result.checks) text += check_line(check);
+  } else {
+    text += paragraph(result.reason);
+  }
+  if (const auto& learning = result.learning) {
+    text += learning_table(*learning);
+    if (text.find(paragraph(learning->explanation)) == std::string::npos) text += paragraph(learning->explanation);
+  }
+  if (const auto& upgrade = result.upgrade; upgrade && upgrade->speedup) {
+    const auto rate = [](const Upgrade::Side& side) {
+      const Spread& spread = side.samples_per_second.value();
+      return fmt::format("{:.0f} samples/s ({:.0f} to {:.0f}) on {}", spread.median, spread.low, spread.high,
+                         side.version);
+    };
+    text += paragraph(fmt::format(
+        "{:.2f} times as fast ({:.2f} to {:.2f}): {}, and {}. Medians and quartiles of {} interleaved turns.",
+        upgrade->speedup->median, upgrade->speedup->low, upgrade->speedup->high, rate(upgrade->from), rate(upgrade->to),
+        upgrade->repetitions));
+  }
+  if (const auto& departure = result.departure) {
+    text += paragraph(fmt::format(
+        "Declared difference: {}. It moves the gradient by {:.3g}% and the loss by {:.3g}% from plain training, at "
+        "step 0. --strict counts it as a divergence.",
+        departure->what, 100 * departure->gradient, 100 * departure->loss));
+  }
+  for (const std::string& note : result.notes) text += paragraph(note);
+  if (!passes(result.verdict) && !result.replay.empty()) text += fmt::format("\n  Replay: {}\n", result.replay);
+  return text + "\n";
+}
+
+}  // namespace
+
+std::string as_text(const CaseResult& result) {
+  const std::string title = result.fault.empty() ? result.name : fmt::format("{} with {}", result.name, result.fault);
+  const auto& expectation = result.expectation;
+  if (expectation && expectation->met && !expectation->known_failure) {
+    const std::string what =
+        result.finding ? fmt::format("caught at step {}: {}", result.finding->step, id_of(result.finding->cause))
+                       : "harmless: " + headline(result);
+    return fmt::format("{:<30} {:<28} {}\n", result.fault, result.name, what);
+  }
+  std::string text = fmt::format("{:<26} {}\n", title, headline(result));
+  if (result.verdict == Verdict::Skipped) return text;
+  if (expectation)
+    text += paragraph(
+        fmt::format("{} {}.", expectation->met ? "This is" : "UNEXPECTED: it should have been", expectation->what));
+  return text + details(result);
+}
+
+std::string summary_of(const Result& result) {
+  std::map<std::string, int> counts;
+  for (const CaseResult& one : result.cases) {
+    const bool expected = one.expectation && one.verdict != Verdict::Skipped;
+    if (expected) {
+      const char* met = one.expectation->known_failure ? "known to fail" : "as expected";
+      ++counts[one.expectation->met ? met : "unexpected"];
+    } else {
+      ++counts[std::string(name_of(one.verdict))];
+    }
+  }
+  std::vector<std::string> parts;
+  for (const auto& [what, count] : counts) parts.push_back(fmt::format("{} {}", count, what));
+  std::string text = fmt::format("{}\n", fmt::join(parts, ", "));
+  if (const Named<std::string>& facts = result.environment; facts.find("gpu") != nullptr) {
+    text += fmt::format("GPU: {}; driver {}, CUDA {}, cuDNN {}, NCCL {}\n", facts["gpu"], facts["driver"],
+                        facts["cuda"], facts["cudnn"], facts["nccl"]);
+  }
+  return text;
+}
+
+std::string as_text(const Listing& listing) {
+  std::string cases = "Cases\n";
+  std::string unfit = "\nPairs that do not fit\n";
+  for (const Listing::Pair& pair : listing.pairs) {
+    if (pair.reason.empty()) {
+      cases += pair.needs.gpu ? fmt::format("  {:<30} needs a GPU\n", pair.name) : fmt::format("  {}\n", pair.name);
+    } else {
+      unfit += fmt::format("  {:<30} {}\n", pair.name, pair.reason);
+    }
+  }
+  std::string faults = "\nFaults, each with a case that shows it\n";
+  std::string harmless = "\nHarmless changes\n";
+  for (const Listing::Change& change : listing.changes) {
+    (change.causes.empty() ? harmless : faults) +=
+        fmt::format("  {:<30} {:<28} {}\n", change.name, change.shown_on, change.summary);
+  }
+  return cases + unfit + faults + harmless;
+}
+
+}  // namespace lockstep

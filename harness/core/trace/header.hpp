@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <lockstep/named.hpp>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "harness/core/trace/key.hpp"
+#include "harness/core/trace/precision.hpp"
+
+namespace lockstep {
+
+/// What trace.json says. docs/traces.md describes each field.
+struct Header {
+  static constexpr std::int64_t kVersion = 1;
+  static constexpr std::int64_t kMostSteps = 1'000'000;
+
+  std::int64_t steps = 0;
+  std::int64_t start = 0;
+  std::vector<std::string> order;
+  Named<std::string> env;
+  std::set<Kind> records{Kind::Input,     Kind::Output, Kind::Loss, Kind::Gradient, Kind::Rate,
+                         Kind::Parameter, Kind::Buffer, Kind::Slot, Kind::Ema};
+  std::optional<Precision> precision;
+  bool follows = false;
+  std::vector<std::string> only;
+  std::set<std::string> omitted;
+  std::set<std::int64_t> skipped;
+  std::set<std::string> declares;
+
+  /// Throws std::runtime_error, with the cause.
+  static Header parse(std::string_view text);
+  [[nodiscard]] std::string text() const;
+
+  /// Whether the writer would have stored this key, had there been such a tensor.
+  [[nodiscard]] bool looks_for(const std::string& key) const;
+};
+
+/// What a header can declare.
+namespace declared {
+inline constexpr const char* kAnyRowOrder = "any-row-order";
+inline constexpr const char* kInferredLoss = "inferred-loss";
+inline constexpr const char* kBatchNormPerPiece = "batch-norm-per-piece";
+inline constexpr const char* kAdoptedBatchNorm = "adopted-batch-norm";
+inline constexpr const char* kFewSamples = "few-samples-in-batch-norm";
+inline constexpr const char* kAmbiguousRows = "ambiguous-rows";
+inline constexpr const char* kSmooth = "smooth";
+inline constexpr const char* kOwnNoise = "own-noise";
+inline constexpr const char* kReplayedNoise = "replayed-noise";
+}  // namespace declared
+
+/// The name without what DistributedDataParallel and torch.compile put into it.
+std::string unwrapped(const std::string& name);
+
+}  // namespace lockstep

@@ -1,0 +1,65 @@
+#include "harness/torch/run/records.hpp"
+
+#include <ATen/ATen.h>
+
+#include <cstring>
+
+#include "harness/torch/train/formats.hpp"
+
+namespace lockstep {
+namespace {
+
+/// The judge's type that holds this tensor's values exactly.
+std::pair<at::ScalarType, Array::Type> widened(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kDouble) return {at::kDouble, Array::Type::Float64};
+  if (tensor.is_floating_point()) return {at::kFloat, Array::Type::Float32};
+  return {at::kLong, Array::Type::Int64};
+}
+
+bool is_plain(const at::Tensor& tensor) { return tensor.is_cpu() && !tensor.is_sparse() && tensor.is_contiguous(); }
+
+Array as_array(const at::Tensor& tensor) {
+  if (tensor.is_complex()) return as_array(at::view_as_real(tensor.resolve_conj()));
+  const auto [dtype, type] = widened(tensor);
+  const Precision stored = precision_of(tensor.scalar_type());
+  const auto host = std::make_shared<at::Tensor>(is_plain(tensor) && tensor.scalar_type() == dtype
+                                                     ? tensor
+                                                     : tensor.detach().to_dense().to(at::kCPU, dtype).contiguous());
+  return {.type = type,
+          .shape = tensor.sizes().vec(),
+          .data = {host, host->const_data_ptr()},
+          .widened_from = stored > Precision::Float32 ? std::optional(stored) : std::nullopt};
+}
+
+}  // namespace
+
+Record as_record(const Tensors& tensors) { return tensors.map(as_array); }
+
+Tensors as_tensors(const Record& record) {
+  return record.map([](const Array& array) {
+    const at::ScalarType dtype =
+        std::array{at::kDouble, at::kFloat, at::kLong}.at(static_cast<std::size_t>(array.type));
+    const at::Tensor tensor =
+        at::from_blob(const_cast<void*>(array.data.get()), array.shape, [held = array.data](void*) {}, dtype);
+    return array.widened_from ? tensor.to(dtype_of(*array.widened_from)) : tensor;
+  });
+}
+
+void Snapshot::take(const Tensors& tensors, bool (*wanted)(const std::string& key)) {
+  Tensors copies;
+  for (const auto& [key, tensor] : tensors) {
+    if (!wanted(key)) continue;
+    const at::Tensor* spare = tensors_.find(key);
+    if (spare != nullptr && is_plain(tensor) && is_plain(*spare) && spare->sizes() == tensor.sizes() &&
+        spare->scalar_type() == tensor.scalar_type() && tensor.numel() > 0) {
+      std::memcpy(spare->data_ptr(), tensor.const_data_ptr(), tensor.nbytes());
+      copies.set(key, *spare);
+    } else {
+      copies.set(key, tensor.detach().clone());
+    }
+  }
+  tensors_ = std::move(copies);
+  record_ = as_record(tensors_);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstdint>
+#include <lockstep/scenario.hpp>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/torch/train/formats.hpp"
+
+namespace lockstep {
+
+class Group;
+
+inline constexpr std::int64_t kLargestBatch = 4096;
+inline constexpr std::int64_t kMostMembers = 16'384;
+inline constexpr std::int64_t kMostSamples = 10'000'000;
+
+/// What the reference is told about a mode: the documented ways in which it departs from plain training.
+struct Contract {
+  /// Batch norm sees one of this many shards at a time, and the first shard's running statistics are kept.
+  std::int64_t batch_norm_shards = 1;
+  /// It sees each shard in this many consecutive parts, and every part moves the running statistics.
+  std::int64_t batch_norm_micro_batches = 1;
+
+  bool operator==(const Contract&) const = default;
+};
+
+/// For each random operator of LibTorch's own that a forward pass calls, the axis that runs over the samples, if one
+/// does. It is found by whether the pass trains, and by the number of draws before it.
+using SampleAxes = std::map<std::pair<bool, std::size_t>, std::optional<std::int64_t>>;
+
+/// One training with every setting decided. A trainer needs nothing else.
+struct TrainingConfig {
+  detail::AnyScenario scenario;
+  std::vector<std::string> modes;
+  Size size = Size::Small;
+  std::int64_t seed = 0;
+  std::int64_t batch = 1;
+  std::int64_t members = 1;
+  bool ensemble = false;  ///< names begin with the member's number
+  std::int64_t replicas = 1;
+  std::int64_t micro_batches = 1;  ///< of each replica's shard
+  std::int64_t least_steps = 1;    ///< fewer do not reach what the mode is about
+  bool splits_batch = true;        ///< over the replicas; otherwise each takes all of it
+  bool distributed = false;        ///< each replica is a process
+  const Group* group = nullptr;    ///< in such a process, its way to the others
+  at::Device device = at::kCPU;
+  Precision storage = Precision::Float32;
+  Precision arithmetic = Precision::Float32;  ///< the coarsest format in the passes, where the storage is float32
+  Contract contract;
+  /// The mode scales its loss, and skips a step that overflows. A check makes this step one of them.
+  std::optional<std::int64_t> planted_overflow;
+  SampleAxes stock_draws;
+  bool audited = false;
+  std::shared_ptr<const Images> images;  ///< null for synthetic ones
+  bool timed = false;                    ///< a benchmark: a few full batches are made once and used in turn
+
+  [[nodiscard]] at::ScalarType dtype() const { return dtype_of(storage); }
+  /// Whether a gradient that is not finite may skip the update of this step. Float64 has no overflow of its own.
+  [[nodiscard]] bool may_skip(std::int64_t step) const {
+    return planted_overflow && (step == *planted_overflow || storage != Precision::Float64);
+  }
+  [[nodiscard]] bool uses(const std::string& mode) const;
+
+  /// Batch norm needs two values a channel, and a feature map may have shrunk to one pixel.
+  [[nodiscard]] std::int64_t smallest_shard() const { return micro_batches * (scenario.has.batch_norm ? 2 : 1); }
+
+  /// Why so few steps can give no pass; nothing if they can.
+  [[nodiscard]] std::optional<std::string> stops_short(std::int64_t steps) const;
+  /// What these samples add to the divisor of the loss.
+  [[nodiscard]] double weight_of(const Batch& samples) const;
+
+  /// Replicas take the GPUs in turn.
+  [[nodiscard]] at::Device device_of(std::int64_t replica) const;
+  /// Those that this process trains on.
+  [[nodiscard]] std::vector<at::Device> devices() const;
+};
+
+}  // namespace lockstep

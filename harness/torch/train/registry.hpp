@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/core/judge/cause.hpp"
+#include "harness/torch/train/loop.hpp"
+
+namespace lockstep {
+
+/// Why something does not fit a training; nothing if it does.
+using SkipReason = std::optional<std::string>;
+using Needs = std::function<SkipReason(const TrainingConfig&)>;
+
+/// Whether a mode splits each batch over --replicas, and what they then are.
+enum class Replicas : std::uint8_t { None, Threads, Processes };
+
+/// The contract of a mode whose replicas each normalise their own shard.
+inline void declare_batch_norm_per_replica(TrainingConfig& config) {
+  if (config.scenario.has.batch_norm) config.contract.batch_norm_shards = config.replicas;
+}
+
+/// How much of a step a mode wraps. Combined modes are installed from the inside out, whatever order they are named in.
+enum class Reach : std::uint8_t {
+  Part,     ///< a stage or two
+  Shard,    ///< one replica's passes
+  Step,     ///< the passes of the whole batch; two such modes do not combine
+  Process,  ///< settings that all threads share
+};
+
+/// A way to speed training up, as changes to the stages of the loop.
+struct StagedMode {
+  std::string name;
+  Reach reach = Reach::Part;
+  std::vector<std::string> scenarios;  ///< those that it is written for; if empty, all
+  std::vector<std::string> replaces;   ///< parts of the step, of which no other mode in a case may replace one
+  Needs needs = [](const TrainingConfig&) { return SkipReason(); };
+  Replicas replicas = Replicas::None;
+  bool needs_gpu = false;
+  bool launches_cuda = false;  ///< on a GPU it runs a kernel of its own, which a simulated one cannot
+  /// What the reference may know of it.
+  std::function<void(TrainingConfig&)> declare = [](TrainingConfig&) {};
+  std::function<void(Loop&)> install;
+};
+
+/// A change to a mode from outside: a defect that a check must catch or, with no causes, a harmless change that it
+/// must let pass.
+struct Fault {
+  std::string name;
+  std::string summary;
+  std::string shown_on;  ///< a case
+  std::vector<Cause> causes;
+  std::int64_t first_step = 0;
+  Needs needs;
+  std::function<void(Loop&)> inject = [](Loop&) {};
+  std::optional<std::int64_t> batch;     ///< a default of its own
+  std::optional<std::int64_t> replicas;  ///< likewise
+  /// A change to the scenario, for both sides, without which the fault would lie dormant.
+  std::function<void(Recipe&)> amend = [](Recipe&) {};
+
+  [[nodiscard]] bool harmless() const { return causes.empty(); }
+};
+
+/// All that is linked into the program.
+struct Registry {
+  Named<std::function<detail::AnyScenario(Size)>> scenarios;
+  Named<StagedMode> modes;
+  std::vector<std::string> combinations;  ///< cases with several modes that run by default
+  Named<Fault> faults;
+  std::function<std::unique_ptr<ReferenceTraining>(const TrainingConfig&)> reference;
+  std::string mistake;  ///< in a registration, which the first command reports
+
+  /// That mistake, or a mode that is written for no scenario that there is.
+  [[nodiscard]] SkipReason unfit() const;
+};
+
+Registry& registry();
+
+/// Call these from the initialiser of a constant at namespace scope.
+bool add_mode(const StagedMode& mode);
+bool add_combinations(const std::vector<std::string>& cases);
+bool add_faults(const std::vector<Fault>& faults);
+
+}  // namespace lockstep

@@ -1,0 +1,124 @@
+"""A step's batch may pass through the model in pieces: one for each replica and micro-batch."""
+
+import dataclasses
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._files import Tensors, digest, on_host
+
+
+@dataclasses.dataclass
+class MicroBatch:
+    """One call of the model."""
+
+    training: bool
+    replica: int = 0
+    rows: int = 0
+    tensors: Tensors = dataclasses.field(default_factory=dict)  # with a row a sample
+    omitted: set[str] = dataclasses.field(default_factory=set)  # keys of those that have no such rows
+    masks: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    digests: list[int] = dataclasses.field(default_factory=list)
+
+    def add(self, kind: str, values: Any, batch_dim: int) -> None:
+        for name, tensor in _leaves(values, ""):
+            key = f"{kind}/{name or 0}"
+            if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.dim() <= batch_dim:
+                self.omitted.add(key)
+                continue
+            self.rows = self.rows or tensor.shape[batch_dim]
+            if tensor.shape[batch_dim] == self.rows:
+                self.tensors[key] = on_host(tensor.movedim(batch_dim, 0))
+            else:
+                self.omitted.add(key)
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    items: Any = ()
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, list | tuple):
+        items = enumerate(value)
+    elif dataclasses.is_dataclass(value):
+        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    for part, item in items:
+        yield from _leaves(item, f"{name}.{part}" if name else str(part))
+
+
+def arguments_by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The same names, whether the caller gave them by place or by keyword."""
+    formals = inspect.signature(type(model).forward).parameters.values()
+    names = [formal.name for formal in formals if formal.kind == formal.POSITIONAL_OR_KEYWORD][1:]
+    named = {names[place] if place < len(names) else str(place): value for place, value in enumerate(args)}
+    return named | dict(sorted(kwargs.items()))
+
+
+def join(pieces: list[MicroBatch]) -> tuple[Tensors, set[str]]:
+    """The whole batch, and the keys that could not be joined. The rest is for a run that follows this one."""
+    joined: Tensors = {}
+    omitted = {key for piece in pieces for key in piece.omitted}
+    for key in {key: None for piece in pieces for key in piece.tensors}:
+        parts = [piece.tensors.get(key) for piece in pieces]
+        present = [part for part in parts if part is not None]
+        if len(present) == len(parts) and len({part.shape[1:] for part in present}) == 1:
+            joined[key] = torch.cat(present)
+        else:
+            omitted.add(key)
+    for draw in range(max((len(piece.digests) for piece in pieces), default=0)):
+        joined[f"draw/{draw}"] = torch.tensor([piece.digests[draw] for piece in pieces if draw < len(piece.digests)])
+    if pieces:
+        joined["piece/rows"] = torch.tensor([piece.rows for piece in pieces])
+        joined["piece/replica"] = torch.tensor([piece.replica for piece in pieces])
+    for place, piece in enumerate(pieces):
+        joined.update({f"mask/{place}.{draw}": mask for draw, mask in enumerate(piece.masks)})
+    return joined, omitted
+
+
+def _samples(tensors: Tensors, keys: list[str]) -> list[tuple[int, ...]]:
+    # One run may be in float32 and the other in float64.
+    columns = [tensors[key].float() if tensors[key].is_floating_point() else tensors[key].long() for key in keys]
+    return [tuple(digest(value) for value in row) for row in zip(*columns, strict=False)]
+
+
+class LeaderBatch:
+    """Finds a follower's samples in the leader's batch, by their inputs."""
+
+    def __init__(self, step: Tensors) -> None:
+        self.step = step
+        self.rows: list[int] = step["piece/rows"].tolist() if "piece/rows" in step else []
+        self.ambiguous = False  # whether a sample was taken for one of several with equal inputs
+        self._claimed: list[int] = []
+
+    def claim(self, piece: MicroBatch) -> torch.Tensor | None:
+        """The leader's row for each of the piece's, or None unless it had them all."""
+        keys = [key for key in piece.tensors if key in self.step]
+        if not self.rows or not keys:
+            return None
+        own, leaders = _samples(piece.tensors, keys), _samples(self.step, keys)
+        for order in self._usual_orders(piece.replica):
+            places = order[len(self._claimed) : len(self._claimed) + len(own)]
+            if order[: len(self._claimed)] == self._claimed and [leaders[place] for place in places] == own:
+                break
+        else:
+            unclaimed = defaultdict(list)
+            for row in sorted(set(range(len(leaders))) - set(self._claimed)):
+                unclaimed[leaders[row]].append(row)
+            self.ambiguous |= any(len(unclaimed[sample]) > 1 for sample in own)
+            if any(count > len(unclaimed[sample]) for sample, count in Counter(own).items()):
+                return None
+            places = [unclaimed[sample].pop(0) for sample in own]
+        self._claimed += places
+        return torch.tensor(places)
+
+    def _usual_orders(self, replica: int) -> list[list[int]]:
+        """The leader's rows as they are, from this replica's on; and as a sampler had them before it dealt them out."""
+        replicas = self.step["piece/replica"].repeat_interleave(self.step["piece/rows"])
+        first = torch.searchsorted(replicas, replicas)
+        dealt = (torch.arange(len(replicas)) - first).argsort(stable=True)
+        return [list(range(int((replicas < replica).sum()), len(replicas))), dealt.tolist()]
