@@ -3,8 +3,8 @@
 #include <functional>
 #include <vector>
 
+#include "harness/core/engine/source.hpp"
 #include "harness/torch/run/case.hpp"
-#include "harness/torch/run/trial.hpp"
 
 namespace lockstep {
 

@@ -4,6 +4,11 @@ if(NOT status EQUAL 0)
   add_test("${prefix}/list-cases" "${program}" list) # fails, and shows why
   return()
 endif()
+string(JSON cases LENGTH "${listing}" cases)
+if(cases EQUAL 0)
+  add_test("${prefix}/has-cases" "${program}" check) # fails, where no test at all would pass
+  return()
+endif()
 
 # A test takes one slot of a GPU. Where there are several GPUs, a test with replicas takes up to four of them whole.
 set(slots 4)

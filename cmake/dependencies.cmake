@@ -1,12 +1,94 @@
-include("${CMAKE_CURRENT_LIST_DIR}/libtorch.cmake")
+include(CheckCXXSourceCompiles)
+include(FetchContent)
+
+set(lockstep_pack "${CMAKE_CURRENT_LIST_DIR}/../ci/pack")
+
+# Makes the target lockstep_uses_NAME of a header and a library, if they are there and this compiler can use them. Conda's
+# compiler, for one, cannot use the system's. Any further arguments go to the searches.
+function(lockstep_find name header library call)
+  find_path(folder "${header}" NO_CACHE ${ARGN})
+  set(linked "")
+  if(library)
+    find_library(file "${library}" NO_CACHE ${ARGN})
+    set(linked "${file}" ZLIB::ZLIB)
+  endif()
+  if(NOT folder OR (library AND NOT file))
+    return()
+  endif()
+  add_library(lockstep_found_${name}_${ARGC} INTERFACE IMPORTED GLOBAL)
+  target_include_directories(lockstep_found_${name}_${ARGC} INTERFACE "${folder}")
+  target_link_libraries(lockstep_found_${name}_${ARGC} INTERFACE ${linked})
+  set(CMAKE_REQUIRED_LIBRARIES lockstep_found_${name}_${ARGC})
+  set(CMAKE_REQUIRED_QUIET ON)
+  string(MD5 place "${folder}${file}")
+  check_cxx_source_compiles("#include <${header}>\nint main() { ${call}; }" LOCKSTEP_WORKS_${place})
+  if(LOCKSTEP_WORKS_${place})
+    add_library(lockstep_uses_${name} ALIAS lockstep_found_${name}_${ARGC})
+  endif()
+endfunction()
+
+# The same, for a library that the first release did not need. If it is missing, Debian's or Ubuntu's package is unpacked
+# into the build folder, without root. If the target is still not there, the caller builds the library from its source.
+function(lockstep_find_or_unpack name header library call package)
+  lockstep_find(${name} "${header}" "${library}" "${call}")
+  if(TARGET lockstep_uses_${name} OR FETCHCONTENT_FULLY_DISCONNECTED)
+    return()
+  endif()
+  set(unpacked "${PROJECT_BINARY_DIR}/unpacked/${name}")
+  if(NOT EXISTS "${unpacked}/usr")
+    message(STATUS "No ${header}: fetching it")
+    execute_process(COMMAND "${lockstep_pack}" "${unpacked}" ${package} OUTPUT_QUIET ERROR_QUIET)
+  endif()
+  file(GLOB folders "${unpacked}/usr/include" "${unpacked}/usr/lib/*-gnu*")
+  lockstep_find(${name} "${header}" "${library}" "${call}" PATHS ${folders} NO_DEFAULT_PATH)
+endfunction()
+
 find_package(Threads REQUIRED)
-find_package(ZLIB REQUIRED)
-find_package(benchmark REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
+lockstep_find_or_unpack(date date/date.h "" "" libhowardhinnant-date-dev)
+if(NOT TARGET lockstep_uses_date)
+  # Only its header is needed, so its own CMake files are passed over.
+  FetchContent_Declare(date GIT_REPOSITORY https://github.com/HowardHinnant/date.git GIT_TAG v3.0.4 GIT_SHALLOW ON
+                            SOURCE_SUBDIR include)
+  FetchContent_MakeAvailable(date)
+  add_library(lockstep_uses_date INTERFACE)
+  target_include_directories(lockstep_uses_date SYSTEM INTERFACE "${date_SOURCE_DIR}/include")
+endif()
+
+if(NOT LOCKSTEP_CORE_ONLY)
+  include("${CMAKE_CURRENT_LIST_DIR}/libtorch.cmake")
+endif()
 # Torch's headers include fmt, so every layer takes the copy that Torch sees.
 find_path(LOCKSTEP_FMT_INCLUDE fmt/format.h HINTS "${TORCH_INSTALL_PREFIX}/include" REQUIRED)
+if(LOCKSTEP_CORE_ONLY)
+  return()
+endif()
+
+find_package(ZLIB REQUIRED)
+find_package(benchmark REQUIRED)
+
+lockstep_find_or_unpack(archive archive.h archive "archive_read_support_format_tar(archive_read_new())" libarchive-dev)
+if(NOT TARGET lockstep_uses_archive)
+  # As a project of its own, so that its many options stay out of the user's cache. Only its reader of tar is needed.
+  include(ExternalProject)
+  set(built "${PROJECT_BINARY_DIR}/libarchive")
+  set(without ACL BZip2 CAT CNG CPIO EXPAT ICONV LIBB2 LIBXML2 LZ4 LZMA OPENSSL PCRE2POSIX PCREPOSIX TAR TEST UNZIP WERROR
+              XATTR ZLIB ZSTD)
+  list(TRANSFORM without REPLACE ".+" "-DENABLE_\\0=OFF")
+  FetchContent_Declare(libarchive GIT_REPOSITORY https://github.com/libarchive/libarchive.git GIT_TAG v3.8.1 GIT_SHALLOW ON
+                                  SOURCE_SUBDIR doc)
+  FetchContent_MakeAvailable(libarchive)
+  ExternalProject_Add(lockstep_libarchive SOURCE_DIR "${libarchive_SOURCE_DIR}" BINARY_DIR "${built}" INSTALL_COMMAND ""
+                      CMAKE_ARGS ${without} -DCMAKE_BUILD_TYPE=Release -DCMAKE_POSITION_INDEPENDENT_CODE=ON
+                      BUILD_COMMAND "${CMAKE_COMMAND}" --build . --target archive_static
+                      BUILD_BYPRODUCTS "${built}/libarchive/libarchive.a")
+  add_library(lockstep_uses_archive INTERFACE)
+  add_dependencies(lockstep_uses_archive lockstep_libarchive)
+  target_include_directories(lockstep_uses_archive SYSTEM INTERFACE "${libarchive_SOURCE_DIR}/libarchive")
+  target_link_libraries(lockstep_uses_archive INTERFACE "${built}/libarchive/libarchive.a")
+endif()
 
 find_path(LOCKSTEP_MATIO_INCLUDE matio.h)
 find_library(LOCKSTEP_MATIO matio)

@@ -10,11 +10,13 @@ target_compile_options(lockstep_settings INTERFACE ${torch_flags} -fopenmp-simd 
                                                    -Wno-missing-field-initializers)
 
 # One precompiled header serves every file that includes LibTorch.
-file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")
-add_library(lockstep_precompiled OBJECT "${PROJECT_BINARY_DIR}/precompiled.cpp")
-target_link_libraries(lockstep_precompiled PRIVATE lockstep_settings ${TORCH_LIBRARIES})
-target_precompile_headers(lockstep_precompiled PRIVATE <torch/torch.h> <fmt/format.h> <fmt/ranges.h>)
-set_target_properties(lockstep_precompiled PROPERTIES POSITION_INDEPENDENT_CODE ON)
+function(lockstep_precompile_torch)
+  file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")
+  add_library(lockstep_precompiled OBJECT "${PROJECT_BINARY_DIR}/precompiled.cpp")
+  target_link_libraries(lockstep_precompiled PRIVATE lockstep_settings ${TORCH_LIBRARIES})
+  target_precompile_headers(lockstep_precompiled PRIVATE <torch/torch.h> <fmt/format.h> <fmt/ranges.h>)
+  set_target_properties(lockstep_precompiled PROPERTIES POSITION_INDEPENDENT_CODE ON)
+endfunction()
 
 # Records which folders the target may include, and fails if one of its files includes another.
 function(lockstep_keep_direction target folders uses)

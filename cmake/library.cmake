@@ -3,7 +3,7 @@
 include(GNUInstallDirs)
 
 add_library(lockstep_library SHARED)
-target_link_libraries(lockstep_library PRIVATE ${lockstep_core} PUBLIC "$<BUILD_INTERFACE:${TORCH_LIBRARIES}>")
+target_link_libraries(lockstep_library PRIVATE ${lockstep_registered} PUBLIC "$<BUILD_INTERFACE:${TORCH_LIBRARIES}>")
 target_compile_features(lockstep_library PUBLIC cxx_std_20)
 file(GLOB public_headers CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/harness/include/lockstep/*.hpp")
 target_sources(lockstep_library PUBLIC FILE_SET HEADERS BASE_DIRS harness/include FILES ${public_headers})

@@ -2,7 +2,7 @@
 include(CMakePackageConfigHelpers)
 
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/lockstep")
-set_target_properties(lockstep lockstep_library PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(lockstep lockstep-core lockstep_library PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS lockstep)
 install(TARGETS lockstep_library lockstep_main EXPORT lockstep_targets FILE_SET HEADERS)
 install(EXPORT lockstep_targets NAMESPACE lockstep:: DESTINATION "${package_folder}" FILE lockstepTargets.cmake)
@@ -23,4 +23,4 @@ set(CPACK_PACKAGE_FILE_NAME "lockstep-${PROJECT_VERSION}-libtorch-${lockstep_tor
 include(CPack)
 
 add_custom_target(lockstep_installable)
-add_dependencies(lockstep_installable lockstep lockstep_library lockstep_main)
+add_dependencies(lockstep_installable lockstep lockstep-core lockstep_library lockstep_main)

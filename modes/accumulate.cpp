@@ -26,7 +26,8 @@ void declare_accumulate(TrainingConfig& config) {
 }
 
 SkipReason needs_of_accumulate(const TrainingConfig& config) {
-  if (config.uses("ddp-sync-bn")) return "the reference has no contract for batch norm over every rank's micro-batch";
+  if (config.has(Feature::SyncsBatchNorm))
+    return "the reference has no contract for batch norm over every rank's micro-batch";
   return std::nullopt;
 }
 

@@ -17,7 +17,7 @@ void install_autocast(Loop& loop) {
   Amp& amp = loop.part<Amp>();
   amp.leave = at::autocast::clear_cache;
   // A graph would keep the casts that it recorded, and threads would clear each other's.
-  const bool cached = !loop.config.uses("cuda-graph") && !loop.config.uses("data-parallel");
+  const bool cached = !loop.config.has(Feature::CapturesGraph) && !loop.config.has(Feature::ReplicaThreads);
   loop.compute.wrap([&loop, &amp, cached](const auto& compute, const std::function<void()>& work) {
     const Autocast region(loop.config, cached);
     const auto leave = c10::make_scope_exit([&] { amp.leave(); });
@@ -58,17 +58,19 @@ void install_scaler(Loop& loop) {
 }
 
 SkipReason needs_of_amp(const TrainingConfig& config) {
-  if (config.uses("tf32") || (config.uses("amp-bf16") && config.uses("amp-fp16")))
-    return "each sets the format of the passes";
   if (config.storage != Precision::Float32) return "its weights are not in float32";
   return std::nullopt;
 }
 
 const bool kHasAmp = add_mode({.name = "amp-bf16",
+                               .replaces = {kFormatOfThePasses},
+                               .features = {Feature::Autocast},
                                .needs = needs_of_amp,
                                .declare = [](TrainingConfig& config) { config.arithmetic = Precision::BFloat16; },
                                .install = install_autocast}) &&
                      add_mode({.name = "amp-fp16",
+                               .replaces = {kFormatOfThePasses},
+                               .features = {Feature::Autocast, Feature::ScalesLoss},
                                .needs = needs_of_amp,
                                .declare =
                                    [](TrainingConfig& config) {

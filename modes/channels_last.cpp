@@ -23,7 +23,7 @@ void install_channels_last(Loop& loop) {
 
 SkipReason needs_of_channels_last(const TrainingConfig& config) {
   if (!config.scenario.has.images) return "it takes no images (has.images)";
-  if (config.uses("vmap") || config.uses("sharded-optimizer")) return "the other mode lays the weights out anew";
+  if (config.has(Feature::LaysOutWeights)) return "the other mode lays the weights out anew";
   return std::nullopt;
 }
 

@@ -64,12 +64,14 @@ void install_checkpoint(Loop& loop) {
 SkipReason needs_of_checkpoint(const TrainingConfig& config) {
   if (config.scenario.has.inner_backward) return "its forward pass calls autograd, which is off inside a region";
   if (!config.scenario.has.regions) return "it marks no regions (has.regions)";
-  if (config.uses("vmap")) return "vmap does not allow the custom autograd function that recomputes";
+  if (config.has(Feature::StacksMembers)) return "vmap does not allow the custom autograd function that recomputes";
   return std::nullopt;
 }
 
-const bool kHasCheckpoint =
-    add_mode({.name = "checkpoint", .needs = needs_of_checkpoint, .install = install_checkpoint});
+const bool kHasCheckpoint = add_mode({.name = "checkpoint",
+                                      .features = {Feature::RecomputesRegions},
+                                      .needs = needs_of_checkpoint,
+                                      .install = install_checkpoint});
 
 }  // namespace
 }  // namespace lockstep

@@ -52,12 +52,13 @@ void install_cuda_graph(Loop& loop) {
 SkipReason needs_of_cuda_graph(const TrainingConfig& config) {
   if (config.scenario.has.inner_backward) return "its forward pass calls autograd a varying number of times";
   if (config.scenario.weight) return "the weight of its loss changes with each batch, and a graph would freeze it";
-  if (config.uses("checkpoint")) return "a recomputation cannot be recorded from inside the backward pass";
+  if (config.has(Feature::RecomputesRegions)) return "a recomputation cannot be recorded from inside the backward pass";
   return std::nullopt;
 }
 
 const bool kHasCudaGraph = add_mode({.name = "cuda-graph",
                                      .reach = Reach::Step,
+                                     .features = {Feature::CapturesGraph},
                                      .needs = needs_of_cuda_graph,
                                      .needs_gpu = true,
                                      .install = install_cuda_graph});

@@ -55,6 +55,7 @@ void install_data_parallel(Loop& loop) {
 const bool kHasDataParallel = add_mode({
     .name = "data-parallel",
     .reach = Reach::Step,
+    .features = {Feature::ReplicaThreads},
     .replicas = Replicas::Threads,
     .declare = declare_batch_norm_per_replica,
     .install = install_data_parallel,

@@ -1,5 +1,6 @@
 #include "modes/ddp.hpp"
 
+#include "harness/torch/distributed/gather.hpp"
 #include "harness/torch/train/registry.hpp"
 #include "harness/torch/train/vetting.hpp"
 
@@ -7,6 +8,19 @@ namespace lockstep {
 
 at::Tensor shard_of(const at::Tensor& samples, const Group& group) {
   return samples.tensor_split(group.size())[group.rank()];
+}
+
+void unshard_by_placement(Loop& loop) {
+  loop.unshard = [&loop](const Tensors& record) {
+    Tensors shards;
+    for (const auto& [key, own] : record) {
+      if (loop.placement_of(key, own).kind == Placement::Kind::Sharded) shards.set(key, own);
+    }
+    const Group& group = *loop.config.group;
+    Tensors whole = record;
+    whole.merge(group.broadcast(Message{.tensors = gather(group, shards, loop)}).tensors);
+    return whole;
+  };
 }
 
 void install_ranks(Loop& loop) {
@@ -47,6 +61,7 @@ namespace {
 
 const bool kHasDdp = add_mode({.name = "ddp",
                                .reach = Reach::Step,
+                               .features = {Feature::Reducer},
                                .replicas = Replicas::Processes,
                                .declare = declare_batch_norm_per_replica,
                                .install = install_ddp});

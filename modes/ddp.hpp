@@ -25,4 +25,7 @@ struct Ddp {
 
 void install_ddp(Loop& loop);
 
+/// For a mode that shards its state, and says so in `Loop::place`.
+void unshard_by_placement(Loop& loop);
+
 }  // namespace lockstep

@@ -15,6 +15,7 @@ void install_fused_attention(Loop& loop) {
 
 const bool kHasFusedAttention = add_mode({
     .name = "fused-attention",
+    .features = {Feature::FusesAttention},
     .needs =
         [](const TrainingConfig& config) {
           return config.scenario.has.attention ? SkipReason() : "it has no attention (has.attention)";

@@ -48,7 +48,7 @@ void install_gradients(Loop& loop, const decltype(Mode<>::gradients)& gradients)
       micro_batch.last = whole.last && rows >= rows_of(whole.batch);
       parts.push_back(differentiate(micro_batch));
     };
-    gradients(whole.batch, passes, loop.config.uses("vmap") ? loop.parameters : whole.model->parameters);
+    gradients(whole.batch, passes, loop.config.has(Feature::StacksMembers) ? loop.parameters : whole.model->parameters);
     if (parts.empty()) throw std::runtime_error("the mode's gradients never called `passes`");
     return join(parts);
   });
@@ -57,7 +57,10 @@ void install_gradients(Loop& loop, const decltype(Mode<>::gradients)& gradients)
 }  // namespace
 
 void detail::add_own_mode(const std::string& name, const Mode<>& mode) {
-  StagedMode staged{.name = name, .reach = mode.gradients ? Reach::Shard : Reach::Part, .scenarios = mode.scenarios};
+  StagedMode staged{.name = name,
+                    .reach = mode.gradients ? Reach::Shard : Reach::Part,
+                    .scenarios = mode.scenarios,
+                    .users_own = true};
   if (!mode.loss && !mode.gradients && !mode.update)
     registry().mistake = "the mode '" + name + "' changes nothing; set its .loss, .gradients or .update";
   if (mode.loss) staged.replaces.emplace_back("the forward pass");

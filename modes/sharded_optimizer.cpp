@@ -55,27 +55,12 @@ void scatter_gradients(Loop& loop, const ShardedOptimizer& mode) {
   group.reduce_scatter(mode.gradients, whole);
 }
 
-/// Puts the pieces of gradients, slots and averages together again, on every rank. Each rank's weights are its own.
-Tensors unshard(const Tensors& record, const Model& model, const Group& group) {
-  Tensors whole = record;
-  whole.merge(model.parameters, "param/");
-  Message own;
-  for (const auto& [text, tensor] : record) {
-    const Key key = Key::parse(text);
-    const bool sharded = key.kind == Kind::Gradient || key.kind == Kind::Slot || key.kind == Kind::Ema;
-    if (sharded && tensor.dim() > 0 && model.parameters[key.name].requires_grad()) own.tensors.set(text, tensor.cpu());
-  }
-  std::vector<Tensors> pieces;
-  for (const Message& message : group.gather(own)) pieces.push_back(message.tensors);
-  for (const auto& [text, flat] :
-       group.broadcast(Message{.tensors = pieces.empty() ? Tensors() : join(pieces)}).tensors) {
-    const at::Tensor& parameter = model.parameters[Key::parse(text).name];
-    whole.set(text, flat.numel() == parameter.numel() ? flat.view(parameter.sizes()) : flat);
-  }
-  return whole;
+/// Of its gradient, its optimizer state and its average, a rank has the flat shard that falls in its slice.
+bool is_sharded(const Key& key, const at::Tensor& own, const Model& model) {
+  const bool follows_the_slice = key.kind == Kind::Gradient || key.kind == Kind::Slot || key.kind == Kind::Ema;
+  return follows_the_slice && own.dim() > 0 && model.parameters[key.name].requires_grad();
 }
 
-/// Undoes `unshard`.
 void load(Loop& loop, const ShardedOptimizer& mode, const Tensors& whole) {
   assign(loop.model.parameters, whole.under("param/"));
   Tensors own = whole;
@@ -88,7 +73,7 @@ void load(Loop& loop, const ShardedOptimizer& mode, const Tensors& whole) {
     flat.narrow(0, starts[key.name], tensor.numel()).copy_(tensor.flatten());
     own.set(text, shard_in(slice_of(flat, *loop.config.group), *loop.config.group, tensor, starts[key.name]).clone());
   }
-  assign(loop.state(), own);
+  assign(loop.loadable(), own);
 }
 
 void install_sharded_optimizer(Loop& loop) {
@@ -114,11 +99,23 @@ void install_sharded_optimizer(Loop& loop) {
     group.all_gather(mode.weights, slice_of(mode.weights, group).clone());
   };
   loop.load = [&](const Tensors& whole) { load(loop, mode, whole); };
-  loop.unpack = [&](const Tensors& record) { return unshard(record, loop.model, group); };
+  loop.unpack = [&](Tensors record) {
+    // Every rank has all the weights, though its optimizer holds only their shards.
+    for (const auto& [name, parameter] : loop.model.parameters) {
+      if (record.find("param/" + name) != nullptr) record.set("param/" + name, parameter);
+    }
+    return record;
+  };
+  loop.place.wrap([&](const auto& place, const Key& key, const at::Tensor& own) -> Placement {
+    if (!is_sharded(key, own, loop.model)) return place(key, own);
+    return {.kind = Placement::Kind::Sharded, .shape = loop.model.parameters[key.name].sizes().vec()};
+  });
+  unshard_by_placement(loop);
 }
 
 const bool kHasShardedOptimizer = add_mode({.name = "sharded-optimizer",
                                             .reach = Reach::Step,
+                                            .features = {Feature::LaysOutWeights},
                                             .replicas = Replicas::Processes,
                                             .declare = declare_batch_norm_per_replica,
                                             .install = install_sharded_optimizer});

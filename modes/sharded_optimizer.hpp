@@ -5,7 +5,7 @@
 namespace lockstep {
 
 /// The `sharded-optimizer` mode, after ZeRO. The trainable weights lie end to end in one buffer, of which each rank
-/// updates a slice. Its optimizer holds the piece of each parameter that falls in that slice, which may be empty.
+/// updates a slice. Its optimizer holds the shard of each parameter that falls in that slice, which may be empty.
 struct ShardedOptimizer {
   at::Tensor weights;    ///< the whole buffer, padded to a multiple of the ranks
   at::Tensor gradients;  ///< this rank's slice, summed over all ranks

@@ -124,6 +124,7 @@ void install_sync_batch_norm(Loop& loop) {
 const bool kHasSyncBatchNorm = add_mode({
     .name = "ddp-sync-bn",
     .reach = Reach::Step,
+    .features = {Feature::Reducer, Feature::SyncsBatchNorm},
     .needs =
         [](const TrainingConfig& config) {
           return config.scenario.has.batch_norm ? SkipReason() : "it has no batch norm";

@@ -2,8 +2,6 @@
 // layer with its part of the optimizer. A layer that widens is split by its outputs, and one that narrows by its
 // inputs.
 
-#include <torch/csrc/utils/tensor_flatten.h>
-
 #include "harness/core/trace/key.hpp"
 #include "harness/torch/train/registry.hpp"
 #include "modes/ddp.hpp"
@@ -118,25 +116,6 @@ const Cut* cut_under(const Key& key, const at::Tensor& tensor, const Loop& loop,
   return parameter != nullptr && tensor.dim() > 0 ? mode.cut_of(*parameter) : nullptr;
 }
 
-/// Whole parameters. Of the rows, which all ranks have, each reports a shard, so that every rank's are judged.
-Tensors unsplit(const Tensors& record, const Loop& loop, const TensorParallel& mode) {
-  const Group& group = *loop.config.group;
-  Tensors whole = record;
-  Tensors slices;
-  for (const auto& [text, tensor] : record) {
-    const Key key = Key::parse(text);
-    if (key.kind < Kind::Loss) whole.set(text, shard_of(tensor, group));
-    if (key.kind == Kind::Loss && group.rank() > 0) whole.set(text, at::zeros_like(tensor));
-    if (const Cut* cut = cut_under(key, tensor, loop, mode)) {
-      slices.set(text, in_place(tensor.detach(), *cut, group));
-    }
-  }
-  const at::Tensor sum = summed(torch::utils::flatten_dense_tensors(slices.values()), group);
-  const std::vector<at::Tensor> sums = torch::utils::unflatten_dense_tensors(sum, slices.values());
-  for (auto each = sums.begin(); const auto& slice : slices) whole.set(slice.first, *each++);
-  return whole;
-}
-
 void install_tensor_parallel(Loop& loop) {
   const Group& group = *loop.config.group;
   TensorParallel& mode = loop.part<TensorParallel>();
@@ -149,20 +128,24 @@ void install_tensor_parallel(Loop& loop) {
     return cut != nullptr ? split_linear(x, weight, bias, *cut, group) : at::linear(x, weight, bias);
   };
   loop.gradient_norm = [&] { return whole_norm(loop, mode); };
-  loop.unpack = [&](const Tensors& record) { return unsplit(record, loop, mode); };
+  loop.place.wrap([&](const auto& place, const Key& key, const at::Tensor& own) -> Placement {
+    if (const Cut* cut = cut_under(key, own, loop, mode)) return {.kind = Placement::Kind::Sharded, .axis = cut->axis};
+    return key.kind <= Kind::Loss ? Placement() : place(key, own);
+  });
+  unshard_by_placement(loop);
   loop.load = [&](const Tensors& whole) {
     Tensors own = whole;
     for (const auto& [text, tensor] : whole) {
       if (const Cut* cut = cut_under(Key::parse(text), tensor, loop, mode))
         own.set(text, own_slice(tensor, cut->axis, group));
     }
-    assign(loop.state(), own);
+    assign(loop.loadable(), own);
   };
   loop.exported = [&] {
     Tensors own;
     own.merge(loop.parameters, "param/");
     Model gathered = loop.make_model(loop.config.device);
-    assign(gathered.parameters, loop.unpack(own).under("param/"));
+    assign(gathered.parameters, loop.unshard(own).under("param/"));
     assign(gathered.buffers, loop.model.buffers);
     return gathered;
   };

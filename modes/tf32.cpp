@@ -16,6 +16,7 @@ void install_tf32(Loop& loop) {
 
 const bool kHasTf32 = add_mode({.name = "tf32",
                                 .reach = Reach::Process,
+                                .replaces = {kFormatOfThePasses},
                                 .needs_gpu = true,
                                 .declare = [](TrainingConfig& config) { config.arithmetic = Precision::Tf32; },
                                 .install = install_tf32});

@@ -74,7 +74,11 @@ SkipReason needs_of_vmap(const TrainingConfig& config) {
   return std::nullopt;
 }
 
-const bool kHasVmap = add_mode({.name = "vmap", .reach = Reach::Step, .needs = needs_of_vmap, .install = install_vmap});
+const bool kHasVmap = add_mode({.name = "vmap",
+                                .reach = Reach::Step,
+                                .features = {Feature::StacksMembers, Feature::LaysOutWeights},
+                                .needs = needs_of_vmap,
+                                .install = install_vmap});
 
 }  // namespace
 

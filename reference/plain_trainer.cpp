@@ -34,9 +34,10 @@ class PlainTrainer final : public ReferenceTraining {
 
   Tensors follow(const Tensors& leader) override {
     const Batch batch = next_batch();
-    const gpu::Tf32 tensor_cores(variation_.lowered && config_.arithmetic == Precision::Tf32);
+    const gpu::Tf32 tensor_cores(perturbation_.lowered && config_.arithmetic == Precision::Tf32);
     const Pass pass = differentiate(batch);
-    if (variation_.loss_scale != 1) at::_foreach_div_(gradients_of(model_.parameters).values(), variation_.loss_scale);
+    if (perturbation_.loss_scale != 1)
+      at::_foreach_div_(gradients_of(model_.parameters).values(), perturbation_.loss_scale);
     Tensors record;
     record.merge(batch, "input/");
     record.merge(pass.rows);
@@ -51,7 +52,7 @@ class PlainTrainer final : public ReferenceTraining {
       }
     }
     const auto overflowed = [](const auto& item) { return !item.second.isfinite().all().template item<bool>(); };
-    update(/*skipped=*/config_.may_skip(index_) && std::ranges::any_of(leader.under("grad/"), overflowed));
+    update(/*skipped=*/config_.setup().may_skip(index_) && std::ranges::any_of(leader.under("grad/"), overflowed));
     record.set("lr", optimizer_->rates());
     record.merge(enter());
     return record;
@@ -73,7 +74,7 @@ class PlainTrainer final : public ReferenceTraining {
     });
   }
 
-  void load(const Tensors& state, std::int64_t step, Variation variation) override {
+  void load(const Tensors& state, std::int64_t step, Perturbation perturbation) override {
     assign(model_.parameters, state.under("param/"));
     assign(model_.buffers, state.under("buffer/"));
     optimizer_->load(state.under("optim/"));
@@ -81,13 +82,13 @@ class PlainTrainer final : public ReferenceTraining {
       return value.detach().to(config_.device, config_.dtype(), /*non_blocking=*/false, /*copy=*/true);
     });
     index_ = step;
-    variation_ = std::move(variation);
+    perturbation_ = std::move(perturbation);
   }
 
  private:
   Batch next_batch() {
     const Batch batch = loader_.batch(index_, loader_.samples(index_, config_.seed));
-    return variation_.inputs ? batch.map(variation_.inputs) : batch;
+    return perturbation_.inputs ? batch.map(perturbation_.inputs) : batch;
   }
 
   Pass differentiate(const Batch& batch) {
@@ -96,10 +97,10 @@ class PlainTrainer final : public ReferenceTraining {
     const double weight = config_.weight_of(batch);
     const auto take = [&](const Batch& samples) {
       std::optional<Autocast> autocast;
-      if (variation_.lowered) autocast.emplace(config_, /*cached=*/false);
+      if (perturbation_.lowered) autocast.emplace(config_, /*cached=*/false);
       Pass pass = forward(config_, model_, samples, options, weight);
       autocast.reset();
-      (variation_.loss_scale == 1 ? pass.loss : pass.loss * variation_.loss_scale).backward();
+      (perturbation_.loss_scale == 1 ? pass.loss : pass.loss * perturbation_.loss_scale).backward();
       return pass;
     };
     if (config_.contract == Contract{}) return take(batch);
@@ -146,7 +147,7 @@ class PlainTrainer final : public ReferenceTraining {
   std::unique_ptr<Optimizer> optimizer_;
   Tensors average_;
   std::int64_t index_ = 0;
-  Variation variation_;
+  Perturbation perturbation_;
 };
 
 const bool kRegistered = [] {

@@ -11,7 +11,7 @@ function(lockstep_tests name label)
                        PROPERTIES LABELS ${label} ENVIRONMENT OMP_NUM_THREADS=1 TIMEOUT 900)
 endfunction()
 
-lockstep_layer(judge_tests "history;judge;page;report;stored" OBJECT USES lockstep_drift lockstep_page GTest::gtest)
+lockstep_layer(judge_tests "history;judge;page;report;rules;sources;trace" OBJECT USES lockstep_sources lockstep_page GTest::gtest)
 lockstep_layer(training_tests "audit;data;gpu;run;modes;scenarios" OBJECT TORCH USES ${lockstep_everything} GTest::gmock)
 lockstep_layer(oracles ../reference/oracles OBJECT TORCH USES lockstep_run lockstep_scenarios GTest::gtest)
 lockstep_layer(command_tests cli OBJECT USES lockstep_system nlohmann_json::nlohmann_json GTest::gtest)
@@ -19,6 +19,7 @@ lockstep_layer(command_tests cli OBJECT USES lockstep_system nlohmann_json::nloh
 file(CONFIGURE OUTPUT generated/tests/paths.hpp CONTENT [[
 #pragma once
 inline constexpr const char* kProgram = R"(@PROJECT_BINARY_DIR@/lockstep)";
+inline constexpr const char* kCoreProgram = R"(@PROJECT_BINARY_DIR@/lockstep-core)";
 inline constexpr const char* kCtest = R"(@CMAKE_CTEST_COMMAND@)";
 inline constexpr const char* kSourceFolder = R"(@PROJECT_SOURCE_DIR@)";
 inline constexpr const char* kFashionMnist = R"(@LOCKSTEP_FASHION_MNIST@)";
@@ -31,7 +32,7 @@ lockstep_tests(judge_tests unit lockstep_judge_tests)
 lockstep_tests(training_tests unit lockstep_training_tests ${lockstep_everything})
 lockstep_tests(oracles oracle lockstep_oracles ${lockstep_everything})
 lockstep_tests(command_tests command lockstep_command_tests)
-add_dependencies(command_tests lockstep)
+add_dependencies(command_tests lockstep lockstep-core)
 
 if(lockstep_torch_version VERSION_LESS 2.14)
   set(known_failures --known-failure canary-bf16-sgd/fused-optimizer "fused SGD is wrong in bfloat16 (pytorch/pytorch#191763)")
@@ -66,7 +67,7 @@ add_test(NAME Ranks.SpanTwoNetworkNamespaces COMMAND "${CMAKE_CURRENT_SOURCE_DIR
 set_tests_properties(Ranks.SpanTwoNetworkNamespaces PROPERTIES LABELS command SKIP_RETURN_CODE 77 TIMEOUT 300)
 
 set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
-foreach(file recorder real_models cuda_reenacted cuda)
+foreach(file recorder traces runner real_models cuda_reenacted cuda)
   add_test(NAME Python.${file} COMMAND "${python_tests}/run" -m pytest -p no:cacheprovider "${python_tests}/test_${file}.py")
   set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
@@ -74,7 +75,7 @@ endforeach()
 set_tests_properties(Python.cuda PROPERTIES LABELS "python;gpu")
 
 # Only for the linters to know them. ci/fuzz and ci/test-package build and run them.
-lockstep_layer(fuzzer fuzz OBJECT USES lockstep_drift lockstep_page)
+lockstep_layer(fuzzer fuzz OBJECT USES lockstep_sources lockstep_page)
 lockstep_layer(users "package;../examples" OBJECT TORCH USES GTest::gmock)
 set_target_properties(lockstep_fuzzer lockstep_users PROPERTIES EXCLUDE_FROM_ALL ON)
 

@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-/// A fault that changes each piece on its way into the forward pass.
+/// A fault that changes each micro-batch on its way into the forward pass.
 inline std::function<void(Loop&)> alter_micro_batch(std::function<void(const TrainingConfig&, MicroBatch&)> alter) {
   return [alter = std::move(alter)](Loop& loop) {
     loop.forward.wrap([&loop, alter](const auto& forward, MicroBatch micro_batch) {

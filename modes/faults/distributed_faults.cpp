@@ -47,10 +47,9 @@ Needs ranks() {
 }
 
 Needs reducer() {
-  return needs::both(
-      needs::that([](const TrainingConfig& config) { return config.uses("ddp") || config.uses("ddp-sync-bn"); },
-                  "the mode ddp or ddp-sync-bn"),
-      needs::replicas());
+  return needs::both(needs::that([](const TrainingConfig& config) { return config.has(Feature::Reducer); },
+                                 "the mode ddp or ddp-sync-bn"),
+                     needs::replicas());
 }
 
 Needs unequal_synchronised_shards() {

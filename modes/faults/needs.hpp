@@ -23,11 +23,12 @@ inline Needs both(Needs first, Needs second) {
 }
 
 inline Needs mode(const std::string& name) {
-  return that([name](const TrainingConfig& config) { return config.uses(name); }, "the mode " + name);
+  return that([name](const TrainingConfig& config) { return std::ranges::count(config.modes, name) > 0; },
+              "the mode " + name);
 }
 
 inline Needs any_mode() {
-  return that([](const TrainingConfig& config) { return !config.modes.empty() && !config.uses("kernel"); },
+  return that([](const TrainingConfig& config) { return !config.modes.empty() && !config.has(Feature::FusesUpdate); },
               "a mode whose stages can be changed");
 }
 

@@ -12,7 +12,7 @@ void weigh_micro_batches_equally(const TrainingConfig& config, MicroBatch& micro
 
 void zero_before_each(Loop& loop) {
   loop.forward.wrap([&loop](const auto& forward, const MicroBatch& micro_batch) {
-    const Tensors& trained = loop.config.uses("vmap") ? loop.parameters : micro_batch.model->parameters;
+    const Tensors& trained = loop.config.has(Feature::StacksMembers) ? loop.parameters : micro_batch.model->parameters;
     for (const auto& [name, parameter] : trained) parameter.mutable_grad().reset();
     return forward(micro_batch);
   });
@@ -59,9 +59,9 @@ const bool kHasPassFaults = add_faults({
      .summary = "the EMA decays once for each micro-batch (SWivid/F5-TTS#631)",
      .shown_on = "transformer/accumulate",
      .causes = {Cause::StaleState},
-     .needs = needs::both(
-         needs::both(needs::mode("accumulate"), needs::ema()),
-         needs::that([](const TrainingConfig& config) { return !config.uses("data-parallel"); }, "one thread a model")),
+     .needs = needs::both(needs::both(needs::mode("accumulate"), needs::ema()),
+                          needs::that([](const TrainingConfig& config) { return !config.has(Feature::ReplicaThreads); },
+                                      "one thread a model")),
      .inject = average_after_each},
     {.name = "recompute-redraws-dropout",
      .summary = "a recomputation draws another mask (allenai/OLMo-core#828)",

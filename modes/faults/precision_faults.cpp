@@ -64,15 +64,15 @@ void round_positions(const TrainingConfig& config, MicroBatch& micro_batch) {
 
 /// Autocast caches the casts of leaves only, and a dense layer or a normalised weight hands it none.
 Needs cached_casts() {
-  return needs::both(
-      needs::that([](const TrainingConfig& config) { return config.uses("amp-bf16") || config.uses("amp-fp16"); },
-                  "the mode amp-bf16 or amp-fp16"),
-      needs::that(
-          [](const TrainingConfig& config) {
-            return config.scenario.has.images && !config.scenario.has.inner_backward && !config.uses("data-parallel") &&
-                   !config.uses("cuda-graph") && !config.uses("vmap");
-          },
-          "convolutions whose weights autocast caches"));
+  return needs::both(needs::that([](const TrainingConfig& config) { return config.has(Feature::Autocast); },
+                                 "the mode amp-bf16 or amp-fp16"),
+                     needs::that(
+                         [](const TrainingConfig& config) {
+                           return config.scenario.has.images && !config.scenario.has.inner_backward &&
+                                  !config.has(Feature::ReplicaThreads) && !config.has(Feature::CapturesGraph) &&
+                                  !config.has(Feature::StacksMembers);
+                         },
+                         "convolutions whose weights autocast caches"));
 }
 
 const bool kHasPrecisionFaults = add_faults({

@@ -1,4 +1,4 @@
-// Faults and harmless changes that fit several modes: they touch only how a piece of the batch is run.
+// Faults and harmless changes that fit several modes: they touch only how a micro-batch is run.
 
 #include <random>
 

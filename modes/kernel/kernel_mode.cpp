@@ -97,6 +97,7 @@ const bool kHasKernel = add_mode({
     .name = "kernel",
     .reach = Reach::Step,
     .scenarios = {"ensemble"},
+    .features = {Feature::FusesUpdate},
     .needs =
         [](const TrainingConfig& config) {
           return config.modes.size() > 1 ? "the kernel leaves nothing to another mode" : SkipReason();

@@ -18,16 +18,16 @@ def local_batch_norms(model: nn.Module) -> list[_BatchNorm]:
 
 class BatchNormByMicroBatch:
     def __init__(self, undo: ExitStack, model: nn.Module) -> None:
-        # The rows of each of the leader's pieces, in its order, and whether it was on the first replica.
+        # The rows of each of the leader's micro-batches, in its order, and whether it was on the first replica.
         self._groups: list[tuple[torch.Tensor, bool]] = []
         for layer in local_batch_norms(model):
             replace(undo, layer, "forward", self._stand_in(layer, layer.forward))
 
     def begin(self, batch: LeaderBatch, places: torch.Tensor) -> None:
         order = places.argsort()
-        pieces = torch.repeat_interleave(torch.tensor(batch.rows))[places[order]]
+        micro_batches = torch.repeat_interleave(torch.tensor(batch.rows))[places[order]]
         first = (batch.step["piece/replica"] == 0).tolist()
-        self._groups = [(order[pieces == piece], first[piece]) for piece in pieces.unique().tolist()]
+        self._groups = [(order[micro_batches == micro_batch], first[micro_batch]) for micro_batch in micro_batches.unique().tolist()]
 
     def end(self) -> None:
         self._groups = []

@@ -24,8 +24,8 @@ def generator_state(device: torch.device) -> torch.Tensor:
 
 
 def _leader_mask(batch: LeaderBatch, places: torch.Tensor, draw: int, shape: torch.Size) -> torch.Tensor | None:
-    """The axis that runs over the samples is the one whose length follows the rows of each piece."""
-    masks = [batch.step.get(f"mask/{piece}.{draw}", torch.empty(0)) for piece in range(len(batch.rows))]
+    """The axis that runs over the samples is the one whose length follows the rows of each micro-batch."""
+    masks = [batch.step.get(f"mask/{micro_batch}.{draw}", torch.empty(0)) for micro_batch in range(len(batch.rows))]
     for axis, length in enumerate(shape):
         each, rest = divmod(length, len(places))
         shapes = [(*shape[:axis], each * rows, *shape[axis + 1 :]) for rows in batch.rows]
@@ -44,7 +44,7 @@ class Dropout:
         self._device = device
         self._keeps_masks = keeps_masks
         self._drawing = False  # a torch function mode, such as a default device, calls the stand-in again
-        self._piece: MicroBatch | None = None
+        self._micro_batch: MicroBatch | None = None
         self._leader: tuple[LeaderBatch, torch.Tensor] | None = None
         self._state = generator_state(device)
         self._given: dict[int, torch.Tensor | None] = {}  # by the generator's state, for a checkpoint's recomputation
@@ -57,13 +57,13 @@ class Dropout:
         replace(undo, F, "scaled_dot_product_attention", _open_attention(F.scaled_dot_product_attention))
         replace(undo, F, "multi_head_attention_forward", _outside_graphs(F.multi_head_attention_forward))
 
-    def begin(self, piece: MicroBatch, leader: tuple[LeaderBatch, torch.Tensor] | None) -> None:
-        self._piece, self._leader = piece, leader
+    def begin(self, micro_batch: MicroBatch, leader: tuple[LeaderBatch, torch.Tensor] | None) -> None:
+        self._micro_batch, self._leader = micro_batch, leader
         self._state = generator_state(self._device)
 
     def end(self) -> None:
-        self.unseen |= self._piece is not None and not torch.equal(self._state, generator_state(self._device))
-        self._piece = None
+        self.unseen |= self._micro_batch is not None and not torch.equal(self._state, generator_state(self._device))
+        self._micro_batch = None
 
     def forget(self) -> None:
         self._given.clear()
@@ -82,11 +82,11 @@ class Dropout:
     ) -> torch.Tensor:
         if not self.watching or is_fake(x):
             return real(x, p, True, inplace)
-        piece = self._piece
+        micro_batch = self._micro_batch
         if (
             x.device != self._device
             or torch._C._functorch.is_functorch_wrapped_tensor(x)
-            or not (piece or self.in_backward)
+            or not (micro_batch or self.in_backward)
         ):
             self.unseen = True
             return real(x, p, True, inplace)
@@ -95,7 +95,7 @@ class Dropout:
 
         refuse_capture("dropout")
         before = generator_state(self._device)
-        given = self._given_for(piece, x.shape, digest(before))
+        given = self._given_for(micro_batch, x.shape, digest(before))
         # A follower draws too, so that its generator goes on as it would have, but leaves x and the graph alone.
         source = x if given is None else torch.empty_like(x) if inplace else x.detach()
         self._drawing = True
@@ -104,27 +104,27 @@ class Dropout:
                 result = real(source, p, True, inplace)
         finally:
             self._drawing = False
-        if piece is not None:
+        if micro_batch is not None:
             self.unseen |= not torch.equal(before, self._state)
             self._state = generator_state(self._device)
-            self._note(piece, draw.kept(x.shape), p, by_channel)
+            self._note(micro_batch, draw.kept(x.shape), p, by_channel)
         return result if given is None else draw.apply(x, given, p, inplace)
 
-    def _given_for(self, piece: MicroBatch | None, shape: torch.Size, state: int) -> torch.Tensor | None:
-        """The leader's mask. Without a piece this is a recomputation, which gets what the forward pass got."""
-        if piece is not None:
-            self._given[state] = _leader_mask(*self._leader, len(piece.digests), shape) if self._leader else None
+    def _given_for(self, micro_batch: MicroBatch | None, shape: torch.Size, state: int) -> torch.Tensor | None:
+        """The leader's mask. Without a micro-batch this is a recomputation, which gets what the forward pass got."""
+        if micro_batch is not None:
+            self._given[state] = _leader_mask(*self._leader, len(micro_batch.digests), shape) if self._leader else None
             self.unmatched |= self._given[state] is None
         return self._given.get(state)
 
-    def _note(self, piece: MicroBatch, kept: torch.Tensor | None, p: float, by_channel: bool) -> None:
+    def _note(self, micro_batch: MicroBatch, kept: torch.Tensor | None, p: float, by_channel: bool) -> None:
         if kept is None:
             self.unseen = True
             return
         bits = -math.log2(p**2 + (1 - p) ** 2) * (math.prod(kept.shape[:2]) if by_channel else kept.numel())
-        piece.digests.append(digest(kept) if bits >= UNIQUE_BITS else ~digest(kept))
+        micro_batch.digests.append(digest(kept) if bits >= UNIQUE_BITS else ~digest(kept))
         if self._keeps_masks:
-            piece.masks.append(kept)
+            micro_batch.masks.append(kept)
 
 
 def _outside_graphs(real: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """Gathers what trace.json says of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,42 +9,41 @@ from ._files import Leader
 from ._passes import Seen
 from ._precision import coarsest
 
-BATCH_NORM_PER_PIECE = "batch-norm-per-piece"
+LOCAL_BATCH_NORM = "batch-norm-per-piece"
 OWN_NOISE = "own-noise"
 FEW_SAMPLES = 4
+USUAL_KINDS = ("input", "draw", "output", "loss", "grad", "grad_norm", "lr", "param", "buffer", "optim")
+PLACEMENTS = {"input": "sharded:0", "output": "sharded:0", "loss": "partial", "grad": "owned", "lr": "owned"}
 
 
 class Header:
-    def __init__(self, fixed: dict[str, Any], has_ema: bool, leader: Leader | None, adopts_batch_norm: bool) -> None:
+    def __init__(self, fixed: dict[str, Any], optional_kinds: list[str], leader: Leader | None, declares: set[str]) -> None:
         self._fixed = fixed
-        self._records = ["input", "draw", "output", "loss", "grad", "lr", "param", "buffer", "optim"] + [
-            "ema"
-        ] * has_ema
+        self._records = [*USUAL_KINDS, *optional_kinds]
+        self._placements: dict[str, str] = {}
         self._omitted: set[str] = set()
         self._skipped: list[int] = []
         self._formats = {fixed["precision"]}
-        self._declares = {"inferred-loss", "smooth"}
+        self._declares = {"inferred-loss", "smooth"} | declares
         if leader is not None and OWN_NOISE not in leader.header.get("declares", []):
             self._declares.add("replayed-noise")
-        if adopts_batch_norm:
-            self._declares.add("adopted-batch-norm")
 
     def add_step(self, step: int, ranks: Sequence[Seen], omitted: set[str], skipped: bool) -> None:
         self._omitted |= omitted
         self._skipped += [step] * skipped
-        pieces = sum(len(seen.pieces) for seen in ranks)
+        micro_batches = sum(len(seen.micro_batches) for seen in ranks)
         for seen in ranks:
             self._formats |= seen.formats
             if seen.hidden_tf32 and "float32" in self._formats:
                 self._formats.add("tf32")
-            unseen = ["input", "draw", "output"] * (not seen.pieces) + ["loss"] * (not seen.losses)
+            unseen = ["input", "draw", "output"] * (not seen.micro_batches) + ["loss"] * (not seen.losses)
             self._records = [kind for kind in self._records if kind not in unseen]
-            if pieces > 1:
-                self._declares |= {"any-row-order", BATCH_NORM_PER_PIECE} if seen.batch_norm else {"any-row-order"}
-            if seen.batch_norm and any(piece.rows <= FEW_SAMPLES for piece in seen.pieces):
+            if micro_batches > 1:
+                self._declares |= {"any-row-order", LOCAL_BATCH_NORM} if seen.batch_norm else {"any-row-order"}
+            if seen.batch_norm and any(micro_batch.rows <= FEW_SAMPLES for micro_batch in seen.micro_batches):
                 self._declares.add("few-samples-in-batch-norm")
             if seen.ambiguous and (
-                "adopted-batch-norm" in self._declares or any(piece.digests for piece in seen.pieces)
+                "adopted-batch-norm" in self._declares or any(micro_batch.digests for micro_batch in seen.micro_batches)
             ):
                 self._declares.add("ambiguous-rows")
             if seen.decides or not seen.losses:
@@ -56,9 +55,16 @@ class Header:
             if not seen.all_claimed:
                 self._declares.discard("adopted-batch-norm")
 
+    def place(self, keys: Iterable[str]) -> None:
+        """For a run on several ranks. The state is replicated."""
+        kinds = {key: key.split("/")[0] for key in keys}
+        self._placements = {key: PLACEMENTS[kind] for key, kind in kinds.items() if kind in PLACEMENTS}
+
     def fields(self) -> dict[str, Any]:
         return self._fixed | {
             "precision": coarsest(self._formats),
+            "setup": self._fixed["setup"] | {"arithmetic": coarsest(self._formats)},
+            "placements": self._placements,
             "records": self._records,
             "omitted": sorted(self._omitted),
             "skipped": self._skipped,

@@ -14,7 +14,7 @@ def eager(function: Function) -> Function:
     return cast(Function, torch.compiler.disable(function))
 
 
-def replace(undo: ExitStack, owner: object, name: str, stand_in: Callable[..., Any]) -> None:
+def replace(undo: ExitStack, owner: object, name: str, stand_in: object) -> None:
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:

@@ -1,4 +1,4 @@
-"""A step's batch may pass through the model in pieces: one for each replica and micro-batch."""
+"""A step's batch may pass through the model in micro-batches: one for each replica and micro-batch."""
 
 import dataclasses
 import inspect
@@ -25,7 +25,7 @@ class MicroBatch:
     digests: list[int] = dataclasses.field(default_factory=list)
 
     def add(self, kind: str, values: Any, batch_dim: int) -> None:
-        for name, tensor in _leaves(values, ""):
+        for name, tensor in leaves(values, ""):
             key = f"{kind}/{name or 0}"
             if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.dim() <= batch_dim:
                 self.omitted.add(key)
@@ -37,7 +37,7 @@ class MicroBatch:
                 self.omitted.add(key)
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+def leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     items: Any = ()
     if isinstance(value, torch.Tensor):
         yield name, value
@@ -48,7 +48,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     elif dataclasses.is_dataclass(value):
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     for part, item in items:
-        yield from _leaves(item, f"{name}.{part}" if name else str(part))
+        yield from leaves(item, f"{name}.{part}" if name else str(part))
 
 
 def arguments_by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -59,24 +59,24 @@ def arguments_by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     return named | dict(sorted(kwargs.items()))
 
 
-def join(pieces: list[MicroBatch]) -> tuple[Tensors, set[str]]:
+def join(micro_batches: list[MicroBatch]) -> tuple[Tensors, set[str]]:
     """The whole batch, and the keys that could not be joined. The rest is for a run that follows this one."""
     joined: Tensors = {}
-    omitted = {key for piece in pieces for key in piece.omitted}
-    for key in {key: None for piece in pieces for key in piece.tensors}:
-        parts = [piece.tensors.get(key) for piece in pieces]
+    omitted = {key for micro_batch in micro_batches for key in micro_batch.omitted}
+    for key in {key: None for micro_batch in micro_batches for key in micro_batch.tensors}:
+        parts = [micro_batch.tensors.get(key) for micro_batch in micro_batches]
         present = [part for part in parts if part is not None]
         if len(present) == len(parts) and len({part.shape[1:] for part in present}) == 1:
             joined[key] = torch.cat(present)
         else:
             omitted.add(key)
-    for draw in range(max((len(piece.digests) for piece in pieces), default=0)):
-        joined[f"draw/{draw}"] = torch.tensor([piece.digests[draw] for piece in pieces if draw < len(piece.digests)])
-    if pieces:
-        joined["piece/rows"] = torch.tensor([piece.rows for piece in pieces])
-        joined["piece/replica"] = torch.tensor([piece.replica for piece in pieces])
-    for place, piece in enumerate(pieces):
-        joined.update({f"mask/{place}.{draw}": mask for draw, mask in enumerate(piece.masks)})
+    for draw in range(max((len(micro_batch.digests) for micro_batch in micro_batches), default=0)):
+        joined[f"draw/{draw}"] = torch.tensor([micro_batch.digests[draw] for micro_batch in micro_batches if draw < len(micro_batch.digests)])
+    if micro_batches:
+        joined["piece/rows"] = torch.tensor([micro_batch.rows for micro_batch in micro_batches])
+        joined["piece/replica"] = torch.tensor([micro_batch.replica for micro_batch in micro_batches])
+    for place, micro_batch in enumerate(micro_batches):
+        joined.update({f"mask/{place}.{draw}": mask for draw, mask in enumerate(micro_batch.masks)})
     return joined, omitted
 
 
@@ -95,13 +95,13 @@ class LeaderBatch:
         self.ambiguous = False  # whether a sample was taken for one of several with equal inputs
         self._claimed: list[int] = []
 
-    def claim(self, piece: MicroBatch) -> torch.Tensor | None:
-        """The leader's row for each of the piece's, or None unless it had them all."""
-        keys = [key for key in piece.tensors if key in self.step]
+    def claim(self, micro_batch: MicroBatch) -> torch.Tensor | None:
+        """The leader's row for each of the micro-batch's, or None unless it had them all."""
+        keys = [key for key in micro_batch.tensors if key in self.step]
         if not self.rows or not keys:
             return None
-        own, leaders = _samples(piece.tensors, keys), _samples(self.step, keys)
-        for order in self._usual_orders(piece.replica):
+        own, leaders = _samples(micro_batch.tensors, keys), _samples(self.step, keys)
+        for order in self._usual_orders(micro_batch.replica):
             places = order[len(self._claimed) : len(self._claimed) + len(own)]
             if order[: len(self._claimed)] == self._claimed and [leaders[place] for place in places] == own:
                 break

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ._cuda_graphs import fingerprint
 from ._files import Tensors, on_host, unwrapped
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor]
@@ -23,6 +24,12 @@ def _named(model: Model) -> tuple[Tensors, Tensors]:
         {unwrapped(name): parameter for name, parameter in root.named_parameters()},
         {unwrapped(name): buffer for name, buffer in root.named_buffers() if id(buffer) not in passing},
     )
+
+
+def tensors_of(model: Model) -> Tensors:
+    """All of a mapping's, and the parameters of modules."""
+    tensors = model if isinstance(model, Mapping) else _named(model)[0]
+    return {unwrapped(name): tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
 
 
 class ModelState:
@@ -59,6 +66,36 @@ class ModelState:
             if parameter.grad is not None and id(parameter) not in elsewhere:
                 found.update(self._each("grad", name, parameter.grad if scale == 1 else parameter.grad / scale))
         return {key: on_host(gradient) for key, gradient in found.items()}
+
+    def load_gradients(self, optimizer: Optimizer, values: Tensors, scale: float) -> None:
+        """In place, since a wrapper may hold views of them."""
+        held = {id(parameter) for parameter in _held_by(optimizer)}
+        scaled = values if scale == 1 else {key: gradient * scale for key, gradient in values.items()}
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None and id(parameter) in held:
+                _assign(self._each("grad", name, parameter.grad), scaled)
+
+    def sums(self) -> list[tuple[str, int]]:
+        """A cheap sign of whether anything has changed."""
+        live = dict(self._live_state())
+        return list(zip(live, fingerprint(live.values()), strict=True))
+
+    def weights(self) -> list[torch.Tensor]:
+        """The parameters and buffers, to be changed in place."""
+        return [tensor for key, tensor in self._live_state() if not key.startswith("optim/")]
+
+    def holders(self) -> list[torch.Tensor]:
+        """The very tensors of the state and the average. A count of steps is left out: kernels want it as it is."""
+        roots = [each for each in (self._model, self._ema) if each is not None]
+        slots = [value for _, slots in self._slots() for slot, value in slots.items() if slot != "step"]
+        own = [tensor for root in roots for named in _named(root) for tensor in named.values()]
+        return [each for each in [*self.parameters.values(), *own, *slots] if isinstance(each, torch.Tensor)]
+
+    def memory(self) -> float:
+        """The steps that the optimizers' slowest moving average remembers."""
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        decays = [float(decay) for group in groups for decay in group.get("betas") or () if decay is not None]
+        return max((1 / (1 - decay) for decay in decays if decay < 1), default=1.0)
 
     def state(self) -> Tensors:
         return {key: on_host(tensor) for key, tensor in self._live_state()}
@@ -112,8 +149,8 @@ class ModelState:
 
     def _live_average(self) -> Iterator[tuple[str, torch.Tensor]]:
         if self._ema is not None:
-            for name, tensor in (self._ema if isinstance(self._ema, Mapping) else _named(self._ema)[0]).items():
-                yield from self._each("ema", unwrapped(name), tensor)
+            for name, tensor in tensors_of(self._ema).items():
+                yield from self._each("ema", name, tensor)
 
 
 def _held_by(optimizer: Optimizer) -> list[torch.Tensor]:

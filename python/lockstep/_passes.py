@@ -1,7 +1,7 @@
 """Watches the forward and backward passes of a step."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,12 +21,12 @@ from ._precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, form
 class Seen:
     """What one rank saw of one step."""
 
-    pieces: list[MicroBatch] = dataclasses.field(default_factory=list)
+    micro_batches: list[MicroBatch] = dataclasses.field(default_factory=list)
     losses: list[float] = dataclasses.field(default_factory=list)
     formats: set[str] = dataclasses.field(default_factory=set)
     hidden_tf32: bool = False  # whether a CUDA graph was replayed while TF32 was allowed
     hidden_noise: bool = False  # whether a replay drew random numbers
-    batch_norm: bool = False  # whether one trained on a piece alone
+    batch_norm: bool = False  # whether one trained on a micro-batch alone
     all_claimed: bool = True  # whether the leader had every sample
     ambiguous: bool = False
     decides: bool = False  # whether rounding could flip a ReLU, a maximum or the like
@@ -53,8 +53,11 @@ class Passes:
         self._seen = Seen()
         self._open: list[MicroBatch | None] = []  # the calls of the model that have not returned
         self._loss_scale = 1.0
+        self._on_entering: Callable[[], None] = lambda: None
 
-    def install(self, undo: ExitStack, adopt_batch_norm: bool) -> None:
+    def install(self, undo: ExitStack, adopt_batch_norm: bool, on_entering: Callable[[], None]) -> None:
+        """`on_entering` is called before the first forward pass of each step that is watched."""
+        self._on_entering = on_entering
         if isinstance(self._model, nn.Module):
             undo.enter_context(
                 self._model.register_forward_pre_hook(self._before_forward, with_kwargs=True, prepend=True)
@@ -98,14 +101,14 @@ class Passes:
         """All that was seen since the last call."""
         seen, self._seen = self._seen, Seen()
         # Without outputs, the judge could not tell other noise from a wrong gradient.
-        if seen.hidden_noise and not seen.pieces:
+        if seen.hidden_noise and not seen.micro_batches:
             raise RuntimeError(
                 "cannot record a CUDA graph that draws random numbers and hides the model's outputs; switch dropout "
                 "off, or graph the model with torch.cuda.make_graphed_callables and pass that module to lockstep.record"
             )
         self._dropout.unseen |= seen.hidden_noise
         # An evaluation that forgot no_grad is still no part of the step.
-        seen.pieces = [piece for piece in seen.pieces if piece.training] or seen.pieces
+        seen.micro_batches = [micro_batch for micro_batch in seen.micro_batches if micro_batch.training] or seen.micro_batches
         seen.unseen_noise, seen.unmatched_noise = self._dropout.unseen, self._dropout.unmatched
         seen.ambiguous = self._leader is not None and self._leader.ambiguous
         self._dropout.forget()
@@ -139,39 +142,41 @@ class Passes:
             self._open.append(None)
             return
         refuse_capture("a forward pass")
-        piece = MicroBatch(training=_innermost(model).training, replica=self._rank)
-        self._open.append(piece)
-        piece.add("input", arguments_by_name(_innermost(model), args, kwargs), self._batch_dim)
-        places = self._leader.claim(piece) if self._leader else None
-        self._seen.all_claimed &= places is not None or not piece.training
+        if not self._seen.micro_batches:
+            self._on_entering()
+        micro_batch = MicroBatch(training=_innermost(model).training, replica=self._rank)
+        self._open.append(micro_batch)
+        micro_batch.add("input", arguments_by_name(_innermost(model), args, kwargs), self._batch_dim)
+        places = self._leader.claim(micro_batch) if self._leader else None
+        self._seen.all_claimed &= places is not None or not micro_batch.training
         self._seen.batch_norm |= any(layer.training for layer in local_batch_norms(model))
-        self._dropout.begin(piece, (self._leader, places) if self._leader and places is not None else None)
+        self._dropout.begin(micro_batch, (self._leader, places) if self._leader and places is not None else None)
         if self._batch_norm and self._leader and places is not None:
             self._batch_norm.begin(self._leader, places)
 
     @eager
     def _after_forward(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        piece = self._open.pop() if self._open else None
-        if piece is None:
+        micro_batch = self._open.pop() if self._open else None
+        if micro_batch is None:
             return
         self._dropout.end()
         if self._batch_norm:
             self._batch_norm.end()
-        piece.add("output", output, self._batch_dim)
-        self._seen.pieces += _by_replica(piece, model)
+        micro_batch.add("output", output, self._batch_dim)
+        self._seen.micro_batches += _by_replica(micro_batch, model)
 
 
-def _by_replica(piece: MicroBatch, model: nn.Module) -> list[MicroBatch]:
+def _by_replica(micro_batch: MicroBatch, model: nn.Module) -> list[MicroBatch]:
     """DataParallel on several GPUs has split the call, and has drawn its masks on threads of its own."""
     if not isinstance(model, nn.DataParallel) or len(model.device_ids) < 2:
-        return [piece]
+        return [micro_batch]
     return [
         MicroBatch(
-            piece.training,
+            micro_batch.training,
             replica,
             len(rows),
-            {key: tensor[rows] for key, tensor in piece.tensors.items()},
-            piece.omitted,
+            {key: tensor[rows] for key, tensor in micro_batch.tensors.items()},
+            micro_batch.omitted,
         )
-        for replica, rows in enumerate(torch.arange(piece.rows).chunk(len(model.device_ids)))
+        for replica, rows in enumerate(torch.arange(micro_batch.rows).chunk(len(model.device_ids)))
     ]

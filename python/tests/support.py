@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -33,6 +33,12 @@ def outcome(result):
 
 def compare(folder, *flags):
     return run("compare", folder / "plain", folder / "fast", *flags)
+
+
+def followed(folder, plain, **changes):
+    replace(plain, **changes).record(folder / "fast")
+    plain.record(folder / "plain", follow=folder / "fast")
+    return compare(folder)
 
 
 class Net(nn.Module):

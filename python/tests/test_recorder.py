@@ -1,18 +1,14 @@
 import json
 import math
-import multiprocessing
-import os
 import runpy
-import signal
 import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support import PROGRAM, ROOT, Net, ScaleGradients, ScaleRate, ScaleUpdate, Training, compare, outcome, run
+from support import PROGRAM, ROOT, Net, ScaleGradients, ScaleRate, ScaleUpdate, Training, compare, followed, outcome, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -20,12 +16,6 @@ import lockstep
 
 PLAIN = Training()
 EXACT = Training(dtype=torch.float64)
-
-
-def followed(folder, plain, **changes):
-    replace(plain, **changes).record(folder / "fast")
-    plain.record(folder / "plain", follow=folder / "fast")
-    return compare(folder)
 
 
 def free(folder, plain, **changes):
@@ -216,42 +206,3 @@ def test_it_says_its_size_and_overwrites_nothing_unasked(tmp_path, capsys):
     with pytest.raises(FileExistsError, match="notes.txt"):
         PLAIN.record(tmp_path, overwrite=True)
     assert header(tmp_path)["steps"] == 2
-
-
-def test_a_killed_run_leaves_a_trace(tmp_path):
-    def kill(step, model, optimizer):
-        if step == 3:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    child = multiprocessing.get_context("fork").Process(
-        target=replace(PLAIN, fault=kill).record, args=[tmp_path / "fast"]
-    )
-    child.start()
-    child.join()
-    PLAIN.record(tmp_path / "plain")
-    result = compare(tmp_path)
-    assert (result["verdict"], result["checks"][0]["steps"]) == ("identical", 3)
-
-
-def test_upgrade_runs_a_script_under_two_interpreters(tmp_path):
-    changed = tmp_path / "python"
-    changed.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$1" broken "$3"\n')
-    changed.chmod(0o755)
-
-    def upgrade(to):
-        arguments = [
-            "upgrade",
-            "--json",
-            "-",
-            "--from",
-            sys.executable,
-            "--to",
-            to,
-            "--script",
-            ROOT / "examples/python/flow.py",
-        ]
-        done = subprocess.run([PROGRAM, *arguments, "--", "plain", "unused"], capture_output=True, cwd=tmp_path)
-        return outcome(json.loads(done.stdout)["cases"][0])
-
-    assert upgrade(sys.executable) == "pass"
-    assert upgrade(changed) == "missing-gradient at step 0"

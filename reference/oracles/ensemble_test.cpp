@@ -6,7 +6,7 @@ namespace lockstep {
 namespace {
 
 TEST(EnsembleOracle, GradientsAndAdamsFirstStepHaveTheirClosedForms) {
-  TrainingConfig config = Case::make("ensemble/reference", {}).config;
+  TrainingConfig config = Case::make("ensemble/reference").config;
   config.storage = Precision::Float64;
   const auto trainer = registry().reference(config);
   const Tensors before = copy_of(trainer->enter());

@@ -137,7 +137,7 @@ TEST(FlowOracle, ThePublishedModelHasItsParameterCount) {
 }
 
 TEST(FlowOracle, AStepClipsWarmsUpAndAverages) {
-  TrainingConfig config = Case::make("flow/reference", {}).config;
+  TrainingConfig config = Case::make("flow/reference").config;
   config.storage = Precision::Float64;
   const auto trainer = registry().reference(config);
   const Tensors first = copy_of(trainer->step());

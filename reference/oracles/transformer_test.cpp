@@ -29,7 +29,7 @@ TEST(TransformerOracle, LogitsDependOnEarlierTokensAndRelativePositionsOnly) {
 }
 
 TEST(TransformerOracle, TheLossIsAMeanOverTokensAndAdamWSparesTheNorms) {
-  TrainingConfig config = Case::make("transformer/reference", {}).config;
+  TrainingConfig config = Case::make("transformer/reference").config;
   config.storage = Precision::Float64;
   const auto trainer = registry().reference(config);
   const Tensors before = copy_of(trainer->enter());

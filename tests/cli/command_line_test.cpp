@@ -28,7 +28,7 @@ TEST(CommandLine, BadInputNamesTheFlagTheValueAndWhatIsAllowed) {
            {"check --seeds 3", "--seeds requires --learning"},
            {"check --known-failure vgg16 ' '", "--known-failure needs a reason"},
            {"check --tolerance vgg16 loss 2 why",
-            "--tolerance 2 is not allowed; use a relative gap above 0 and below 1"},
+            "--tolerance 2 is not allowed; use a relative error above 0 and below 1"},
            {"replay nowhere.pt", "nowhere.pt is not a file"},
            {"replay lockstep", "is no call that the audit saved"},
            {"check --timeout 0", "--timeout 0 is not allowed"},

@@ -31,5 +31,16 @@ TEST(Discovery, WithNoGpuTheTestsStillRunSoThatTheyCanSkipOrFail) {
   EXPECT_SAYS(ctest_with(0, "LOCKSTEP_REQUIRE_GPU="), "check a/b --device cuda --if-available;;;");
 }
 
+TEST(Discovery, AProgramWithNoCaseFailsATest) {
+  const ScratchFolder folder;
+  folder.write("program", R"(#!/bin/sh
+[ "$1" = list ] && echo '{"faults": [], "harmless": [], "gpus": 0, "cases": []}')");
+  std::filesystem::permissions(folder.path() / "program", std::filesystem::perms::owner_all);
+  const std::string path = folder.path();
+  folder.write("CTestTestfile.cmake", "set(program [[" + path + "/program]])\ninclude([[" + kSourceFolder +
+                                          "/cmake/add_listed_tests.cmake]])");
+  EXPECT_SAYS(Shell(std::string("'") + kCtest + "' --test-dir '" + path + "'").wait().out, "has-cases (Failed)");
+}
+
 }  // namespace
 }  // namespace lockstep

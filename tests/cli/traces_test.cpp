@@ -37,10 +37,12 @@ TEST(Record, OverwritesNothingUnasked) {
 
 TEST(Compare, MemoryDoesNotGrowWithTheSteps) {
   const auto peak = [](const std::string& steps) {
-    const Shell record("./lockstep record transformer/reference --out a --steps " + steps);
+    const Shell record("./lockstep record transformer/reference --out a --steps " + steps + " && cp -r a b");
     EXPECT_EQ(record.wait().status, 0);
-    const std::string trace = " '" + (record.folder.path() / "a").string() + "'";
-    return run("compare" + trace + trace).peak_kilobytes;
+    const std::string folder = " '" + record.folder.path().string() + "'/";
+    const Exited outcome = run("compare" + folder + "a" + folder + "b");
+    EXPECT_EQ(outcome.status, 0);
+    return outcome.peak_kilobytes;
   };
   EXPECT_LT(peak("100"), peak("5") + 8000);  // the longer trace has 60 MB
 }

@@ -41,7 +41,7 @@ TEST(Noise, DropoutKeepsTheMeanAndRestsInEvaluation) {
 }
 
 TEST(DataLoader, MeetsAShortBatchAndANewShuffleWithinTheDefaultSteps) {
-  const TrainingConfig config = Case::make("vgg16/data-parallel", {}).config;
+  const TrainingConfig config = Case::make("vgg16/data-parallel").config;
   DataLoader loader(config);
   std::vector<std::int64_t> sizes(kDefaultSteps);
   for (std::int64_t step = 0; step < kDefaultSteps; ++step) sizes[step] = loader.samples(step, 0).size(0);

@@ -4,8 +4,8 @@
 
 #include <fstream>
 
-#include "harness/core/drift/compare.hpp"
 #include "harness/core/page/page.hpp"
+#include "harness/core/sources/compare.hpp"
 
 namespace fs = std::filesystem;
 
@@ -29,11 +29,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     rest.remove_prefix(std::min(rest.size(), content.size() + kBetweenFiles.size()));
   }
   try {
-    static const lockstep::Trace kFixture("fixture");
-    const lockstep::Trace trace(kFolder);
-    lockstep::compare_traces(trace, trace, {});
-    lockstep::compare_traces(kFixture, trace, {});
-    lockstep::compare_traces(trace, kFixture, {});
+    lockstep::compare_traces(kFolder, kFolder);
+    lockstep::compare_traces("fixture", kFolder);
+    lockstep::compare_traces(kFolder, "fixture");
   } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): a refusal is the right answer
   }
   return 0;

@@ -6,18 +6,14 @@
 #include <limits>
 
 #include "harness/core/judge/name_pattern.hpp"
+#include "harness/core/rules/probed_rules.hpp"
+#include "tests/records.hpp"
 
 namespace lockstep {
 namespace {
 
-using Values = std::vector<double>;
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-Array array(const Values& values) {
-  const auto held = std::make_shared<Values>(values);
-  return {.shape = {static_cast<std::int64_t>(values.size())}, .data = {held, held->data()}};
-}
 
 Record with(Record record, const Named<Values>& changes) {
   record.merge(changes.map(array));
@@ -59,7 +55,7 @@ class Judging : public testing::Test {
                                {"ema/a", {0.95, 2.05}}});
 
   Judgement judge(const Record& candidate, const Record& probe, Formats formats = {}, int steps = 1) {
-    Judge judge("test", formats);
+    Judge judge("test", formats, std::make_shared<ProbedRules>());
     judge.start(before, before);
     for (int step = 0; step < steps; ++step) judge.step(step, {before, reference, candidate, probe});
     return judge.judgement();
@@ -81,7 +77,8 @@ TEST_F(Judging, EqualRunsAreIdenticalAndRoundingIsEquivalent) {
 
 TEST_F(Judging, AGradientThatNoProbeExplainsIsNoProofWhereRoundingReplacesGradients) {
   const auto verdict_with = [&](const Values& probed_b) {
-    Judge judge("test", {.storage = Precision::Float32, .arithmetic = Precision::BFloat16});
+    Judge judge("test", {.storage = Precision::Float32, .arithmetic = Precision::BFloat16},
+                std::make_shared<ProbedRules>());
     judge.step(0, {before, reference, with(reference, {{"grad/a", {30, 10}}}), with(reference, {{"grad/b", probed_b}}),
                    /*may_overflow=*/false, /*last_probe=*/true});
     return std::pair{judge.judgement().verdict, judge.judgement().only_open};
@@ -170,7 +167,7 @@ TEST_F(Judging, InFloat32AMissingGradientMustLast) {
 
 TEST_F(Judging, AnOverflowSkipsOnlyWhereItMayAndIsNoPassAlone) {
   const Record overflowed = with(reference, {{"grad/a", {kInfinity, kNan}}, {"grad/b", {7, 7}}});
-  Judge judge("test", {});
+  Judge judge("test", {}, std::make_shared<ProbedRules>());
   judge.step(0, {before, reference, overflowed, reference, /*may_overflow=*/true});
   EXPECT_EQ(judge.judgement().verdict, Verdict::Inconclusive);
   judge.step(1, {before, reference, reference, reference, /*may_overflow=*/true});
@@ -194,18 +191,18 @@ TEST_F(Judging, InfinitiesMatchInPlace) {
 TEST_F(Judging, AReferenceThatNeverUpdatesIsNoPass) {
   reference = with(reference, {{"param/a", {1, 2}}, {"param/b", {3, 4}}});
   EXPECT_EQ(outcome({}), "inconclusive");
-  EXPECT_EQ(Judge("nothing", {}).judgement().verdict, Verdict::Inconclusive);
+  EXPECT_EQ(Judge("nothing", {}, std::make_shared<ProbedRules>()).judgement().verdict, Verdict::Inconclusive);
 }
 
 TEST_F(Judging, StateMustNotChangeBetweenSteps) {
-  Judge judge("test", {});
+  Judge judge("test", {}, std::make_shared<ProbedRules>());
   judge.enter(3, before, without(before, "optim/a/momentum_buffer"));
   ASSERT_EQ(outcome_of(judge.judgement()), "stale-state at optim/a/momentum_buffer");
   EXPECT_EQ(judge.judgement().finding->step, 3);
 }
 
 TEST_F(Judging, InitialStatesAreCompared) {
-  Judge judge("test", {});
+  Judge judge("test", {}, std::make_shared<ProbedRules>());
   judge.start(before, with(before, {{"param/b", {3, 4 + 1e-9}}}));
   EXPECT_EQ(outcome_of(judge.judgement()), "initial-state-differs at param/b");
 }

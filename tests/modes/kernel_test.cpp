@@ -52,7 +52,7 @@ TEST(Kernel, GivesOneMemberAloneWhatItGetsInABlock) {
 }
 
 TEST(Kernel, ThatNoLongerMatchesItsScenarioDiverges) {
-  TrainingConfig config = Case::make("ensemble/kernel", {}).config;
+  TrainingConfig config = Case::make("ensemble/kernel").config;
   std::get<Adam>(config.scenario.recipe.optimizer).weight_decay = 1e-6;
   EXPECT_SAYS(outcome_of(check_config(config)), "update-differs at step 0");
 }

@@ -36,7 +36,7 @@ TEST(Modes, FusedOnesCallTheFusedKernels) {
 }
 
 TEST(Modes, ChannelsLastChangesTheLayout) {
-  const Case chosen = Case::make("vgg16/channels-last", {});
+  const Case chosen = Case::make("vgg16/channels-last");
   EXPECT_EQ(chosen.candidate(chosen.config)->step()["grad/features.2.weight"].stride(1), 1);
 }
 

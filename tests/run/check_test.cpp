@@ -20,7 +20,7 @@ using Middle = std::function<at::Tensor(const at::Tensor&)>;
 
 /// A model that the product does not ship, under data-parallel.
 TrainingConfig small_config(const Middle& middle = [](const at::Tensor& x) { return x.relu(); }) {
-  TrainingConfig config = Case::make("vgg16/data-parallel", {}).config;
+  TrainingConfig config = Case::make("vgg16/data-parallel").config;
   config.scenario = detail::erase(Scenario<Net>{
       .model = [] { return std::make_shared<Net>(); },
       .batch = [](Draw& draw) { return Batch{{"x", draw.normal({5})}, {"y", draw.normal({3})}}; },

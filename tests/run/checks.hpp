@@ -11,10 +11,9 @@ inline CaseResult check_changed(const TrainingConfig& config, const std::functio
                                 std::int64_t steps = 3) {
   const Fault fault{.inject = change};
   const Case chosen{.fault = &fault};
-  return run_checks({.config = config,
+  return check_live({.config = config,
                      .make_candidate = [&](const TrainingConfig& variant) { return chosen.candidate(variant); },
-                     .steps = steps},
-                    false);
+                     .steps = steps});
 }
 
 inline CaseResult check_config(const TrainingConfig& config) {

@@ -6,7 +6,7 @@ namespace {
 
 /// The transformer, which clips, with these gradients changed before that.
 CaseResult with_gradients(const std::string& glob, const std::function<void(at::Tensor&)>& change) {
-  TrainingConfig config = Case::make("transformer/accumulate", {}).config;
+  TrainingConfig config = Case::make("transformer/accumulate").config;
   config.scenario.recipe.clip_norm = 1e-3;
   return check_changed(config, [&](Loop& loop) {
     loop.clip.wrap([&](const auto& clip) {
@@ -33,7 +33,7 @@ TEST(Clipping, IsTakenOutOfTheFactor) {
 }
 
 TEST(DroppedSamples, AreNotBlamedOnTheNoise) {
-  const CaseResult result = check_changed(Case::make("transformer/accumulate", {}).config, [](Loop& loop) {
+  const CaseResult result = check_changed(Case::make("transformer/accumulate").config, [](Loop& loop) {
     loop.differentiate.wrap([](const auto& differentiate, MicroBatch micro_batch) {
       micro_batch.batch = micro_batch.batch.map([](const at::Tensor& all) { return all.slice(0, 1); });
       return differentiate(micro_batch);

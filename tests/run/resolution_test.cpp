@@ -91,8 +91,7 @@ TEST_P(Resolution, TwiceThatErrorIsCaughtInAnyTensorAndStep) {
         return chosen.candidate(config);
       return std::make_unique<Planted>(chosen.candidate(config), plant);
     };
-    const CaseResult result =
-        run_checks({.config = chosen.config, .make_candidate = make, .steps = plant.step + 1}, false);
+    const CaseResult result = check_live({.config = chosen.config, .make_candidate = make, .steps = plant.step + 1});
     EXPECT_EQ(outcome_of(result), due);
   }
 }

@@ -60,7 +60,7 @@ class RowReader {
     readings_.push_back({read_time(time), read_rate(rate)});
     times_.add(readings_.back()[0], time, line);
     rates_.add(readings_.back()[1], rate, line);
-    std::vector<Run>& runs = series_[{required("machine"), required("name")}];
+    std::vector<TimedRun>& runs = series_[{required("machine"), required("name")}];
     places_of_runs_.emplace_back(&runs, runs.size());
     runs.push_back({.commit = commit(),
                     .libtorch = text("libtorch"),
@@ -73,7 +73,7 @@ class RowReader {
     const std::size_t for_times = times_.convention();
     const std::size_t for_rates = rates_.convention();
     for (std::size_t row = 0; row < readings_.size(); ++row) {
-      Run& run = places_of_runs_[row].first->at(places_of_runs_[row].second);
+      TimedRun& run = places_of_runs_[row].first->at(places_of_runs_[row].second);
       run.time = *readings_[row][0].at(for_times);
       run.rate = *readings_[row][1].at(for_rates);
     }
@@ -81,7 +81,7 @@ class RowReader {
     for (auto& [key, runs] : series_) {
       // A spreadsheet may have dropped the seconds or the whole clock. Equal times keep the order of the file.
       if (runs.front().time > runs.back().time) std::ranges::reverse(runs);
-      std::ranges::stable_sort(runs, {}, &Run::time);
+      std::ranges::stable_sort(runs, {}, &TimedRun::time);
       history.series.push_back({.name = key.second, .machine = key.first, .runs = std::move(runs)});
     }
     return history;
@@ -131,9 +131,9 @@ class RowReader {
   const Cells* cells_ = nullptr;
   Column times_{"time", "write it as in 2026-12-25T03:00:00Z"};
   Column rates_{"samples_per_second", "write a number above 0, as in 1234.5"};
-  std::map<std::pair<std::string, std::string>, std::vector<Run>> series_;
+  std::map<std::pair<std::string, std::string>, std::vector<TimedRun>> series_;
   std::vector<std::array<Readings, 2>> readings_;  ///< of each row's time and rate
-  std::vector<std::pair<std::vector<Run>*, std::size_t>> places_of_runs_;
+  std::vector<std::pair<std::vector<TimedRun>*, std::size_t>> places_of_runs_;
 };
 
 }  // namespace

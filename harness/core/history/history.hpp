@@ -14,7 +14,7 @@ inline constexpr std::uintmax_t kLargestHistory = 500'000'000;
 inline constexpr std::size_t kMostRuns = 2'000'000;
 
 /// One row of the history.
-struct Run {
+struct TimedRun {
   double time = 0;  ///< seconds since 1970
   double rate = 0;  ///< samples a second
   std::string commit;
@@ -28,7 +28,7 @@ struct Run {
 struct Series {
   std::string name;
   std::string machine;
-  std::vector<Run> runs;
+  std::vector<TimedRun> runs;
 };
 
 /// The text of a history from its header on.

@@ -13,8 +13,8 @@
 namespace lockstep {
 namespace {
 
-constexpr std::array kSoftware{std::tuple{"libtorch", "LibTorch", &Run::libtorch},
-                               std::tuple{"driver", "The driver", &Run::driver}};
+constexpr std::array kSoftware{std::tuple{"libtorch", "LibTorch", &TimedRun::libtorch},
+                               std::tuple{"driver", "The driver", &TimedRun::driver}};
 
 bool differ(const std::string& before, const std::string& after) {
   return before != after && !before.empty() && !after.empty();
@@ -25,8 +25,8 @@ bool differ(const std::string& before, const std::string& after) {
 std::string iso_time(double seconds) { return fmt::format("{:%FT%TZ}", fmt::gmtime(std::llround(seconds))); }
 
 std::string describe(const Trend& trend, const Change& change) {
-  const Run& before = trend.series.runs[change.run - 1];
-  const Run& after = trend.series.runs[change.run];
+  const TimedRun& before = trend.series.runs[change.run - 1];
+  const TimedRun& after = trend.series.runs[change.run];
   std::string text = fmt::format("{:.1f}% {} since {:.10}, ", 100 * std::abs(change.ratio - 1),
                                  change.ratio < 1 ? "slower" : "faster", iso_time(after.time));
   text += before.commit == after.commit ? fmt::format("within the commit {}.", after.commit)
@@ -72,8 +72,8 @@ std::string as_json(const std::vector<Trend>& trends) {
   for (const Trend& trend : trends) {
     const Series& series = trend.series;
     for (const Change& change : trend.changes) {
-      const Run& before = series.runs[change.run - 1];
-      const Run& after = series.runs[change.run];
+      const TimedRun& before = series.runs[change.run - 1];
+      const TimedRun& after = series.runs[change.run];
       Json entry{{"name", series.name},
                  {"machine", series.machine},
                  {"commit", after.commit},

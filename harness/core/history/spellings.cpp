@@ -1,11 +1,12 @@
 #include "harness/core/history/spellings.hpp"
 
+#include <date/date.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <cstring>
-#include <ctime>
+#include <sstream>
 #include <stdexcept>
 #include <string_view>
 
@@ -29,36 +30,53 @@ std::optional<double> number_with(std::string_view cell, char point, char group)
   return problem == std::errc() && stop == end && std::isfinite(value) ? std::optional(value) : std::nullopt;
 }
 
+using Fields = date::fields<std::chrono::nanoseconds>;
+
+/// The rest of the text, if it begins in this format.
+std::optional<std::string> after(const char* format, const std::string& text, Fields& fields,
+                                 std::chrono::minutes* offset = nullptr) {
+  static thread_local std::istringstream stream;  // a new one would cost more than the parsing
+  stream.clear();
+  stream.str(text);
+  if (date::from_stream(stream, format, fields, static_cast<std::string*>(nullptr), offset).fail()) return std::nullopt;
+  return text.substr(text.size() - static_cast<std::size_t>(std::max<std::streamsize>(0, stream.rdbuf()->in_avail())));
+}
+
+std::optional<std::chrono::minutes> offset_in(std::string zone) {
+  zone.erase(0, zone.find_first_not_of(' '));
+  if (zone.empty() || zone == "Z" || zone == "UTC" || zone == "GMT") return std::chrono::minutes(0);
+  if (zone[0] != '+' && zone[0] != '-') return std::nullopt;
+  for (const char* format : {"%Ez", "%z"}) {
+    Fields unused;
+    if (std::chrono::minutes offset{}; after(format, zone, unused, &offset) == "") return offset;
+  }
+  return std::nullopt;
+}
+
 /// The seconds from midnight in UTC that the rest of a cell gives.
-std::optional<double> clock_in(const char* text) {
-  text += std::strspn(text, "Tt, ");
-  if (*text == '\0') return 0;
+std::optional<double> clock_in(std::string text) {
+  text.erase(0, text.find_first_not_of("Tt, "));
+  if (text.empty()) return 0;
+  std::ranges::replace(text, ',', '.');
   for (const char* format : {"%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%H%M%S"}) {
-    std::tm clock{};
-    const char* rest = strptime(text, format, &clock);
-    if (rest == nullptr) continue;
-    double seconds = (clock.tm_hour * 3600) + (clock.tm_min * 60) + clock.tm_sec;
-    if (*rest == '.' || *rest == ',') {
-      for (double unit = 0.1; std::isdigit(static_cast<unsigned char>(*++rest)) != 0; unit /= 10)
-        seconds += unit * (*rest - '0');
-    }
-    for (const char* zone : {"", " %z", " UTC", " GMT"}) {
-      clock.tm_gmtoff = 0;
-      const char* end = strptime(rest, zone, &clock);
-      if (end != nullptr && *end == '\0') return seconds - static_cast<double>(clock.tm_gmtoff);
-    }
+    Fields clock;
+    const std::optional<std::string> zone = after(format, text, clock);
+    if (!zone || clock.tod.hours().count() > 23 || clock.tod.minutes().count() > 59) continue;
+    if (const auto offset = offset_in(*zone))
+      return std::chrono::duration<double>(clock.tod.to_duration() - *offset).count();
   }
   return std::nullopt;
 }
 
 std::optional<double> time_with(const std::string& cell, std::initializer_list<const char*> formats) {
   for (const char* format : formats) {
-    std::tm date{};
-    const char* rest = strptime(cell.c_str(), format, &date);
-    if (rest == nullptr || date.tm_year < 70 || std::isdigit(static_cast<unsigned char>(*rest)) != 0) continue;
-    const int day = date.tm_mday;
-    const auto midnight = static_cast<double>(timegm(&date));
-    if (const auto clock = clock_in(rest); clock && date.tm_mday == day) return midnight + *clock;
+    Fields day;
+    const std::optional<std::string> rest = after(format, cell, day);
+    if (!rest || !day.ymd.ok() || day.ymd.year() < date::year(1970) ||
+        std::isdigit(static_cast<unsigned char>((*rest)[0])) != 0)
+      continue;
+    if (const auto clock = clock_in(*rest))
+      return std::chrono::duration<double>(date::sys_days(day.ymd).time_since_epoch()).count() + *clock;
   }
   return std::nullopt;
 }

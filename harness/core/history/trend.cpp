@@ -23,7 +23,7 @@ void attach_reason(Trend& trend, std::size_t run) {
 
 Trend trend_of(Series series) {
   std::vector<double> rates;
-  for (const Run& run : series.runs) rates.push_back(run.rate);
+  for (const TimedRun& run : series.runs) rates.push_back(run.rate);
   const Levels found = find_levels(rates);
   Trend trend{.series = std::move(series), .levels = found.levels};
   for (std::size_t i = 1; i < found.levels.size(); ++i) {

@@ -1,113 +1,30 @@
 #include "harness/core/judge/comparison.hpp"
 
-#include <algorithm>
-#include <cmath>
-#include <limits>
-#include <set>
-#include <span>
-
 #include "harness/core/judge/margins.hpp"
 #include "harness/core/judge/rows.hpp"
 
 namespace lockstep {
 namespace {
 
-bool is_updated(Kind kind) { return kind == Kind::Parameter || kind == Kind::Slot || kind == Kind::Ema; }
-
-/// Measures state by its increment. The result refers to `before`.
-Measure from(const Record& before) {
-  return [&before](const std::string& key, const Array& reference, const Array& candidate) {
-    const Array* origin = before.find(key);
-    return measure(reference, candidate, origin != nullptr && origin->shape == reference.shape ? origin : nullptr);
-  };
-}
-
-void allow(Comparison& row, const Record& reference, double allowance) {
-  const Array* array = reference.find(row.key);
-  if (array == nullptr || array->type == Array::Type::Int64) return;
-  row.allowance = allowance;
-  if (row.standing == Standing::Differs && row.relative <= allowance) row.standing = Standing::Agrees;
-}
-
-/// Puts the row on its scale, and returns its noise on that scale.
-double rescale(Comparison& row, const Step& step, double typical) {
-  const Array* reference = step.reference.find(row.key);
-  const Array* probe = step.probe.find(row.key);
-  if (reference == nullptr) return 0;
-  if (probe == nullptr || probe->shape != reference->shape) return std::numeric_limits<double>::infinity();
-  const Gap moved = measure(*reference, *probe);
-  double scale = moved.reference();
-  // A bias before batch norm has a true gradient of zero, so its own length is no scale.
-  if (row.kind == Kind::Gradient) scale = std::max(scale, typical * std::sqrt(static_cast<double>(moved.elements)));
-  if (scale == 0) return moved.relative();
-  row.relative = row.gap.distance() / scale;
-  return moved.distance() / scale;
-}
-
-/// Judges tensors that share their sources of rounding.
-void judge_computed(std::span<Comparison> rows, const Step& step, Precision precision, double forward_gap) {
-  if (rows.empty()) return;
-  const double typical = typical_element(rows);
-  std::vector<double> noise;
-  for (Comparison& row : rows) noise.push_back(rescale(row, step, typical));
-
-  // One probe can leave a small tensor nearly unmoved by chance, so none counts as quieter than the median.
-  std::vector<double> sorted = noise;
-  std::ranges::sort(sorted);
-  const double median = sorted[sorted.size() / 2];
-  const bool chaotic = rows.front().kind == Kind::Gradient && std::ranges::any_of(noise, [](double moved) {
-                         return std::isfinite(moved) && moved >= tolerance::kChaos;
-                       });
-
-  for (std::size_t i = 0; i < rows.size(); ++i) {
-    Comparison& row = rows[i];
-    const auto allowed = tolerance::computed(
-        row.kind, {.precision = precision, .noise = std::max(noise[i], median), .forward_gap = forward_gap});
-    if (allowed) {
-      allow(row, step.reference, *allowed);
-      if (chaotic && step.last_probe && row.standing == Standing::Differs) row.standing = Standing::Open;
-    } else if ((row.standing == Standing::Identical || row.standing == Standing::Differs) &&
-               step.reference[row.key].type != Array::Type::Int64) {
-      row.standing = Standing::Unjudged;
-    }
-  }
+Gap as_they_are(const std::string& /*key*/, const Array& reference, const Array& candidate) {
+  return measure(reference, candidate);
 }
 
 }  // namespace
 
-Comparisons compare_step(const Step& step, Formats formats) {
-  Comparisons rows = pair_up(step.reference, step.candidate, from(step.before));
-
-  double forward_gap = 0;
-  for (const Comparison& row : rows_of(rows, Kind::Output, Kind::Output)) {
-    forward_gap = std::max(forward_gap, row.relative);
-  }
-  for (const auto& [first, last] : {std::pair{Kind::Output, Kind::Loss},
-                                    {Kind::Gradient, Kind::GradientNorm},
-                                    {Kind::Buffer, Kind::Buffer},
-                                    {Kind::Evaluation, Kind::Evaluation}}) {
-    judge_computed(rows_of(rows, first, last), step, formats.arithmetic, forward_gap);
-  }
-
-  const std::set<std::string> unused = equate_zeros_with_none(rows_of(rows, Kind::Gradient, Kind::Gradient));
-  for (Comparison& row : rows) {
-    if (tolerance::is_measured(row.kind)) continue;
-    if (row.kind == Kind::Rate) allow(row, step.reference, tolerance::rate(formats.storage));
-    if (is_updated(row.kind) && row.standing == Standing::Differs) {
-      allow(row, step.reference,
-            tolerance::update(formats.storage, row.gap, formats.memory) / row.gap.distance() * row.relative);
-    }
-    // Zeros come with optimizer slots, which are harmless for as long as the parameter agrees.
-    if (row.kind == Kind::Slot && row.parts() && unused.contains(Key::parse(row.key).name)) {
-      row.standing = Standing::Agrees;
-    }
-  }
+Comparisons compare_states(const Record& reference, const Record& candidate, double allowance) {
+  Comparisons rows = pair_up(reference, candidate, as_they_are);
+  for (Comparison& row : rows) allow(row, reference, allowance);
   return rows;
 }
 
-Comparisons compare_states(const Record& reference, const Record& candidate, double allowance) {
-  Comparisons rows = pair_up(reference, candidate, from({}));
-  for (Comparison& row : rows) allow(row, reference, allowance);
+Comparisons compare_initial_states(const Record& reference, const Record& candidate, Precision storage) {
+  Comparisons rows = compare_states(reference, candidate, tolerance::initial(storage));
+  // An optimizer may make its state of zeros at once, or at its first step.
+  std::erase_if(rows, [](const Comparison& row) {
+    return row.kind == Kind::Slot && row.standing > Standing::Differs && row.standing < Standing::Reshaped &&
+           row.gap.difference_squares == 0;
+  });
   return rows;
 }
 
@@ -115,7 +32,7 @@ Comparisons compare_replicas(const Record& record, bool with_statistics) {
   Comparisons rows;
   for (const auto& [key, array] : record) {
     if (kind_of(key) != Kind::Replica || (!with_statistics && is_statistic(key))) continue;
-    rows.push_back(first_look(key, record.find(Key::parse(key).name), &array, from({})));
+    rows.push_back(first_look(key, record.find(Key::parse(key).name), &array, as_they_are));
   }
   return rows;
 }

@@ -16,7 +16,7 @@ enum class Standing : std::uint8_t {
   Unjudged,  ///< too noisy to say
   Invalid,   ///< NaN on both sides, or too large to measure
   Open,      ///< further apart than rounding should leave them, but drift or a flipped decision could explain it
-  // The rest part.
+  // The rest diverge.
   Differs,
   OnlyInReference,  ///< of a gradient, also zeros against values
   OnlyInCandidate,
@@ -39,27 +39,11 @@ struct Comparison {
 /// By kind, then in forward order; gradients in backward order.
 using Comparisons = std::vector<Comparison>;
 
-/// The number formats of a run.
-struct Formats {
-  Precision storage = Precision::Float64;     ///< of parameters and optimizer state
-  Precision arithmetic = Precision::Float64;  ///< the coarsest in the forward and backward passes
-  double memory = 1;  ///< of the optimizer's slowest moving average, in steps; it amplifies the rounding of the decay
-};
-
-/// One step, or one evaluation, that both sides took from the same state.
-struct Step {
-  const Record& before;
-  const Record& reference;
-  const Record& candidate;
-  const Record& probe;        ///< the reference again, from jittered parameters and inputs
-  bool may_overflow = false;  ///< gradients that are not finite then mean a skipped step, and are not compared
-  bool last_probe = false;    ///< no other will be tried
-};
-
-Comparisons compare_step(const Step& step, Formats formats);
-
 /// Holds every tensor to one relative allowance. Integers must be equal.
 Comparisons compare_states(const Record& reference, const Record& candidate, double allowance);
+
+/// The same for the states that two sides built for themselves.
+Comparisons compare_initial_states(const Record& reference, const Record& candidate, Precision storage);
 
 /// Holds each `replica/RANK/KEY` of the record to its KEY, bit for bit.
 Comparisons compare_replicas(const Record& record, bool with_statistics);

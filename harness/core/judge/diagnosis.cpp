@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <iterator>
 
+#include "harness/core/judge/advice.hpp"
+#include "harness/core/judge/margins.hpp"
 #include "harness/core/judge/name_pattern.hpp"
 
 namespace lockstep {
@@ -61,7 +63,10 @@ std::string describe(const Comparison& row) {
     case Standing::Reshaped:
       return fmt::format("{} has another shape.", row.key);
     case Standing::NonFinite:
-      return fmt::format("{} has NaN or infinity on one side only.", row.key);
+      if (row.gap.non_finite_in_reference > 0 && row.gap.non_finite_in_candidate > 0)
+        return fmt::format("{} has NaN or infinity on both sides, but not alike.", row.key);
+      return fmt::format("{} has NaN or infinity in the {} only.", row.key,
+                         row.gap.non_finite_in_reference > 0 ? "reference" : "candidate");
     default:
       if (row.kind == Kind::Draw)
         return fmt::format("{} is the same mask on two replicas, micro-batches or steps.", row.key);
@@ -108,16 +113,6 @@ Finding missing_gradient(const Comparisons& missing, const Comparisons& gradient
       fmt::format("{} of {} parameters got no gradient: {}.", missing.size(), std::max(parameters, gradients.size()),
                   names(missing, gradients)),
       fmt::format("The reference gives them one (norm {:.2g}), so they will never train.", total(missing).reference())};
-  const bool some_arrive = total(gradients).candidate_squares > 0;
-  finding.advice = some_arrive
-                       ? "The other parameters do get one, so look inside these layers: for code that finds weights "
-                         "through parameters() during the forward pass, since a DataParallel replica lists none, and "
-                         "for a detached or cached copy of a weight. Hand the layer's own tensors to a custom backward "
-                         "pass, or use DistributedDataParallel."
-                       : "The forward pass uses copies of the tensors that the optimizer holds, and the copies take "
-                         "the gradient. Stacking (stack_module_state) and cloning both make new leaves: stack once, "
-                         "give the stack to the optimizer and write it back to the modules, or add the copies' "
-                         "gradients to the originals.";
   return finding;
 }
 
@@ -131,12 +126,11 @@ double clipping_ratio(const Comparisons& gradients, const Comparisons& norm) {
 }
 
 bool parts_beyond(const Comparison& row, double ratio) {
-  constexpr double kCancellation = 1e-6;  // of the sums below
   const Gap& gap = row.gap;
   const double rest =
       gap.difference_squares - ((ratio - 1) * ((2 * gap.along) - ((ratio - 1) * gap.reference_squares)));
   return row.standing != Standing::Differs ||
-         std::sqrt(std::max(rest, 0.0)) > gap.distance() * ((row.allowance / row.relative) + kCancellation);
+         std::sqrt(std::max(rest, 0.0)) > gap.distance() * ((row.allowance / row.relative) + tolerance::kCancellation);
 }
 
 Finding diagnose_gradients(const Comparisons& rows) {
@@ -153,11 +147,11 @@ Finding diagnose_gradients(const Comparisons& rows) {
             .advice = "Look for a frozen parameter that a copy made trainable, or a stop-gradient that was lost."};
   }
 
-  // Clipping takes a factor out of the gradients, all but a trace that its guard against zero leaves.
   const Comparisons norm = parted(rows, Kind::GradientNorm);
   const bool clipped_away =
       !norm.empty() &&
-      (wrong.empty() || (total(wrong).factor() && total(wrong).relative() < norm.front().relative / 100));
+      (wrong.empty() ||
+       (total(wrong).factor() && total(wrong).relative() < norm.front().relative * tolerance::kLeftByClipping));
   double clipping = clipped_away ? 1 : clipping_ratio(gradients, norm);
   if (Comparisons before = where(wrong, [&](const Comparison& row) { return parts_beyond(row, clipping); });
       before.empty()) {
@@ -172,11 +166,11 @@ Finding diagnose_gradients(const Comparisons& rows) {
     finding.cause = Cause::GradientScale;
     finding.factor = factor;
     finding.evidence.push_back(
-        clipped_away ? fmt::format("Before clipping, the gradient is {:.9g} times as long as the reference's.", *factor)
-                     : fmt::format("{} of {} gradients point the right way, at {:.9g} times the length: {}.",
+        clipped_away ? fmt::format("Before clipping, the gradient's norm is {:.9g} times the reference's.", *factor)
+                     : fmt::format("{} of {} gradients point the right way, at {:.9g} times the norm: {}.",
                                    wrong.size(), gradients.size(), *factor, names(wrong, gradients)));
   } else if (!wrong.empty()) {
-    finding.evidence.push_back(fmt::format("{} of {} gradients part, by more than a factor: {}.", wrong.size(),
+    finding.evidence.push_back(fmt::format("{} of {} gradients differ, by more than a factor: {}.", wrong.size(),
                                            gradients.size(), names(wrong, gradients)));
   }
   if (std::abs(clipping - 1) > 1e-6)
@@ -281,8 +275,8 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
       return diagnose_gradients(rows);
     case Kind::Rate: {
       Finding finding = blame(Cause::LearningRate, first);
-      finding.evidence.push_back(fmt::format("The rate is {:.9g}, and {:.9g} in the reference.", first.gap.candidate(),
-                                             first.gap.reference()));
+      finding.evidence.push_back(fmt::format("The learning rate is {:.9g}, and {:.9g} in the reference.",
+                                             first.gap.candidate(), first.gap.reference()));
       return finding;
     }
     case Kind::Parameter:
@@ -311,7 +305,7 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
 
 }  // namespace
 
-std::optional<Finding> diagnose_step(const Comparisons& rows) {
+std::optional<Finding> diagnose_step(const Comparisons& rows, Surroundings surroundings) {
   const auto first = std::ranges::find_if(rows, &Comparison::parts);
   if (first == rows.end()) return std::nullopt;
 
@@ -322,13 +316,13 @@ std::optional<Finding> diagnose_step(const Comparisons& rows) {
                             finding.cause == Cause::UpdateDiffers)) {
     finding.cause = Cause::ReplicasDiffer;
     finding.factor.reset();
-    finding.evidence.push_back("The replicas also part from each other: " + describe(replicas.front()));
+    finding.evidence.push_back("The replicas also differ from each other: " + describe(replicas.front()));
   }
   finding.phase = phase_of(first->kind);
   if (const auto agreement = agreement_before(rows, first->kind)) {
     finding.evidence.insert(finding.evidence.begin(), *agreement);
   }
-  if (finding.advice.empty()) finding.advice = advice_for(finding.cause);
+  if (finding.advice.empty()) finding.advice = advice_for(finding.cause, rows, surroundings);
   return finding;
 }
 

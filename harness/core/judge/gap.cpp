@@ -1,14 +1,10 @@
 #include "harness/core/judge/gap.hpp"
 
-#include <cstring>
-
+#include "harness/core/judge/margins.hpp"
 #include "harness/core/judge/vector_units.hpp"
 
 namespace lockstep {
 namespace {
-
-/// The share of a gap that may remain after scaling; a cosine near 1 alone would accept any small difference.
-constexpr double kResidualShare = 0.03;
 
 template <class T>
 const T* elements(const Array& array) {
@@ -70,7 +66,8 @@ Gap measure_each(const Array& reference, const Array& candidate, const Array* or
     } else if (std::isnan(r) && std::isnan(c)) {
       ++gap.nan_on_both_sides;
     } else if (r != c) {
-      ++gap.non_finite_on_one_side;
+      gap.non_finite_in_reference += std::isfinite(r) ? 0 : 1;
+      gap.non_finite_in_candidate += std::isfinite(c) ? 0 : 1;
     }
   }
   return gap;
@@ -89,7 +86,7 @@ std::optional<double> Gap::factor() const {
   const double excess = along / reference_squares;
   const double residual_squares = difference_squares - (excess * along);
   if (excess <= -1 ||
-      residual_squares > std::max(kResidualShare * kResidualShare * difference_squares, rounding_squares))
+      residual_squares > std::max(std::pow(tolerance::kResidualShare, 2) * difference_squares, rounding_squares))
     return std::nullopt;
   return 1 + excess;
 }
@@ -102,7 +99,8 @@ Gap& Gap::operator+=(const Gap& other) {
   origin_squares += other.origin_squares;
   rounding_squares += other.rounding_squares;
   elements += other.elements;
-  non_finite_on_one_side += other.non_finite_on_one_side;
+  non_finite_in_reference += other.non_finite_in_reference;
+  non_finite_in_candidate += other.non_finite_in_candidate;
   nan_on_both_sides += other.nan_on_both_sides;
   return *this;
 }
@@ -118,11 +116,6 @@ Gap measure(const Array& reference, const Array& candidate, const Array* origin,
     if (std::isfinite(gap.reference_squares + gap.candidate_squares)) return gap;
   }
   return measure_each(reference, candidate, origin, range);
-}
-
-bool same_bits(const Array& first, const Array& second) {
-  return first.type == second.type && first.shape == second.shape &&
-         (first.bytes() == 0 || std::memcmp(first.data.get(), second.data.get(), first.bytes()) == 0);
 }
 
 }  // namespace lockstep

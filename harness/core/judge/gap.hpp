@@ -17,7 +17,8 @@ struct Gap {
   double origin_squares = 0;
   double rounding_squares = 0;  ///< of the difference, what the storing of the numbers alone can explain
   std::size_t elements = 0;
-  std::size_t non_finite_on_one_side = 0;  ///< infinities that match in place do not count
+  std::size_t non_finite_in_reference = 0;  ///< NaNs and infinities that the other side does not have in that place
+  std::size_t non_finite_in_candidate = 0;
   std::size_t nan_on_both_sides = 0;
 
   [[nodiscard]] double reference() const { return std::sqrt(reference_squares); }
@@ -42,7 +43,5 @@ struct Range {
 /// With an `origin`, r and c are the increments from it. All shapes must be equal.
 Gap measure(const Array& reference, const Array& candidate, const Array* origin = nullptr);
 Gap measure(const Array& reference, const Array& candidate, const Array* origin, Range range);
-
-bool same_bits(const Array& first, const Array& second);
 
 }  // namespace lockstep

@@ -34,16 +34,11 @@ bool outputs_identical(const Comparisons& rows) {
 
 }  // namespace
 
-Judge::Judge(std::string check, Formats formats, Terms terms)
-    : formats_(formats), terms_(std::move(terms)), tally_{.check = std::move(check)} {}
+Judge::Judge(std::string check, Formats formats, std::shared_ptr<Rules> rules, JudgeOptions options)
+    : formats_(formats), rules_(std::move(rules)), options_(std::move(options)), tally_{.check = std::move(check)} {}
 
 void Judge::start(const Record& reference, const Record& candidate) {
-  Comparisons rows = compare_states(reference, candidate, tolerance::initial(formats_.storage));
-  // An optimizer may make its slots of zeros at once, or at its first step.
-  std::erase_if(rows, [](const Comparison& row) {
-    return row.kind == Kind::Slot && row.standing > Standing::Differs && row.standing < Standing::Reshaped &&
-           row.gap.difference_squares == 0;
-  });
+  Comparisons rows = rules_->start(reference, candidate, formats_);
   count(0, rows);
   find(0, diagnose_as(Cause::InitialStateDiffers, "before it began", "The two sides built other values", rows));
   if (tally_.finding) mapper_.add(0, std::move(rows));
@@ -69,30 +64,28 @@ void Judge::note_losses(const Record& reference, const Record& candidate) {
   tally_.losses.candidate.push_back(loss_in(candidate));
 }
 
-void Judge::step(std::int64_t index, const Step& step) {
-  Comparisons rows = compare_step(step, formats_);
-  const auto backward = [](const Comparison& row) {
-    return row.kind == Kind::Gradient || row.kind == Kind::GradientNorm;
-  };
-  const auto overflowed = [](const Comparison& row) {
-    return row.kind == Kind::Gradient && row.standing == Standing::NonFinite;
-  };
-  const bool skipped = step.may_overflow && std::ranges::any_of(rows, overflowed);
-  if (skipped) std::erase_if(rows, backward);
-  const Comparisons replicas = compare_replicas(step.candidate, !terms_.statistics_per_replica);
-  rows.insert(rows.end(), replicas.begin(), replicas.end());
-  note_losses(step.reference, step.candidate);
-  conclude(index, std::move(rows), skipped);
+void Judge::blame_entering(std::int64_t index, const Record& reference, const Record& candidate) {
+  if (!tally_.finding || tally_.finding->step != index || tally_.finding->cause == Cause::InputsDiffer) return;
+  // An EMA is recorded later than the rest, since a loop updates it after the optimizer.
+  const auto at_hand = [](const std::string& key) { return holds_state(key) && kind_of(key) != Kind::Ema; };
+  std::optional<Finding> finding = diagnose_as(
+      Cause::StaleState, "on entering it", "The two loops changed their state differently between the steps",
+      compare_initial_states(only(reference, at_hand), only(candidate, at_hand), formats_.storage));
+  if (!finding) return;
+  finding->step = index;
+  tally_.finding = std::move(finding);
 }
 
-void Judge::conclude(std::int64_t index, Comparisons rows, bool skipped) {
+void Judge::step(std::int64_t index, const Step& step) {
+  auto [rows, skipped] = rules_->step(index, step, formats_);
+  note_losses(step.reference, step.candidate);
   if (skipped) tally_.skipped_steps.push_back(index);
   identical_ = identical_ && !skipped;
-  apply_overrides(rows);
+  apply_tolerances(rows);
   count(index, rows);
   ++tally_.steps;
 
-  std::optional<Finding> finding = diagnose_step(rows);
+  std::optional<Finding> finding = diagnose_step(rows, surroundings());
   const bool missing = finding && finding->cause == Cause::MissingGradient;
   const std::optional<Finding> earlier = std::exchange(suspicion_, std::nullopt);
   if (missing && earlier && earlier->tensor == finding->tensor) {
@@ -110,17 +103,21 @@ void Judge::conclude(std::int64_t index, Comparisons rows, bool skipped) {
 }
 
 void Judge::evaluation(std::int64_t index, const Step& step) {
-  Comparisons rows = compare_step(step, formats_);
-  apply_overrides(rows);
+  Comparisons rows = rules_->evaluation(step, formats_);
+  apply_tolerances(rows);
   count(index, rows);
-  find(index, diagnose_step(rows));
+  find(index, diagnose_step(rows, surroundings()));
   mapper_.add(index, std::move(rows));
+}
+
+Surroundings Judge::surroundings() const {
+  return {.one_replica = options_.replicas == 1, .autocast = precision() > std::max(formats_.storage, Precision::Tf32)};
 }
 
 void Judge::narrow(Precision precision) { formats_.arithmetic = std::max(formats_.arithmetic, precision); }
 
-void Judge::apply_overrides(Comparisons& rows) const {
-  for (const UserTolerance& given : terms_.overrides) {
+void Judge::apply_tolerances(Comparisons& rows) const {
+  for (const UserTolerance& given : options_.tolerances) {
     for (Comparison& row : rows) {
       const bool apart = row.standing == Standing::Open || row.standing == Standing::Differs;
       const bool measured = row.standing <= Standing::Agrees || apart;
@@ -141,8 +138,9 @@ void Judge::count(std::int64_t index, const Comparisons& rows) {
                        (row.kind == Kind::Parameter && row.gap.origin_squares > 0 && row.gap.reference_squares > 0);
     if (row.standing == Standing::Invalid && invalid_.empty()) invalid_ = fmt::format("{} at step {}", row.key, index);
     if (row.standing == Standing::Open && open_.empty()) {
-      open_ = fmt::format("At step {}, {} differs by {:.2g}. That is more than rounding should cause, but no proof.",
-                          index, row.key, row.relative);
+      open_ = fmt::format(
+          "At step {}, {} differs by {:.2g}. That is more than rounding should cause, but within the bound.", index,
+          row.key, row.relative);
     }
     if (row.standing == Standing::Unjudged || row.standing == Standing::Open) {
       unjudged_.insert(row.key);
@@ -152,7 +150,7 @@ void Judge::count(std::int64_t index, const Comparisons& rows) {
     ++tally_.tensors;
     if (row.parts() || row.allowance == 0) continue;
     tally_.allowance_used = std::max(tally_.allowance_used, row.relative / row.allowance);
-    if (terms_.gradients_seen ? gradient : row.kind == Kind::Parameter) {
+    if (options_.gradients_seen ? gradient : row.kind == Kind::Parameter) {
       tally_.resolution = std::max(tally_.resolution.value_or(0), row.allowance);
       tally_.worst_gap = std::max(tally_.worst_gap, row.relative);
     }
@@ -174,8 +172,8 @@ std::string Judge::why_no_pass(const std::string& open) const {
     return "Every step overflowed and was skipped. Run more --steps, or start from a lower loss scale.";
   }
   if (!open.empty()) return open;
-  if (tally_.steps == 0 || (terms_.gradients_seen && !reference_learns_) ||
-      (terms_.updates_seen && !reference_moves_)) {
+  if (tally_.steps == 0 || (options_.gradients_seen && !reference_learns_) ||
+      (options_.updates_seen && !reference_moves_)) {
     return "The reference never had a gradient or never updated, so there was nothing to compare. Check the loss, the "
            "rate and that parameters are trainable.";
   }
@@ -205,6 +203,7 @@ Judgement Judge::judgement() const {
     result.verdict = identical_ ? Verdict::Identical : Verdict::Equivalent;
   }
   if (!passes(result.verdict)) result.resolution.reset();
+  rules_->qualify(result);
   return result;
 }
 

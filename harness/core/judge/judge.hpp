@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 
-#include "harness/core/judge/comparison.hpp"
+#include "harness/core/judge/diagnosis.hpp"
+#include "harness/core/judge/rules.hpp"
 #include "harness/core/judge/verdict.hpp"
 
 namespace lockstep {
@@ -16,10 +18,9 @@ struct UserTolerance {
   double gap;
 };
 
-/// What a mode and its user have declared, as far as the judge must know it.
-struct Terms {
-  bool statistics_per_replica = false;  ///< so other replicas' running statistics may differ after a step
-  std::vector<UserTolerance> overrides;
+struct JudgeOptions {
+  std::vector<UserTolerance> tolerances;
+  std::int64_t replicas = 0;  ///< for the advice; zero if that is not known
   /// A trace may lack one of these.
   bool gradients_seen = true;
   bool updates_seen = true;
@@ -29,16 +30,16 @@ struct Terms {
 /// nothing else.
 class Judge {
  public:
-  Judge(std::string check, Formats formats, Terms terms = {});
+  Judge(std::string check, Formats formats, std::shared_ptr<Rules> rules, JudgeOptions options = {});
 
   /// The states that the two sides built for themselves.
   void start(const Record& reference, const Record& candidate);
   /// The candidate's state as it left the last step, and as it enters step `index`.
   void enter(std::int64_t index, const Record& left, const Record& entering);
   void step(std::int64_t index, const Step& step);
-  /// The same, for a step whose tensors were compared under other rules.
-  void conclude(std::int64_t index, Comparisons rows, bool skipped);
-  void note_losses(const Record& reference, const Record& candidate);
+  /// For loops that may change their state between steps. If they diverged in this step, and entered it with other
+  /// states, that is the cause.
+  void blame_entering(std::int64_t index, const Record& reference, const Record& candidate);
   /// An evaluation after step `index`.
   void evaluation(std::int64_t index, const Step& step);
 
@@ -51,14 +52,17 @@ class Judge {
   [[nodiscard]] Judgement judgement() const;
 
  private:
-  void apply_overrides(Comparisons& rows) const;
+  [[nodiscard]] Surroundings surroundings() const;
+  void note_losses(const Record& reference, const Record& candidate);
+  void apply_tolerances(Comparisons& rows) const;
   void count(std::int64_t index, const Comparisons& rows);
   void find(std::int64_t index, std::optional<Finding> finding);
   /// `open` is what to say of gaps that are neither explained nor proof, if they count.
   [[nodiscard]] std::string why_no_pass(const std::string& open) const;
 
   Formats formats_;
-  Terms terms_;
+  std::shared_ptr<Rules> rules_;
+  JudgeOptions options_;
   Judgement tally_;
   HeatMapper mapper_;
   std::set<std::string> unjudged_;

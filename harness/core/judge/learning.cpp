@@ -7,15 +7,12 @@
 #include <limits>
 #include <numeric>
 
+#include "harness/core/judge/margins.hpp"
+
 namespace lockstep {
 namespace {
 
-constexpr double kSignificance = 0.002;
-constexpr std::size_t kFewestSeeds = 5;
-// These are shares of the progress that the reference makes.
-constexpr double kStall = 0.25;       ///< a run with less has stalled
-constexpr double kNegligible = 0.02;  ///< a smaller lag is no finding, however steady
-constexpr double kSame = 0.1;         ///< the lag must be below this, by two standard errors
+namespace bounds = tolerance::learning;
 
 using Values = std::vector<double>;
 
@@ -66,7 +63,7 @@ double progress_of(const std::vector<Curves>& runs) {
     const Values late = last_quarter(run.reference);
     const double scatter = standard_error(late) * std::sqrt(static_cast<double>(late.size()));
     const double fall = run.reference.front() - final_loss(run.reference);
-    if (fall > 3 * scatter) best = std::max(best, fall);
+    if (fall > bounds::kScatterMargin * scatter) best = std::max(best, fall);
   }
   return best;
 }
@@ -80,7 +77,7 @@ Learning judge_learning(std::vector<Curves> runs) {
     Values finals;
     for (const Curves& run : runs) {
       finals.push_back(final_loss(run.*which));
-      found.stalls += progress > 0 && run.reference.front() - finals.back() >= kStall * progress ? 0 : 1;
+      found.stalls += progress > 0 && run.reference.front() - finals.back() >= bounds::kStall * progress ? 0 : 1;
     }
     found.final_loss = median(finals);
     return found;
@@ -100,7 +97,7 @@ Learning judge_learning(std::vector<Curves> runs) {
   const double margin = 2 * standard_error(lags);
   const std::string how_far = fmt::format("{:.1f}% ± {:.1f}% of the reference's progress", 100 * lag, 100 * margin);
 
-  if (result.p_value <= kSignificance && lag > kNegligible) {
+  if (result.p_value <= bounds::kSignificance && lag > bounds::kNegligible) {
     result.answer = Learning::Answer::Worse;
     result.explanation = fmt::format("The mode learns worse: it lags by {} (p = {:.1g}).", how_far, result.p_value);
   } else if (progress == 0) {
@@ -112,7 +109,7 @@ Learning judge_learning(std::vector<Curves> runs) {
     result.explanation =
         "The reference itself stalls on some seeds, so one stalled run says nothing against the mode. Run more "
         "--learning-steps, lower the rate, or warm it up.";
-  } else if (runs.size() >= kFewestSeeds && result.candidate.stalls == 0 && lag + margin < kSame) {
+  } else if (runs.size() >= bounds::kFewestSeeds && result.candidate.stalls == 0 && lag + margin < bounds::kSame) {
     result.answer = Learning::Answer::Same;
     result.explanation = fmt::format("The mode learns the same: it lags by {}.", how_far);
   } else {

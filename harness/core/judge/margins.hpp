@@ -1,7 +1,9 @@
+// Every margin that decides a verdict or a cause, with its reason. They are empirical: docs/measurements.md gives the
+// sweeps that hold them.
 #pragma once
 
-// Every tolerance. docs/method.md gives the measurements behind the margins.
-
+#include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "harness/core/judge/gap.hpp"
@@ -10,18 +12,49 @@
 
 namespace lockstep::tolerance {
 
-/// A probe moves each parameter and input by up to this share of it.
-double jitter(Precision arithmetic);
+// What any pass must show.
 
-/// With more of the gradient tensors unjudged than this, there is no pass.
+/// With a larger share of the gradient tensors unjudged, too much of the model went unchecked.
 inline constexpr double kMostUnjudged = 0.05;
-
-/// A check that would miss an error as large as the gradient gives no pass.
+/// A check that would miss an error as large as the gradient shows nothing.
 inline constexpr double kCoarsestResolution = 1;
 
+// The probed rules.
+
+/// A probe moves each parameter and input by up to this many eps, so that nearly every element changes.
+inline constexpr double kJitter = 4;
+/// With ten bits or fewer, the larger jitter would allow more than the tensor itself.
+inline constexpr double kCoarseJitter = 1;
+/// One probe samples the rounding once, and another order of the sums can give far more. Float64 has room to spare.
+inline constexpr double kMargin = 1000;
+/// Float32 has less room, and further probes answer for what one misses.
+inline constexpr double kFloat32Margin = 100;
+/// With ten bits or fewer, a larger margin would allow more than the tensor itself.
+inline constexpr double kCoarseMargin = 10;
+/// A forward error of d flips a share of about d of the ReLU and pooling decisions, each by a whole term. That moves a
+/// gradient by some multiple of √d, and a single probe may well see no flip at all.
+inline constexpr double kJumpMargin = 300;
+/// A probe of ten bits or fewer flips many decisions itself, so its noise already holds most of the jump.
+inline constexpr double kCoarseJumpMargin = 6;
+/// Past this allowance the float64 noise is no longer rounding: the probe has broken a tie.
+inline constexpr double kTie = 1e-3;
 /// Once a probe moves some gradient by this share of itself, the backward pass is no longer near linear in the
 /// rounding. Its errors then have a heavy tail, which no number of probes bounds.
 inline constexpr double kChaos = 0.5;
+/// A decision that rounding flipped on one side is flipped by about every second probe, so this many rarely all miss
+/// it.
+inline constexpr int kMostProbes = 24;
+/// No power of two, so that a loss scaled by it makes the backward pass round another way, and nothing else.
+inline constexpr double kOddScale = 0.73;
+/// The eps by which storing a result may move it: an update rounds a few times.
+inline constexpr double kStorageMargin = 4;
+/// A user's loop that is rerun in float64 may still round to float32 where no hook sees it, as in its data. An error up
+/// to the root of that eps is therefore no divergence.
+inline constexpr double kUnseenRounding = 3.5e-4;
+
+inline double jitter(Precision arithmetic) {
+  return eps(arithmetic) * (arithmetic <= Precision::Float32 ? kJitter : kCoarseJitter);
+}
 
 /// Whether tensors of this kind are allowed what a probe measures on them.
 constexpr bool is_measured(Kind kind) {
@@ -32,73 +65,164 @@ constexpr bool is_measured(Kind kind) {
 struct Rounding {
   Precision precision;
   double noise;        ///< the relative change under the probe
-  double forward_gap;  ///< the relative gap between the two sides' outputs; zero if they are bit-equal
+  double forward_gap;  ///< the relative error of the outputs; zero if they are bit-equal
 };
 
-/// The relative gap allowed to an output, loss, gradient or buffer; nothing if it is too noisy to judge.
-std::optional<double> computed(Kind kind, const Rounding& rounding);
-
-/// The eps by which storing a result may move it.
-inline constexpr double kStorageMargin = 4;
+/// The relative error allowed to an output, loss, gradient or buffer; nothing if it is too noisy to judge.
+inline std::optional<double> computed(Kind kind, const Rounding& rounding) {
+  if (!std::isfinite(rounding.noise)) return std::nullopt;
+  const double unit = eps(rounding.precision);
+  const bool gradient = kind == Kind::Gradient || kind == Kind::GradientNorm;
+  if (rounding.precision == Precision::Float64) {
+    if (const double allowed = kMargin * std::max(rounding.noise, unit); allowed <= kTie) return allowed;
+    // Equal forward passes broke their ties alike.
+    return gradient && rounding.forward_gap == 0 ? std::optional(kTie) : std::nullopt;
+  }
+  const bool float32 = rounding.precision == Precision::Float32;
+  const double smooth = std::max((float32 ? kFloat32Margin : kCoarseMargin) * rounding.noise, std::sqrt(unit));
+  if (gradient) return std::max(smooth, (float32 ? kJumpMargin : kCoarseJumpMargin) * std::sqrt(rounding.forward_gap));
+  // Other buffers than running averages can follow from a decision too, such as when an iteration stops.
+  return kind == Kind::Buffer ? std::max(smooth, kJumpMargin * std::sqrt(eps(Precision::Float32))) : smooth;
+}
 
 /// The shares of a stored value, and of its increment, by which two results of one update may differ.
-double of_value(Precision storage);
-double of_increment(Precision storage);
+inline double of_value(Precision storage) { return kStorageMargin * eps(storage); }
+inline double of_increment(Precision storage) {
+  return (storage <= Precision::Float32 ? kMargin : kCoarseMargin) * eps(storage);
+}
 
 /// The steps that a moving average with this decay remembers.
 inline double memory_of(double decay) { return decay < 1 ? 1 / (1 - decay) : 1; }
 
 /// The share of its increment by which such an average moves if 1 − decay, or 1 − decayᵗ, is formed in float32. A
 /// decay near 1 is rounded by a quarter of an eps, and its power by a few times that.
-double of_decay(double memory);
+inline double of_decay(double memory) { return memory * eps(Precision::Float32); }
 
 /// The distance allowed between two results of one update: same state, same gradient. `increment` is measured from
 /// the state before. `memory` is that of the slowest moving average in the update.
-double update(Precision storage, const Gap& increment, double memory = 1);
+inline double update(Precision storage, const Gap& increment, double memory = 1) {
+  const double share = std::max(of_increment(storage), storage == Precision::Float64 ? 0 : of_decay(memory));
+  return (of_value(storage) * std::sqrt(increment.origin_squares)) + (share * increment.reference());
+}
 
-/// The relative gap allowed to a learning rate.
-double rate(Precision storage);
+/// The relative error allowed to a learning rate, which no optimizer holds in fewer than 32 bits.
+inline double rate(Precision storage) { return of_value(std::min(storage, Precision::Float32)); }
 
-/// The relative gap allowed between initial states, of which a part may be computed from the first batch.
-double initial(Precision storage);
+/// The relative error allowed between initial states, of which a part may be computed from the first batch.
+inline double initial(Precision storage) { return of_increment(storage); }
 
-/// Stored traces have no probe. Their `noise` is eps and the drift that went into the step, or the gap in whatever
-/// feeds the tensor.
-namespace stored {
+// The drift rules. Without a probe, `noise` is eps and the drift that went into the step, and `feed` is the relative
+// error of whatever a tensor is computed from.
+namespace drift {
 
-/// Within this relative gap, two tensors agree.
-double agreement(Precision precision, double noise);
-/// Past this one, tensors that follow smoothly from their sources are proved different.
-double proof(Precision precision, double noise);
-/// The same for gradients and updates, which can jump. `feed` is the gap in their sources; zero if those are bit-equal.
-double jump_proof(Precision precision, double feed);
-/// Up to this gap a gradient has usually jumped, where nothing but rounding has parted the forward passes.
-double usual_jump(Precision precision, double feed);
-/// One factor that fits is proof, if it is at least so far from 1.
-double least_scale(Precision precision, double feed);
-/// With ten bits or fewer no factor fits, but the whole gradient keeps its length to within this ratio.
+/// So small an error flips no decision.
+inline constexpr double kSmooth = 1e-11;
+/// Between agreement and this many times the noise lies all that a deep network has been seen to make of it.
+inline constexpr double kProofMargin = 1e5;
+/// What flipped decisions usually do to a float32 gradient, in roots of the forward error. kJumpMargin bounds the
+/// worst.
+inline constexpr double kUsualJump = 30;
+/// Rounding can look like a factor, up to this many times the error that feeds the tensor.
+inline constexpr double kFactorMargin = 30;
+/// Fewer elements than this fit one factor by chance.
+inline constexpr std::size_t kFewestToFit = 3;
+/// A gradient this many times smaller than a typical one is mere rounding, and says nothing of a factor.
+inline constexpr double kNegligibleGradient = 1000;
+/// With ten bits or fewer no factor fits, but the whole gradient keeps its norm to within this ratio.
 inline constexpr double kLengthRatio = 1.5;
 /// With so few samples, one unit of a batch norm can make up most of a gradient, and its rounding looks like a factor.
 inline constexpr std::int64_t kFewSamples = 4;
-/// An element's update may be off by this many times the relative gaps of its gradient and slots.
+/// A schedule that works from its last learning rate piles up rounding.
+inline constexpr double kRateFloor = 1e-12;
+/// An element's update may be off by this many times the relative errors of its gradient and optimizer state.
 inline constexpr double kFeedMargin = 4;
-/// A whole slot may be off by this many times the relative gap of the whole gradient.
+/// A whole tensor of optimizer state may be off by this many times the relative error of the whole gradient.
 inline constexpr double kSlotMargin = 30;
-/// An EMA is smooth, so this many times its allowance is proof.
+/// Buffers and optimizer state carry their own drift on, and a square in their update can double it.
+inline constexpr double kInheritedMargin = 2;
+/// A loss, a moment and Adam's update cannot jump, so this many times their allowance exceeds the bound.
+inline constexpr double kSmoothProof = 10;
+/// An EMA is linear besides, so it needs less.
 inline constexpr double kEmaProof = 4;
 /// There is no pass if the rounding of the parameters hides more than this share of their updates.
 inline constexpr double kMostHidden = 0.1;
 
-}  // namespace stored
+/// Within this relative error, two tensors agree. Even without drift, a sum in another order can lose a third of the
+/// digits.
+inline double agreement(Precision precision, double noise) {
+  const double unit = eps(precision);
+  return std::min(std::max(kMargin * noise, std::cbrt(unit * unit)), std::max(kTie, 8 * unit));
+}
 
-/// The audit finds a result's sensitivity from inputs that are moved by up to this share.
+/// Past this one, tensors that follow smoothly from their sources diverge.
+inline double proof(Precision precision, double noise) {
+  return std::max(std::sqrt(eps(precision)), kProofMargin * noise);
+}
+
+/// The same for gradients and updates, which can jump. With bit-equal sources, only the last phase's rounding is left.
+inline double jump_proof(Precision precision, double feed) {
+  if (feed == 0) return std::max(std::sqrt(eps(precision)), kMargin * eps(precision));
+  feed = std::max(feed, eps(precision));
+  return feed <= kSmooth ? proof(precision, feed) : kJumpMargin * std::sqrt(feed);
+}
+
+/// Up to this error a gradient has usually jumped, where only rounding separates the forward passes. It stays below the
+/// resolution at which there is no pass.
+inline double usual_jump(Precision precision, double feed) {
+  if (precision == Precision::Float64) return 0;
+  const double margin = precision == Precision::Float32 ? kUsualJump : kCoarseJumpMargin;
+  return std::min(margin * std::sqrt(std::max(feed, eps(precision))), 0.9 * kCoarsestResolution);
+}
+
+/// One factor that fits is a divergence, if it is at least so far from 1.
+inline double least_scale(Precision precision, double feed) {
+  return std::max(std::sqrt(eps(precision)), (precision <= Precision::Float32 ? kFactorMargin : kCoarseMargin) * feed);
+}
+
+}  // namespace drift
+
+// The diagnosis.
+
+/// The share of an error that may remain after scaling; a cosine near 1 alone would accept any small difference.
+inline constexpr double kResidualShare = 0.03;
+/// The share of an error that cancellation leaves in the sums from which clipping's factor is taken out.
+inline constexpr double kCancellation = 1e-6;
+/// Clipping takes a factor out of the gradients, all but what its guard against zero leaves, which is less than this.
+inline constexpr double kLeftByClipping = 0.01;
+
+// The audit of kernels.
+
+/// It finds a result's sensitivity from inputs that are moved by up to this share.
 inline constexpr double kKernelJitter = 0x1p-23;
+/// The eps allowed to a float32 kernel besides its sums, for functions that are approximated.
+inline constexpr double kFloat32Kernel = 32;
 
 /// The error allowed to a kernel that adds so many terms for each element, in eps of the result's size and sensitivity.
-double kernel(Precision format, double terms);
+inline double kernel(Precision format, double terms) {
+  // Kernels of ten bits or fewer mostly add up in float32, and round once.
+  return format == Precision::Float32 ? kFloat32Kernel + std::sqrt(terms) : 1 + (std::log2(terms) / 2);
+}
 
 /// What a norm is allowed besides. Its terms have one sign, so a long running sum absorbs the small ones, and the
 /// errors do not cancel.
-double absorbed(Precision format, double terms);
+inline double absorbed(Precision format, double terms) {
+  // LibTorch keeps eight running sums in float32. Each addition loses at most half an eps, and the root halves that.
+  return terms / 8 / 2 / 2 * eps(Precision::Float32) / eps(format);
+}
+
+// Free runs over paired seeds. The last three are shares of the progress that the reference makes.
+namespace learning {
+
+/// Ten seeds that all lag have a chance of 0.001, so the default number can just reach this.
+inline constexpr double kSignificance = 0.002;
+/// Fewer give no usable standard error.
+inline constexpr std::size_t kFewestSeeds = 5;
+/// A fall of the loss within this many times its scatter may come from the batches alone.
+inline constexpr double kScatterMargin = 3;
+inline constexpr double kStall = 0.25;       ///< a run with less has stalled
+inline constexpr double kNegligible = 0.02;  ///< a smaller lag is no finding, however steady
+inline constexpr double kSame = 0.1;         ///< the lag must be below this, by two standard errors
+
+}  // namespace learning
 
 }  // namespace lockstep::tolerance

@@ -12,7 +12,11 @@ Comparison first_look(const std::string& key, const Array* reference, const Arra
     const Gap alone = measure(present, present);
     row.gap = {.difference_squares = alone.reference_squares, .elements = alone.elements};
     (reference != nullptr ? row.gap.reference_squares : row.gap.candidate_squares) = alone.reference_squares;
-    if (row.kind == Kind::Gradient && alone.elements < present.size()) row.standing = Standing::NonFinite;
+    if (row.kind == Kind::Gradient && alone.elements < present.size()) {
+      row.standing = Standing::NonFinite;
+      (reference != nullptr ? row.gap.non_finite_in_reference : row.gap.non_finite_in_candidate) =
+          present.size() - alone.elements;
+    }
     return row;
   }
   if (reference->shape != candidate->shape) {
@@ -22,7 +26,7 @@ Comparison first_look(const std::string& key, const Array* reference, const Arra
   row.gap = gap_of(key, *reference, *candidate);
   row.relative = row.gap.relative();
   const bool exact = reference->type == Array::Type::Int64 && candidate->type == Array::Type::Int64;
-  if (row.gap.non_finite_on_one_side > 0) {
+  if (row.gap.non_finite_in_reference + row.gap.non_finite_in_candidate > 0) {
     row.standing = Standing::NonFinite;
   } else if (row.gap.nan_on_both_sides > 0 || !std::isfinite(row.gap.reference_squares)) {
     row.standing = Standing::Invalid;
@@ -46,6 +50,13 @@ Comparisons pair_up(const Record& reference, const Record& candidate, const Meas
   std::ranges::stable_sort(rows, {}, &Comparison::kind);
   std::ranges::reverse(std::ranges::equal_range(rows, Kind::Gradient, {}, &Comparison::kind));
   return rows;
+}
+
+void allow(Comparison& row, const Record& reference, double allowance) {
+  const Array* array = reference.find(row.key);
+  if (array == nullptr || array->type == Array::Type::Int64) return;
+  row.allowance = allowance;
+  if (row.standing == Standing::Differs && row.relative <= allowance) row.standing = Standing::Agrees;
 }
 
 std::span<Comparison> rows_of(Comparisons& rows, Kind first, Kind last) {

@@ -1,4 +1,4 @@
-// What the rules for live runs and for stored traces both do with a step's tensors.
+// What all rules do with a step's tensors.
 #pragma once
 
 #include <functional>
@@ -16,6 +16,9 @@ Comparison first_look(const std::string& key, const Array* reference, const Arra
 
 /// A first look at each key of either side, except those of replicas.
 Comparisons pair_up(const Record& reference, const Record& candidate, const Measure& gap_of);
+
+/// Lets a row that differs agree within a relative allowance, unless it holds integers.
+void allow(Comparison& row, const Record& reference, double allowance);
 
 /// The rows from kind `first` to kind `last`.
 std::span<Comparison> rows_of(Comparisons& rows, Kind first, Kind last);

@@ -22,7 +22,7 @@ constexpr std::string_view name_of(Verdict verdict) {
 
 constexpr bool passes(Verdict verdict) { return verdict == Verdict::Identical || verdict == Verdict::Equivalent; }
 
-/// Where two runs first part, and why.
+/// Where two runs first diverge, and why.
 struct Finding {
   std::int64_t step = 0;
   std::string tensor;
@@ -60,6 +60,7 @@ struct Judgement {
   std::vector<std::string> unjudged;  ///< keys that were too noisy to judge at some step, or operators not audited
   std::vector<std::int64_t> skipped_steps;  ///< whose gradients overflowed
   Losses losses;
+  std::string remedy;      ///< for one who compares traces: what to record next, if it is inconclusive
   bool only_open = false;  ///< it would pass, but for gaps that are neither explained nor proof
 };
 

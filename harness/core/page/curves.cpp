@@ -37,7 +37,7 @@ Markup loss_figure(const nlohmann::json& one) {
 }
 
 Markup history_figure(const Trend& trend) {
-  const std::vector<Run>& runs = trend.series.runs;
+  const std::vector<TimedRun>& runs = trend.series.runs;
   const std::size_t first = runs.size() - std::min(runs.size(), kRunsShown);
   Chart chart;
   std::vector<double> rates;

@@ -63,6 +63,7 @@ std::string as_html(const Contents& contents) {
       section("Verdicts",
               "Beside a pass is its resolution: the smallest relative error of a gradient that it would have caught.",
               "", verdict_matrix(contents));
+  body += section("Verdicts on traces, scripts and saved calls", "", "", other_verdicts(contents));
   body += section("What did not pass", "", "", findings(contents));
   body += section("Speed", "Over the reference in the same run: medians and quartiles, on a logarithmic scale.", "",
                   speed_table(contents));

@@ -8,6 +8,8 @@ namespace lockstep {
 
 Markup verdict_matrix(const Contents& contents);
 /// A card for each case that did not pass, with the heat map of a divergence.
+/// Of traces, scripts and saved calls, which have no scenario.
+Markup other_verdicts(const Contents& contents);
 Markup findings(const Contents& contents);
 Markup loss_curves(const Contents& contents);
 Markup speed_table(const Contents& contents);

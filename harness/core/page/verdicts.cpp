@@ -16,6 +16,10 @@ bool has_card(const Json& one) {
   return one.contains("first") || one.at("verdict") == "inconclusive" || one["verdict"] == "error";
 }
 
+bool is_of_a_scenario(const Json& one) {
+  return one.contains("settings") && one.at("name").get<std::string>().find('/') != std::string::npos;
+}
+
 Markup chip(const Json& one, std::size_t number) {
   const std::string verdict = one.at("verdict");
   std::string detail = one.contains("resolution") ? fmt::format("{:.0e}", number_in(one["resolution"])) : "";
@@ -58,7 +62,8 @@ Markup heat_map(const Json& map, const std::string& first) {
   const auto left_out = map.value<std::int64_t>("left_out", 0);
   return markup(
       "<div class=scroll><table class=heat>{}</tr></table></div><p class=faint>A column a tensor{}; point at a cell "
-      "for its name and gap. Blue agrees, red parts, and darker is further apart. The first tensor is outlined.</p>",
+      "for its name and error. Blue agrees, red diverges, and darker is further apart. The first tensor is "
+      "outlined.</p>",
       rows, left_out > 0 ? fmt::format(", without {} more like them", left_out) : "");
 }
 
@@ -77,16 +82,14 @@ Markup divergence(const Json& one) {
 Markup verdict_matrix(const Contents& contents) {
   std::map<std::string, int> counts;
   std::map<std::string, std::map<std::string, Markup>> by_mode;
-  Markup others;  // traces, scripts and saved calls
   for (std::size_t number = 0; const Json& one : contents.cases) {
     const std::string name = one.at("name");
     const std::size_t slash = name.find('/');
-    if (one.contains("settings") && slash != std::string::npos) {
+    if (is_of_a_scenario(one)) {
       ++counts[name.substr(0, slash)];
-      by_mode[name.substr(slash + 1)][name.substr(0, slash)] += chip(one, number++);
-    } else {
-      others += markup("<tr><th>{}</th><td>{}</td></tr>", name, chip(one, number++));
+      by_mode[name.substr(slash + 1)][name.substr(0, slash)] += chip(one, number);
     }
+    ++number;
   }
   // Those with the most cases come first, since the rest may have to be scrolled to.
   std::vector<std::string> scenarios;
@@ -98,11 +101,17 @@ Markup verdict_matrix(const Contents& contents) {
     rows += markup("</tr><tr><th>{}</th>", mode);
     for (const std::string& scenario : scenarios) rows += markup("<td>{}</td>", cells[scenario]);
   }
-  Markup tables;
-  if (!by_mode.empty())
-    tables += markup("<div class=scroll><table class=matrix><tr><th></th>{}</tr></table></div>", rows);
-  if (!others.source.empty()) tables += markup("<table class=matrix>{}</table>", others);
-  return tables;
+  return by_mode.empty() ? Markup()
+                         : markup("<div class=scroll><table class=matrix><tr><th></th>{}</tr></table></div>", rows);
+}
+
+Markup other_verdicts(const Contents& contents) {
+  Markup rows;
+  for (std::size_t number = 0; number < contents.cases.size(); ++number) {
+    const Json& one = contents.cases[number];
+    if (!is_of_a_scenario(one)) rows += markup("<tr><th>{}</th><td>{}</td></tr>", one.at("name"), chip(one, number));
+  }
+  return rows.source.empty() ? rows : markup("<table class=matrix>{}</table>", rows);
 }
 
 Markup findings(const Contents& contents) {

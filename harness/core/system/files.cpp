@@ -45,6 +45,16 @@ void replace_file(const fs::path& file, const std::vector<std::string_view>& par
   fs::rename(partial, file);
 }
 
+TemporaryFolder::TemporaryFolder() {
+  if (mkdtemp(path_.data()) == nullptr)
+    throw std::system_error(errno, std::generic_category(), "could not make " + path_);
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
 FolderLock::FolderLock(const fs::path& folder) : descriptor_(open(folder.c_str(), O_RDONLY | O_CLOEXEC)) {
   if (descriptor_ >= 0 && flock(descriptor_, LOCK_EX) == 0) return;
   const int problem = errno;

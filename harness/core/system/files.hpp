@@ -17,6 +17,20 @@ enum class Outlasts : std::uint8_t { Kill, PowerCut };
 void replace_file(const std::filesystem::path& file, const std::vector<std::string_view>& parts,
                   Outlasts outlasts = Outlasts::Kill);
 
+/// A new folder among the temporary files, which is removed at the end of the scope.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  std::string operator/(const std::string& name) const { return path_ + "/" + name; }
+
+ private:
+  std::string path_ = std::filesystem::temp_directory_path() / "lockstep-XXXXXX";
+};
+
 /// While it lives, others who lock the same folder wait. The system releases it if the process dies.
 class FolderLock {
  public:

@@ -68,6 +68,11 @@ std::string last_words(const std::string& output) {
   return output.substr(output.size() - std::min(output.size(), kMostBytes));
 }
 
+void require_success(const Finished& run, const std::string& who) {
+  if (run.status != 0)
+    throw std::runtime_error(who + " ended with status " + std::to_string(run.status) + ":\n" + last_words(run.output));
+}
+
 Conversation::Conversation(const std::vector<std::string>& arguments) {
   std::array<int, 2> ends{-1, -1};
   socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data());

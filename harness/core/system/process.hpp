@@ -24,6 +24,9 @@ Finished run_process(const std::vector<std::string>& arguments, const Named<std:
 /// The end of a program's output, for an error message.
 std::string last_words(const std::string& output);
 
+/// Throws std::runtime_error, with the end of its output, unless it ended with status 0.
+void require_success(const Finished& run, const std::string& who);
+
 /// A program that runs beside this one, and answers lines on its standard input with lines of output. It is killed at
 /// the end of the scope, or if this process ends first.
 class Conversation {

@@ -12,6 +12,10 @@ bool matches(const std::string& pattern, const std::string& name) {
   return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
+bool selects(const std::string& pattern, const std::string& name) {
+  return matches(pattern, name) || matches(pattern + "/*", name);
+}
+
 std::string quoted_for_shell(const std::vector<std::string>& words) {
   const auto is_plain = [](unsigned char c) {
     return std::isalnum(c) != 0 || std::string_view("_./+:=@-").find(static_cast<char>(c)) != std::string_view::npos;

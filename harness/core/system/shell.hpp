@@ -10,6 +10,9 @@ namespace lockstep {
 /// As a shell matches, except that `*` also matches a slash.
 bool matches(const std::string& pattern, const std::string& name);
 
+/// Whether the pattern matches a case or its scenario.
+bool selects(const std::string& pattern, const std::string& name);
+
 /// The words as a shell must be given them.
 std::string quoted_for_shell(const std::vector<std::string>& words);
 

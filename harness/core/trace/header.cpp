@@ -32,13 +32,68 @@ std::int64_t count_in(const Json& json, const char* field, std::int64_t least, s
   return static_cast<std::int64_t>(number);
 }
 
-Precision precision_named(const std::string& name) {
+/// Nothing if the field is absent.
+std::optional<Precision> precision_in(const Json& json, const char* field) {
+  std::string name;
+  read(json, field, "a name", name);
+  if (name.empty()) return std::nullopt;
   for (const Precision each :
        {Precision::Float64, Precision::Float32, Precision::Tf32, Precision::Float16, Precision::BFloat16}) {
     if (name_of(each) == name) return each;
   }
   throw std::runtime_error(
-      fmt::format("its 'precision' is '{}'; use float64, float32, tf32, float16 or bfloat16", name));
+      fmt::format("its '{}' is '{}'; use float64, float32, tf32, float16 or bfloat16", field, name));
+}
+
+Named<std::string> texts_in(const Json& json, const char* field) {
+  Named<std::string> texts;
+  if (const Json object = json.value(field, Json()); object.is_object()) {
+    for (const auto& item : object.items())
+      texts.set(item.key(), item.value().is_string() ? item.value().get<std::string>() : item.value().dump());
+  }
+  return texts;
+}
+
+void read_setup(const Json& json, Setup& setup) {
+  if (!json.is_object()) throw std::runtime_error("its 'setup' is not an object");
+  setup.formats.storage = precision_in(json, "storage").value_or(setup.formats.storage);
+  setup.formats.arithmetic = precision_in(json, "arithmetic").value_or(setup.formats.storage);
+  read(json, "memory", "a number", setup.formats.memory);
+  read(json, "own_loop", "true or false", setup.own_loop);
+  read(json, "scales_loss", "true or false", setup.scales_loss);
+  read(json, "statistics_per_replica", "true or false", setup.statistics_per_replica);
+  const auto count = [&](const char* field, auto& target) {
+    if (json.contains(field)) target = count_in(json, field, 0, Header::kMostSteps);
+  };
+  count("planted_overflow", setup.planted_overflow);
+  count("least_steps", setup.least_steps);
+  count("replicas", setup.replicas);
+}
+
+nlohmann::ordered_json json_of(const Setup& setup) {
+  nlohmann::ordered_json json{{"storage", name_of(setup.formats.storage)},
+                              {"arithmetic", name_of(setup.formats.arithmetic)},
+                              {"memory", setup.formats.memory},
+                              {"own_loop", setup.own_loop},
+                              {"scales_loss", setup.scales_loss},
+                              {"statistics_per_replica", setup.statistics_per_replica},
+                              {"least_steps", setup.least_steps},
+                              {"replicas", setup.replicas}};
+  if (setup.planted_overflow) json["planted_overflow"] = *setup.planted_overflow;
+  return json;
+}
+
+void read_version_2(const Json& json, Header& header) {
+  header.asked = json.contains("asked") ? count_in(json, "asked", 0, Header::kMostSteps) : header.steps;
+  header.closed = false;
+  read(json, "closed", "true or false", header.closed);
+  if (json.contains("setup")) read_setup(json["setup"], header.setup);
+  header.placements = texts_in(json, "placements");
+  read(json, "narrowed_by", "a list of names", header.narrowed_by);
+  if (json.contains("run")) header.run = json["run"].dump();
+  if (json.contains("audit")) header.audit = json["audit"].dump();
+  read(json, "unrepeatable", "a text", header.unrepeatable);
+  read(json, "notes", "a list of texts", header.notes);
 }
 
 }  // namespace
@@ -47,11 +102,14 @@ Header Header::parse(std::string_view text) {
   const Json json = parse_object(text);
   if (json.value("format", Json()) != kFormat)
     throw std::runtime_error(fmt::format("its 'format' is not '{}'", kFormat));
-  if (const std::int64_t version = count_in(json, "version", 1, 1'000'000); version > kVersion) {
+  const std::int64_t version = count_in(json, "version", 1, 1'000'000);
+  if (version > kVersion) {
     throw std::runtime_error(
         fmt::format("it has version {}, and this lockstep reads up to version {}; use a newer one", version, kVersion));
   }
-  Header header{.steps = count_in(json, "steps", 0, kMostSteps)};
+  Header header{
+      .version = version, .steps = count_in(json, "steps", 0, kMostSteps), .closed = true, .setup = {.own_loop = true}};
+  if (version >= 2) read_version_2(json, header);
   if (json.contains("start")) header.start = count_in(json, "start", 0, 1'000'000'000'000);
   read(json, "order", "a list of names", header.order);
   read(json, "follows", "true or false", header.follows);
@@ -60,9 +118,7 @@ Header Header::parse(std::string_view text) {
   read(json, "skipped", "a list of steps", header.skipped);
   read(json, "declares", "a list of names", header.declares);
 
-  std::string precision;
-  read(json, "precision", "a name", precision);
-  if (!precision.empty()) header.precision = precision_named(precision);
+  header.precision = precision_in(json, "precision");
   if (!json.value("records", Json()).is_null()) {
     std::vector<std::string> names;
     read(json, "records", "a list of kinds of key", names);
@@ -71,27 +127,39 @@ Header Header::parse(std::string_view text) {
       if (const auto kind = find_kind(name) ? find_kind(name) : find_kind(name + "/")) header.records.insert(*kind);
     }
   }
-  if (const Json env = json.value("env", Json()); env.is_object()) {
-    for (const auto& item : env.items())
-      header.env.set(item.key(), item.value().is_string() ? item.value().get<std::string>() : item.value().dump());
-  }
+  header.env = texts_in(json, "env");
   return header;
 }
 
 std::string Header::text() const {
-  nlohmann::ordered_json json{{"format", kFormat}, {"version", kVersion}, {"steps", steps}, {"follows", follows}};
+  nlohmann::ordered_json json{{"format", kFormat}, {"version", kVersion}, {"steps", steps},
+                              {"asked", asked},    {"closed", closed},    {"follows", follows}};
   if (precision) json["precision"] = name_of(*precision);
   for (const Kind kind : records) json["records"].push_back(name_of(kind));
   if (!skipped.empty()) json["skipped"] = skipped;
   if (!declares.empty()) json["declares"] = declares;
   for (const auto& [name, value] : env) json["env"][name] = value;
+  json["setup"] = json_of(setup);
+  if (!run.empty()) json["run"] = nlohmann::ordered_json::parse(run);
+  if (!audit.empty()) json["audit"] = nlohmann::ordered_json::parse(audit);
+  if (!unrepeatable.empty()) json["unrepeatable"] = unrepeatable;
+  if (!narrowed_by.empty()) json["narrowed_by"] = narrowed_by;
+  if (!notes.empty()) json["notes"] = notes;
+  for (const auto& [key, placement] : placements) json["placements"][key] = placement;
   json["order"] = order;
   return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 bool Header::looks_for(const std::string& key) const {
-  const auto keeps = [&](const std::string& glob) { return fnmatch(glob.c_str(), key.c_str(), 0) == 0; };
-  return records.contains(kind_of(key)) && !omitted.contains(key) && (only.empty() || std::ranges::any_of(only, keeps));
+  const auto keeps = [&](const std::string& some) {
+    return std::ranges::any_of(only,
+                               [&](const std::string& glob) { return fnmatch(glob.c_str(), some.c_str(), 0) == 0; });
+  };
+  const Kind kind = kind_of(key);
+  if (!records.contains(kind) || omitted.contains(key)) return false;
+  return only.empty() || keeps(key) ||
+         ((kind == Kind::Parameter || kind == Kind::Slot) && declares.contains(declared::kUpdatesOfKeptGradients) &&
+          keeps("grad/" + Key::parse(key).name));
 }
 
 std::string unwrapped(const std::string& name) {

@@ -8,15 +8,16 @@
 #include <vector>
 
 #include "harness/core/trace/key.hpp"
-#include "harness/core/trace/precision.hpp"
+#include "harness/core/trace/setup.hpp"
 
 namespace lockstep {
 
 /// What trace.json says. docs/traces.md describes each field.
 struct Header {
-  static constexpr std::int64_t kVersion = 1;
+  static constexpr std::int64_t kVersion = 2;
   static constexpr std::int64_t kMostSteps = 1'000'000;
 
+  std::int64_t version = kVersion;
   std::int64_t steps = 0;
   std::int64_t start = 0;
   std::vector<std::string> order;
@@ -30,6 +31,17 @@ struct Header {
   std::set<std::int64_t> skipped;
   std::set<std::string> declares;
 
+  // From version 2 on.
+  std::int64_t asked = 0;
+  bool closed = false;  ///< a trace of version 1 counts as closed
+  Setup setup;
+  Named<std::string> placements;
+  std::set<std::string> narrowed_by;
+  std::string run;    ///< a RunSpec in JSON, if a scenario was recorded
+  std::string audit;  ///< a check in JSON, if the kernels were audited
+  std::string unrepeatable;
+  std::vector<std::string> notes;
+
   /// Throws std::runtime_error, with the cause.
   static Header parse(std::string_view text);
   [[nodiscard]] std::string text() const;
@@ -42,13 +54,15 @@ struct Header {
 namespace declared {
 inline constexpr const char* kAnyRowOrder = "any-row-order";
 inline constexpr const char* kInferredLoss = "inferred-loss";
-inline constexpr const char* kBatchNormPerPiece = "batch-norm-per-piece";
+inline constexpr const char* kLocalBatchNorm = "batch-norm-per-piece";
 inline constexpr const char* kAdoptedBatchNorm = "adopted-batch-norm";
 inline constexpr const char* kFewSamples = "few-samples-in-batch-norm";
 inline constexpr const char* kAmbiguousRows = "ambiguous-rows";
 inline constexpr const char* kSmooth = "smooth";
 inline constexpr const char* kOwnNoise = "own-noise";
 inline constexpr const char* kReplayedNoise = "replayed-noise";
+inline constexpr const char* kAdoptedInputs = "adopted-inputs";
+inline constexpr const char* kUpdatesOfKeptGradients = "updates-of-kept-gradients";
 }  // namespace declared
 
 /// The name without what DistributedDataParallel and torch.compile put into it.

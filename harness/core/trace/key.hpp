@@ -45,6 +45,7 @@ std::string_view name_of(Kind kind);
 
 /// Whether tensors of this kind outlive the step.
 bool is_state(Kind kind);
+inline bool holds_state(std::string_view key) { return is_state(kind_of(key)); }
 
 /// Whether the key names a normalisation layer's running statistics or their counter.
 bool is_statistic(std::string_view key);

@@ -18,4 +18,11 @@ constexpr std::string_view name_of(Precision precision) {
   return std::array{"float64", "float32", "tf32", "float16", "bfloat16"}.at(static_cast<std::size_t>(precision));
 }
 
+/// The number formats of a run.
+struct Formats {
+  Precision storage = Precision::Float64;     ///< of parameters and optimizer state
+  Precision arithmetic = Precision::Float64;  ///< the coarsest in the forward and backward passes
+  double memory = 1;  ///< of the optimizer's slowest moving average, in steps; it amplifies the rounding of the decay
+};
+
 }  // namespace lockstep

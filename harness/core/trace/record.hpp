@@ -2,11 +2,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <lockstep/named.hpp>
 #include <memory>
 #include <numeric>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "harness/core/trace/precision.hpp"
@@ -36,9 +38,41 @@ struct Array {
     return std::accumulate(shape.begin(), shape.end(), std::size_t{1}, std::multiplies<>());
   }
   [[nodiscard]] std::size_t bytes() const { return size() * (type == Type::Float32 ? 4 : 8); }
+
+  /// Gives it new memory of its size, which the caller fills.
+  template <class T>
+  T* allocate() {
+    const std::shared_ptr<double[]> memory(new double[(bytes() + 7) / 8]);
+    data = memory;
+    return reinterpret_cast<T*>(memory.get());
+  }
 };
+
+inline bool same_bits(const Array& first, const Array& second) {
+  return first.type == second.type && first.shape == second.shape &&
+         (first.bytes() == 0 || first.data == second.data ||
+          std::memcmp(first.data.get(), second.data.get(), first.bytes()) == 0);
+}
+
+/// Sixty-four bits that stand for its type, shape and values.
+inline std::uint64_t digest_of(const Array& array) {
+  const std::hash<std::string_view> hash;
+  const std::size_t shape =
+      hash({reinterpret_cast<const char*>(array.shape.data()), array.shape.size() * sizeof(std::int64_t)});
+  return hash({static_cast<const char*>(array.data.get()), array.bytes()}) + (3 * shape) +
+         static_cast<std::size_t>(array.type) + (3 * static_cast<std::size_t>(array.precision()));
+}
 
 /// A state or a step under trace keys, with parameters in forward order.
 using Record = Named<Array>;
+
+/// The tensors whose keys `wanted` accepts.
+Record only(const Record& record, const auto& wanted) {
+  Record kept;
+  for (const auto& [key, array] : record) {
+    if (wanted(key)) kept.set(key, array);
+  }
+  return kept;
+}
 
 }  // namespace lockstep

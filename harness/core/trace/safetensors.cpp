@@ -142,7 +142,7 @@ Entry entry_of(const std::string& name, const Json& json) {
 }
 
 /// In the order of their data, which they must cover exactly.
-std::vector<Entry> entries_of(std::string_view header, std::size_t data_bytes) {
+std::vector<Entry> entries_of(std::string_view header, std::size_t data_bytes, Metadata* metadata) {
   Json json;
   try {
     json = parse_object(header);
@@ -151,7 +151,13 @@ std::vector<Entry> entries_of(std::string_view header, std::size_t data_bytes) {
   }
   std::vector<Entry> entries;
   for (const auto& item : json.items()) {
-    if (item.key() != "__metadata__") entries.push_back(entry_of(item.key(), item.value()));
+    if (item.key() != "__metadata__") {
+      entries.push_back(entry_of(item.key(), item.value()));
+    } else if (metadata != nullptr) {
+      for (const auto& field : item.value().items()) {
+        if (field.value().is_string()) (*metadata)[field.key()] = field.value().get<std::string>();
+      }
+    }
   }
   std::ranges::stable_sort(entries, {}, [](const Entry& entry) { return std::pair{entry.begin, entry.end}; });
   std::uint64_t reached = 0;
@@ -182,7 +188,7 @@ std::shared_ptr<const void> map(const std::filesystem::path& file, std::size_t b
 }  // namespace
 
 Record parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner,
-                         const std::function<bool(const std::string&)>& wanted) {
+                         const std::function<bool(const std::string&)>& wanted, Metadata* metadata) {
   std::uint64_t length = 0;
   if (bytes.size() < sizeof length)
     throw std::runtime_error(fmt::format("it is cut off: it has only {} bytes", bytes.size()));
@@ -196,7 +202,7 @@ Record parse_safetensors(std::string_view bytes, const std::shared_ptr<const voi
 
   const std::string_view data = bytes.substr(length);
   Record record;
-  for (const Entry& entry : entries_of(bytes.substr(0, length), data.size())) {
+  for (const Entry& entry : entries_of(bytes.substr(0, length), data.size(), metadata)) {
     if (!wanted(entry.name)) continue;
     const Format& format = *entry.format;
     const std::string_view own = data.substr(entry.begin, entry.end - entry.begin);
@@ -210,18 +216,19 @@ Record parse_safetensors(std::string_view bytes, const std::shared_ptr<const voi
   return record;
 }
 
-Record read_safetensors(const std::filesystem::path& file, const std::function<bool(const std::string&)>& wanted) {
+Record read_safetensors(const std::filesystem::path& file, const std::function<bool(const std::string&)>& wanted,
+                        Metadata* metadata) {
   try {
     if (!std::filesystem::is_regular_file(file)) throw std::runtime_error("it is missing, or is not a file");
     const std::size_t bytes = std::filesystem::file_size(file);
     const std::shared_ptr<const void> mapped = map(file, bytes);
-    return parse_safetensors({static_cast<const char*>(mapped.get()), bytes}, mapped, wanted);
+    return parse_safetensors({static_cast<const char*>(mapped.get()), bytes}, mapped, wanted, metadata);
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(fmt::format("{}: {}", file.string(), error.what()));
   }
 }
 
-void write_safetensors(const std::filesystem::path& file, const Record& tensors) {
+void write_safetensors(const std::filesystem::path& file, const Record& tensors, const Metadata& metadata) {
   struct Stored {
     const std::string* name;
     const Array* array;
@@ -245,6 +252,7 @@ void write_safetensors(const std::filesystem::path& file, const Record& tensors)
   std::ranges::stable_sort(all, std::greater(), &Stored::width);  // which keeps each aligned
 
   Json header = Json::object();
+  if (!metadata.empty()) header["__metadata__"] = metadata;
   std::vector<std::string_view> parts(2);
   std::size_t offset = 0;
   for (const Stored& stored : all) {

@@ -5,10 +5,11 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
-#include <regex>
+#include <map>
 
-#include "harness/core/system/files.hpp"
 #include "harness/core/system/wording.hpp"
+#include "harness/core/trace/json_text.hpp"
+#include "harness/core/trace/layout.hpp"
 #include "harness/core/trace/safetensors.hpp"
 
 namespace lockstep {
@@ -16,17 +17,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kHeaderFile = "trace.json";
-
-fs::path file_of(const fs::path& folder, std::int64_t step) {
-  return folder / (step < 0 ? "initial.safetensors" : fmt::format("step-{:06}.safetensors", step));
-}
+using layout::file_of;
 
 Header read_header(const fs::path& folder) {
-  const fs::path file = folder / kHeaderFile;
+  const fs::path file = folder / layout::kHeader;
   if (!fs::is_directory(folder))
     throw std::runtime_error(
-        fmt::format("{} is not a folder; a trace is one with a {} in it", folder.string(), kHeaderFile));
+        fmt::format("{} is not a folder; a trace is one with a {} in it", folder.string(), layout::kHeader));
   try {
     if (!fs::is_regular_file(file)) throw std::runtime_error("it is missing, so the folder is no trace");
     if (fs::file_size(file) > kLargestHeader)
@@ -54,7 +51,7 @@ Trace::Trace(fs::path folder) : folder_(std::move(folder)), header_(read_header(
   for (std::int64_t step = -1; step < header_.steps; ++step) {
     if (!fs::exists(file_of(folder_, step))) {
       throw std::runtime_error(fmt::format("{} is missing, though {} lists {}", file_of(folder_, step).string(),
-                                           kHeaderFile, so_many(header_.steps, "step")));
+                                           layout::kHeader, so_many(header_.steps, "step")));
     }
   }
   for (const std::string& given : header_.order) {
@@ -64,8 +61,53 @@ Trace::Trace(fs::path folder) : folder_(std::move(folder)), header_(read_header(
   }
 }
 
-Record Trace::read(std::int64_t step) const {
-  const Record stored = read_safetensors(file_of(folder_, step), is_trace_key);
+Record Trace::stored_in(std::int64_t step) const {
+  const fs::path file = file_of(folder_, step);
+  if (header_.version == 1) return read_safetensors(file, is_trace_key);
+  const auto is_known = [](const std::string& key) {
+    return is_trace_key(key.starts_with(layout::kEntering) ? key.substr(layout::kEntering.size()) : key);
+  };
+  Metadata metadata;
+  Record stored = read_safetensors(file, is_known, &metadata);
+  try {
+    // For each earlier file, the keys there and the keys here.
+    std::map<std::int64_t, std::multimap<std::string, std::string>> elsewhere;
+    const nlohmann::json unchanged = parse_object(metadata.try_emplace(layout::kUnchanged, "{}").first->second);
+    for (const auto& item : unchanged.items()) {
+      if (is_known(item.key())) elsewhere[item.value().at(0)].emplace(item.value().at(1), item.key());
+    }
+    for (const auto& place : elsewhere) {
+      if (place.first < -1 || place.first > step)
+        throw std::runtime_error(fmt::format("it names step {}", place.first));
+      const Record there = read_safetensors(file_of(folder_, place.first),
+                                            [&](const std::string& key) { return place.second.contains(key); });
+      for (const auto& [theirs, own] : place.second) stored.set(own, there[theirs]);
+    }
+    if (!metadata.contains(layout::kAsLeader)) return stored;
+    if (leader_ == nullptr || leader_->header_.steps <= step)
+      throw std::runtime_error("compare it with the trace that it followed");
+    const Record led = leader_->read(step).taken;
+    for (const std::string& key : nlohmann::json::parse(metadata[layout::kAsLeader]).get<std::vector<std::string>>())
+      stored.set(key, led[key]);
+    return stored;
+  } catch (const std::exception& error) {
+    throw std::runtime_error(
+        fmt::format("{}: a tensor that it leaves to another file cannot be read: {}", file.string(), error.what()));
+  }
+}
+
+TraceStep Trace::read(std::int64_t step) const {
+  const Record stored = stored_in(step);
+  const auto evaluates = [&](const std::string& key) {
+    return header_.version > 1 && (key.starts_with("eval/") || key.starts_with("export/"));
+  };
+  const auto takes = [&](const std::string& key) { return !key.starts_with(layout::kEntering) && !evaluates(key); };
+  return {.entering = in_forward_order(stored.under(std::string(layout::kEntering)), step),
+          .taken = in_forward_order(only(stored, takes), step),
+          .evaluation = in_forward_order(only(stored, evaluates), step)};
+}
+
+Record Trace::in_forward_order(const Record& stored, std::int64_t step) const {
   std::vector<std::tuple<std::size_t, std::string, const Array*>> placed;
   for (const auto& [given, array] : stored) {
     const std::string key = unwrapped(given);
@@ -91,32 +133,11 @@ Record Trace::read(std::int64_t step) const {
   return record;
 }
 
-void Trace::verify(std::int64_t step) const {
-  read_safetensors(file_of(folder_, step), [](const std::string&) { return false; });
+Fingerprints Trace::verify(std::int64_t step) const {
+  Metadata metadata;
+  read_safetensors(
+      file_of(folder_, step), [](const std::string&) { return false; }, header_.version > 1 ? &metadata : nullptr);
+  return {.own = metadata[layout::kFingerprint], .leader = metadata[layout::kLeader]};
 }
-
-TraceWriter::TraceWriter(fs::path folder, bool overwrite) : folder_(std::move(folder)) {
-  fs::create_directories(folder_);
-  const std::vector<fs::path> files(fs::directory_iterator(folder_), {});
-  const std::regex own(R"((trace\.json|(initial|step-\d+)\.safetensors)(\.partial)?)");
-  for (const fs::path& file : files) {
-    if (!std::regex_match(file.filename().string(), own)) {
-      throw std::runtime_error(fmt::format("{} holds {}, which is no part of a trace; name a new or empty folder",
-                                           folder_.string(), file.filename().string()));
-    }
-  }
-  if (!files.empty() && !overwrite)
-    throw std::runtime_error(folder_.string() + " holds a trace already; name another folder, or add --overwrite");
-  fs::remove(folder_ / kHeaderFile);
-  for (const fs::path& file : files) fs::remove(file);
-}
-
-void TraceWriter::add(const Record& record) {
-  write_safetensors(file_of(folder_, header.steps), record);
-  ++header.steps;
-  save_header();
-}
-
-void TraceWriter::save_header() const { replace_file(folder_ / kHeaderFile, {header.text()}); }
 
 }  // namespace lockstep

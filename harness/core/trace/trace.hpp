@@ -1,11 +1,25 @@
 #pragma once
 
 #include <filesystem>
+#include <unordered_map>
 
 #include "harness/core/trace/header.hpp"
 #include "harness/core/trace/record.hpp"
 
 namespace lockstep {
+
+/// What one file of a trace holds.
+struct TraceStep {
+  Record entering;    ///< the state before the step; empty if it is as the last step left it
+  Record taken;       ///< all that the step made, and the state after it
+  Record evaluation;  ///< after the step, if there was one
+};
+
+/// What stands for the contents of a file, and of the leader's file that its writer followed. Either may be empty.
+struct Fingerprints {
+  std::string own;
+  std::string leader;
+};
 
 /// A stored trace. Whatever is wrong with it throws std::runtime_error, with the file and the cause.
 class Trace {
@@ -17,30 +31,22 @@ class Trace {
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
   /// The file of a step, or for −1 the initial state: its trace keys, unwrapped and in forward order.
-  [[nodiscard]] Record read(std::int64_t step) const;
+  [[nodiscard]] TraceStep read(std::int64_t step) const;
   /// Throws unless the step's file is whole, and reads none of its data.
-  void verify(std::int64_t step) const;
+  [[nodiscard]] Fingerprints verify(std::int64_t step) const;
+
+  /// A follower may leave out tensors that have its leader's bits. They are then read from this one.
+  void borrow_from(const Trace& leader) { leader_ = &leader; }
 
  private:
+  /// Under the keys that the writer gave, with the tensors that other files hold for this one.
+  [[nodiscard]] Record stored_in(std::int64_t step) const;
+  [[nodiscard]] Record in_forward_order(const Record& stored, std::int64_t step) const;
+
   std::filesystem::path folder_;
   Header header_;
   std::unordered_map<std::string, std::size_t> places_;  ///< in forward order, of parameters and their modules
-};
-
-/// Writes a trace that can be read after each step.
-class TraceWriter {
- public:
-  /// Throws std::runtime_error if the folder holds anything, unless that is a trace and may be overwritten.
-  TraceWriter(std::filesystem::path folder, bool overwrite);
-
-  /// The initial state first, and then each step.
-  void add(const Record& record);
-  void save_header() const;
-
-  Header header{.steps = -1};
-
- private:
-  std::filesystem::path folder_;
+  const Trace* leader_ = nullptr;
 };
 
 }  // namespace lockstep

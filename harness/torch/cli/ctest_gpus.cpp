@@ -7,8 +7,8 @@
 #include <regex>
 #include <sstream>
 
+#include "harness/core/engine/options.hpp"
 #include "harness/torch/distributed/world.hpp"
-#include "harness/torch/run/options.hpp"
 
 namespace lockstep {
 

@@ -1,14 +1,13 @@
-#include <iostream>
 #include <lockstep/check.hpp>
 #include <lockstep/main.hpp>
 
-#include "harness/torch/cli/console.hpp"
-#include "harness/torch/cli/ctest_gpus.hpp"
+#include "harness/core/cli/program.hpp"
 #include "harness/torch/cli/verbs.hpp"
-#include "harness/torch/run/check.hpp"
+#include "harness/torch/distributed/rank_process.hpp"
+#include "harness/torch/run/environment.hpp"
 #include "harness/torch/run/kernel_choice.hpp"
 #include "harness/torch/run/rank_server.hpp"
-#include "harness/torch/run/ranks.hpp"
+#include "harness/torch/train/errors.hpp"
 
 namespace lockstep {
 
@@ -19,21 +18,10 @@ void serve_if_rank() {
 }
 
 int main(int argc, char** argv) {
-  try {
-    serve_if_rank();
-    take_gpus_from_ctest();
-    Determinism::prepare_process();
-    const std::optional<World> world = World::from_environment();
-    const std::optional<Command> command = parse_command({argv + 1, argv + argc});
-    if (!command) return 0;
-    // In a job that was given, the process of rank 0 leads, and the others serve it.
-    if (world && world->rank > 0)
-      serve_as_rank(*world, std::chrono::seconds(command->options.timeout), /*logged=*/false);
-    return run_verb(*command);
-  } catch (const std::exception& error) {
-    std::cerr << "error: " << inert(message_of(error)) << "\n";
-    return kExitError;
-  }
+  serve_if_rank();
+  return run_program(
+      {.run_other_verb = run_verb, .describe_environment = describe_environment, .message_of = message_of},
+      {argv + 1, argv + argc});
 }
 
 }  // namespace lockstep

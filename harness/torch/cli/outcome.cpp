@@ -1,8 +1,9 @@
 #include <lockstep/check.hpp>
 
 #include "harness/core/report/terminal.hpp"
-#include "harness/torch/cli/judging.hpp"
+#include "harness/torch/cli/cases.hpp"
 #include "harness/torch/run/check.hpp"
+#include "harness/torch/run/environment.hpp"
 #include "harness/torch/run/kernel_choice.hpp"
 #include "harness/torch/run/ranks.hpp"
 
@@ -14,11 +15,16 @@ Outcome check(const std::string& name, const std::vector<std::string>& flags) {
     Determinism::prepare_process();
     std::vector<std::string> arguments{"check", name};
     arguments.insert(arguments.end(), flags.begin(), flags.end());
-    const std::optional<Command> command = parse_command(arguments);
-    if (!command || cases_of(*command).size() != 1) throw UsageError("name one case, as scenario/mode");
+    const std::optional<Command> command = parse_command(arguments, Verbs::All);
+    if (!command) throw UsageError("name one case, as scenario/mode");
+    Console console(*command);
+    if (const SkipReason mistake = registry().first_mistake()) throw UsageError(*mistake);
+    if (cases_of(*command).size() != 1) throw UsageError("name one case, as scenario/mode");
     const Ranks ranks(command->options);
-    const Console console(*command);
-    write_page(*command, console, judge_all(*command, console, [&](const CaseResult& one) { found = one; }));
+    write_page(*command, console,
+               judge_all(*command, console, describe_environment(), judge_of(*command),
+                         [&](const CaseResult& one) { found = one; }));
+    console.finish();
   } catch (const std::exception& error) {
     found = {.name = name, .reason = message_of(error)};
   }

@@ -2,13 +2,15 @@
 
 #include <fmt/format.h>
 
-#include "bench/history_writer.hpp"
 #include "bench/throughput.hpp"
 #include "harness/core/report/json.hpp"
 #include "harness/core/report/terminal.hpp"
 #include "harness/core/system/wording.hpp"
-#include "harness/torch/cli/judging.hpp"
-#include "harness/torch/cli/reports.hpp"
+#include "harness/torch/cli/cases.hpp"
+#include "harness/torch/cli/ctest_gpus.hpp"
+#include "harness/torch/run/environment.hpp"
+#include "harness/torch/run/kernel_choice.hpp"
+#include "harness/torch/run/rank_server.hpp"
 #include "harness/torch/run/ranks.hpp"
 #include "harness/torch/run/recording.hpp"
 #include "harness/torch/run/selection.hpp"
@@ -17,7 +19,18 @@
 namespace lockstep {
 namespace {
 
-int record(const Command& command, const Console& console, const Progress& progress) {
+void refuse_to_overwrite_leader(const Command& command) {
+  if (command.options.follow.empty()) return;
+  const auto place = [](const std::string& folder) {
+    return (std::filesystem::weakly_canonical(std::filesystem::absolute(folder) / ".").lexically_normal() / "")
+        .string();
+  };
+  if (place(command.options.follow).starts_with(place(command.out)))
+    throw UsageError(fmt::format("--out {} would overwrite {}, which it follows; name another folder", command.out,
+                                 command.options.follow));
+}
+
+int record(const Command& command, Console& console) {
   const std::vector<Case> cases = cases_of(command);
   if (cases.size() > 1) {
     throw UsageError(fmt::format("'{}' selects {} cases; record takes one, such as {}", command.patterns.front(),
@@ -33,44 +46,40 @@ int record(const Command& command, const Console& console, const Progress& progr
     serve_turns(chosen);
     return 0;
   }
+  refuse_to_overwrite_leader(command);
   TraceWriter trace(command.out, command.overwrite);
-  record_case(chosen, trace, progress);
+  record_case(chosen, command.run, command.all_runs, trace, [&](const std::string& doing) { console.progress(doing); });
   if (command.time) {  // as the first release's `upgrade` asks
     Case alone = chosen;
     alone.options.follow.clear();
     time_alone(alone, [&](const Repetition& rate) {
       trace.header.env.set("samples_per_second", fmt::to_string(Spread::of({rate(), rate(), rate()}).median));
     });
-    trace.save_header();
   }
+  trace.close();
   console.print(fmt::format("{}: {} in {}\n", chosen.name, so_many(trace.header.steps, "step"), command.out));
   return 0;
 }
 
 }  // namespace
 
-int run_verb(Command command) {
-  const bool logs = command.verb == "bench" && !command.no_history;
-  if (command.history.empty() && (logs || command.verb == "history")) command.history = usual_history();
-  if (command.verb == "history") return show_history(command);
-  if (command.verb == "report") return make_report(command);
-
+int run_verb(const Command& command, Console& console) {
+  if (const SkipReason mistake = registry().first_mistake()) throw UsageError(*mistake);
+  take_gpus_from_ctest();
+  Determinism::prepare_process();
+  // These train nothing in this process, so a job's variables in their environment are left over from something else.
+  if (command.verb == "list" || command.verb == "replay" || command.verb == "upgrade") World::leave();
+  // In a job that was given, the process of rank 0 leads, and the others serve it.
+  if (const std::optional<World> world = World::from_environment(); world && world->rank > 0)
+    serve_as_rank(*world, std::chrono::seconds(command.options.timeout), /*logged=*/false);
   const Ranks ranks(command.options);
-  const Console console(command);
-  if (command.verb == "record")
-    return record(command, console, [&](const std::string& doing) { console.progress(doing); });
-  if (command.verb == "list") {
-    const Listing listing = list_everything(command.options);
-    console.print(as_text(listing));
-    console.write(command.json, as_json(listing));
-    return 0;
-  }
-  if (logs) require_usable_history(command.history);
-  const Result result = judge_all(command, console, [&](const CaseResult& one) { console.print(as_text(one)); });
-  console.print(summary_of(result));
-  if (logs) log_speeds(result, command.history);
-  write_page(command, console, result);
-  return exit_status(result);
+
+  if (command.verb == "record") return record(command, console);
+  if (command.verb != "list") return run_judging_verb(command, console, describe_environment(), judge_of(command));
+  const Listing listing = list_everything(command.options);
+  console.print(as_text(listing));
+  console.write(command.json, as_json(listing));
+  return 0;
 }
 
 }  // namespace lockstep

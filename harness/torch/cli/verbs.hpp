@@ -1,10 +1,10 @@
 #pragma once
 
-#include "harness/torch/cli/command.hpp"
+#include "harness/core/cli/console.hpp"
 
 namespace lockstep {
 
-/// Does what the command says, and returns the exit status. Bad input throws.
-int run_verb(Command command);
+/// Runs a verb that needs LibTorch, and returns the exit status. Bad input throws.
+int run_verb(const Command& command, Console& console);
 
 }  // namespace lockstep

@@ -1,6 +1,8 @@
 #include "harness/torch/data/image_files.hpp"
 
 #include <ATen/ATen.h>
+#include <archive.h>
+#include <archive_entry.h>
 #include <fmt/format.h>
 #include <zlib.h>
 
@@ -18,7 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::int64_t kCifarRecord = 1 + (3 * kImageSide * kImageSide);
-constexpr std::int64_t kTarBlock = 512;
+constexpr std::int64_t kChunk = 1 << 16;
 
 /// A file that zlib unpacks if it is gzipped.
 class Stream {
@@ -125,19 +127,49 @@ Images read_cifar(const std::vector<fs::path>& files) {
   return joined(parts);
 }
 
-/// The archive as it is downloaded: 512-byte headers with the name at 0 and the size, in octal, at 124.
+/// Hands libarchive the bytes that zlib has unpacked, since libarchive alone would not verify their checksum.
+struct TarInput {
+  Stream* stream;
+  at::Tensor chunk;
+  std::exception_ptr failure;
+
+  static la_ssize_t read(archive* /*tar*/, void* self, const void** bytes) {
+    TarInput& input = *static_cast<TarInput*>(self);
+    try {
+      input.chunk = input.stream->read_some(kChunk);
+    } catch (const std::exception&) {
+      input.failure = std::current_exception();
+      return ARCHIVE_FATAL;
+    }
+    *bytes = input.chunk.const_data_ptr();
+    return input.chunk.numel();
+  }
+};
+
+/// The archive as it is downloaded.
 Images read_cifar_archive(const fs::path& path) {
   Stream stream(path);
+  TarInput input{.stream = &stream};
+  const std::unique_ptr<archive, decltype(&archive_read_free)> tar(archive_read_new(), archive_read_free);
+  const auto require = [&](bool fine) {
+    if (input.failure) std::rethrow_exception(input.failure);
+    if (!fine) stream.fail("is cut off or no CIFAR-10 archive; download it again");
+  };
+  archive_read_support_format_tar(tar.get());
+  require(archive_read_open(tar.get(), &input, nullptr, TarInput::read, nullptr) == ARCHIVE_OK);
   Named<Images> parts;
-  for (at::Tensor header = stream.read(kTarBlock); header.any().item<bool>(); header = stream.read(kTarBlock)) {
-    const std::string text(static_cast<const char*>(header.const_data_ptr()), kTarBlock);
-    const std::string name = fs::path(text.substr(0, std::min<std::size_t>(text.find('\0'), 100))).filename();
-    const std::int64_t size = std::strtoll(text.substr(124, 12).c_str(), nullptr, 8);
-    if (size < 0 || size > kMostCifarBytes) stream.fail("is no CIFAR-10 archive");
-    const at::Tensor bytes = stream.read((size + kTarBlock - 1) / kTarBlock * kTarBlock).narrow(0, 0, size);
-    if (name.starts_with("data_batch_") && name.ends_with(".bin")) parts.set(name, from_cifar_records(stream, bytes));
+  archive_entry* entry = nullptr;
+  for (int status = 0; (status = archive_read_next_header(tar.get(), &entry)) != ARCHIVE_EOF;) {
+    const std::int64_t size = status >= ARCHIVE_WARN ? archive_entry_size(entry) : -1;
+    require(size >= 0 && size <= kMostCifarBytes && archive_entry_pathname(entry) != nullptr);
+    const std::string name = fs::path(archive_entry_pathname(entry)).filename();
+    if (!name.starts_with("data_batch_") || !name.ends_with(".bin")) continue;
+    const at::Tensor bytes = at::empty({size}, at::kByte);
+    require(archive_read_data(tar.get(), bytes.data_ptr(), size) == size);
+    parts.set(name, from_cifar_records(stream, bytes));
   }
-  while (stream.read_some(kTarBlock).numel() > 0) {
+  require(true);
+  while (stream.read_some(kChunk).numel() > 0) {
   }
   std::vector<Images> ordered;
   for (int batch = 1; batch <= 5; ++batch) {

@@ -21,13 +21,18 @@ std::optional<int> number_from(const char* variable) {
   return number;
 }
 
+void World::leave() {
+  for (const char* variable : {"WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}) unsetenv(variable);
+}
+
 std::optional<World> World::from_environment() {
   const char* address = std::getenv("MASTER_ADDR");
   // A batch script has SLURM_NTASKS too, but only what srun starts has a step, and is one task of several.
   const bool slurm = std::getenv("WORLD_SIZE") == nullptr && std::getenv("SLURM_STEP_NUM_TASKS") != nullptr;
   const std::optional<int> size = number_from(slurm ? "SLURM_STEP_NUM_TASKS" : "WORLD_SIZE");
   const std::optional<int> rank = number_from(slurm ? "SLURM_PROCID" : "RANK");
-  if (!size || (*size == 1 && (slurm || address == nullptr))) return std::nullopt;
+  // A job of one is none, or `ddp` would pass without a second rank. A leader's own single rank is another matter.
+  if (!size || (*size == 1 && std::getenv(kChannelVariable) == nullptr)) return std::nullopt;
 
   const std::optional<int> port = number_from("MASTER_PORT");
   if (!rank || !port || address == nullptr) {

@@ -16,6 +16,8 @@ struct World {
 
   /// Nothing outside a job. Throws std::runtime_error if the variables are incomplete or contradict each other.
   static std::optional<World> from_environment();
+  /// From now on, neither this process nor its children are in a job.
+  static void leave();
 };
 
 // A leader hands these descriptors to rank 0.

@@ -15,8 +15,8 @@
 #include "harness/torch/data/image_files.hpp"
 #include "harness/torch/distributed/group.hpp"
 #include "harness/torch/gpu/gpu.hpp"
+#include "harness/torch/run/follow_trace.hpp"
 #include "harness/torch/run/ranks.hpp"
-#include "harness/torch/run/recording.hpp"
 
 namespace lockstep {
 namespace {
@@ -105,10 +105,6 @@ SkipReason conflict_among(const std::vector<const StagedMode*>& modes, const std
 
 }  // namespace
 
-bool selects(const std::string& pattern, const std::string& name) {
-  return matches(pattern, name) || matches(pattern + "/*", name);
-}
-
 const Fault& fault_named(const std::string& name) {
   return look_up(registry().faults, name, fmt::format("there is no fault '{}' for --fault or selftest", name));
 }
@@ -133,7 +129,10 @@ Case Case::make(const std::string& name, const Options& options) {
   config.images = images_in(options.data);
 
   const std::vector<const StagedMode*> modes = modes_of(name);
-  for (const StagedMode* mode : modes) config.modes.push_back(mode->name);
+  for (const StagedMode* mode : modes) {
+    config.modes.push_back(mode->name);
+    config.features.insert(mode->features.begin(), mode->features.end());
+  }
   choose_device(made, std::ranges::any_of(modes, &StagedMode::needs_gpu));
   if (config.device.is_cuda() && gpu::simulated() && std::ranges::any_of(modes, &StagedMode::launches_cuda))
     made.unavailable = "its CUDA kernel needs a real GPU, and this one is simulated";
@@ -182,7 +181,7 @@ std::unique_ptr<Training> Case::candidate(const TrainingConfig& variant) const {
     return registry().reference(variant);
   if (variant.distributed && variant.group == nullptr) return Ranks::trainer(*this, variant);
   auto loop = std::make_unique<Loop>(variant);
-  if (!options.follow.empty()) follow_trace(*loop, options.follow);
+  if (!options.follow.empty()) follow_trace(*loop, options.follow, options.variation);
   for (const std::string& mode : variant.modes) registry().modes[mode].install(*loop);
   if (fault != nullptr) fault->inject(*loop);
   loop->start();

@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
+#include "harness/core/engine/options.hpp"
 #include "harness/core/report/result.hpp"
-#include "harness/torch/run/options.hpp"
 #include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
@@ -21,6 +21,7 @@ struct Case {
 
   /// Throws UsageError for an unknown name. `validate` is left to the caller, who may drop the case instead.
   static Case make(const std::string& name, const Options& options);
+  static Case make(const std::string& name, const RunSpec& spec = {}) { return make(name, Options{spec}); }
 
   /// Throws UsageError if the options contradict each other for this case.
   void validate() const;
@@ -43,9 +44,6 @@ struct Case {
   /// The command that runs the first `steps` of this case again.
   [[nodiscard]] std::string replay(std::int64_t steps) const;
 };
-
-/// Whether the pattern matches the case or its scenario.
-bool selects(const std::string& pattern, const std::string& name);
 
 /// Throws UsageError if there is no such fault or harmless change.
 const Fault& fault_named(const std::string& name);

@@ -6,16 +6,14 @@
 #include <algorithm>
 #include <chrono>
 
+#include "harness/core/engine/checks.hpp"
+#include "harness/core/engine/waivers.hpp"
 #include "harness/core/judge/gap.hpp"
-#include "harness/core/judge/margins.hpp"
-#include "harness/core/trace/key.hpp"
 #include "harness/torch/gpu/gpu.hpp"
 #include "harness/torch/gpu/links.hpp"
 #include "harness/torch/run/kernel_choice.hpp"
-#include "harness/torch/run/records.hpp"
-#include "harness/torch/run/waivers.hpp"
+#include "harness/torch/train/records.hpp"
 #include "harness/torch/train/stock_draws.hpp"
-#include "harness/torch/train/thread_count.hpp"
 #include "harness/torch/train/vetting.hpp"
 
 namespace lockstep {
@@ -42,129 +40,15 @@ Departure measure_departure(const TrainingConfig& config) {
           .loss = measure(plain_loss["loss"], loss["loss"]).relative()};
 }
 
-/// The earliest finding. Within a step a wrong kernel explains all else, then a run that does not repeat; after those
-/// the earlier phase wins, and then the sharper check.
-const Finding* first_finding(const std::vector<Judgement>& checks) {
-  const auto order = [](const Finding& finding) {
-    const bool kernel = finding.cause == Cause::KernelError;
-    return std::tuple{finding.step, !kernel, finding.cause != Cause::NotRepeatable,
-                      kernel ? Kind::Input : kind_of(finding.tensor)};
-  };
-  const Finding* first = nullptr;
-  for (const Judgement& check : checks) {
-    if (check.finding && (first == nullptr || order(*check.finding) < order(*first))) first = &*check.finding;
-  }
-  return first;
-}
-
-void conclude(const Trial& trial, CaseResult& result) {
-  const TrainingConfig& config = trial.config;
-  const std::vector<Judgement>& checks = result.checks;
-  if (const Finding* finding = first_finding(checks)) {
-    result.verdict = Verdict::Diverged;
-    result.finding = *finding;
-    // The audit knows operators and no tensors. Another check may have seen where the damage shows.
-    for (const Judgement& check : checks) {
-      const bool same_step = check.finding && check.finding->step == finding->step;
-      if (same_step && result.finding->tensor.starts_with("kernel/")) result.finding->tensor = check.finding->tensor;
-      if (same_step && result.finding->map.steps.empty()) result.finding->map = check.finding->map;
-    }
-    return;
-  }
-  result.verdict = Verdict::Inconclusive;
-  if (const auto open = std::ranges::find(checks, Verdict::Inconclusive, &Judgement::verdict); open != checks.end()) {
-    result.reason = open->reason;
-    return;
-  }
-  if (const auto reason = config.stops_short(trial.steps)) {
-    result.reason = *reason;
-    return;
-  }
-  const std::optional<double> resolution = checks.front().resolution;
-  if (!resolution || *resolution >= tolerance::kCoarsestResolution) {
-    result.reason =
-        "Rounding alone could hide an error as large as the gradient. Keep the model in the format of its "
-        "weights, or try a larger --batch.";
-    return;
-  }
-  // Float64 says nothing of a mode that only changes the arithmetic.
-  result.resolution = resolution;
-  if (config.arithmetic > config.storage) {
-    result.resolution =
-        std::min(checks.at(1).resolution.value_or(INFINITY), checks.at(2).resolution.value_or(INFINITY));
-  }
-  const bool identical = !result.departure && std::ranges::all_of(checks, [](const Judgement& check) {
-    return check.verdict == Verdict::Identical || check.check == kKernelCheck;
-  });
-  result.verdict = identical ? Verdict::Identical : Verdict::Equivalent;
-}
-
-/// Gradients that agree with the plain code's in the same format, from bit-equal forward passes, are as far from the
-/// wider format's as rounding has made them.
-void settle_open_gradients(Judgement& end_to_end, const Judgement& backward, Trial& trial) {
-  if (!end_to_end.only_open || !passes(backward.verdict)) return;
-  withdraw(end_to_end, Verdict::Equivalent, "");
-  trial.notes.push_back(fmt::format(
-      "Rounding to {} changes some gradients beyond recognition, as it does with few samples in a batch norm. The "
-      "reference under the same rounding has the same gradients.",
-      name_of(trial.config.arithmetic)));
-}
-
-void run_each_check(Trial& trial, CaseResult& result) {
-  const Determinism determinism;
-  const auto add = [&](Judgement check) {
-    // Later checks matter only if they part earlier, or at the same step for a better reason.
-    if (check.finding) trial.steps = check.finding->step + 1;
-    trial.parted = trial.parted || check.finding;
-    result.checks.push_back(std::move(check));
-  };
-  {
-    // A narrow model runs faster on one thread. The other checks keep the threads that production has.
-    const ThreadCount threads(trial.config.size == Size::Small ? 1 : at::get_num_threads());
-    add(check_in_lockstep(trial, Question::Logic));
-  }
-  add(check_in_lockstep(trial, Question::EndToEnd));
-  if (trial.config.arithmetic > trial.config.storage) {
-    add(check_in_lockstep(trial, Question::Backward));
-    settle_open_gradients(result.checks.at(1), result.checks.at(2), trial);
-  }
-  if (!trial.config.modes.empty()) add(check_kernels(trial));
-
-  add(check_repeatability(trial, determinism));
-
-  if (trial.config.contract != Contract{} && first_finding(result.checks) == nullptr) {
-    result.departure = measure_departure(trial.config);
-  }
-  for (const std::string& warning : determinism.warnings()) trial.notes.push_back("LibTorch warns: " + warning);
-}
-
-/// False if the model draws in a way that the two sides cannot share.
-bool key_stock_draws(Trial& trial, CaseResult& result) {
-  const StockDraws found = find_stock_draws(trial.config);
-  if (found.unkeyed) {
-    result.verdict = Verdict::Inconclusive;
-    result.reason = fmt::format(
-        "The model draws from LibTorch's global generator through {}, so the two sides cannot get the same noise. Draw "
-        "from the Context, or through dropout, rand or randn. If that is a layer with a dropout option, as a recurrent "
-        "one is, set the option to 0 and put a Dropout module after it.",
-        *found.unkeyed);
-    return false;
-  }
-  trial.config.stock_draws = found.axes;
-  if (!found.axes.empty())
-    trial.notes.emplace_back("LibTorch's own dropout, rand and randn were given keyed noise, on both sides.");
-  return true;
-}
-
 /// Free runs never turn a divergence into anything else.
-void add_learning(const Trial& trial, CaseResult& result) {
-  const Determinism determinism;
-  const Learning& learning = result.learning.emplace(check_learning(trial, *trial.learning));
+void add_learning(const LiveCheck& check, CaseResult& result) {
+  const Learning& learning =
+      result.learning.emplace(check_learning(check.config, check.make_candidate, *check.learning, check.progress));
   if (result.finding || learning.answer == Learning::Answer::Same) return;
   result.resolution.reset();
   if (learning.answer == Learning::Answer::Worse) {
     result.verdict = Verdict::Diverged;
-    result.finding = {.step = trial.learning->steps - 1,
+    result.finding = {.step = check.learning->steps - 1,
                       .tensor = "loss",
                       .phase = "in free runs",
                       .evidence = {learning.explanation},
@@ -179,16 +63,50 @@ void add_learning(const Trial& trial, CaseResult& result) {
   }
 }
 
-Trial trial_of(const Case& chosen, const MakeCandidate& make_candidate, const Progress& progress) {
+void run_live(LiveCheck& check, CaseResult& result) {
+  const StockDraws draws = find_stock_draws(check.config);
+  if (draws.unkeyed) {
+    return withdraw(result, Verdict::Inconclusive,
+                    fmt::format("The model draws from LibTorch's global generator through {}, so the two sides cannot "
+                                "get the same noise. Draw "
+                                "from the Context, or through dropout, rand or randn. If that is a layer with a "
+                                "dropout option, as a recurrent "
+                                "one is, set the option to 0 and put a Dropout module after it.",
+                                *draws.unkeyed));
+  }
+  check.config.stock_draws = draws.axes;
+  {
+    LiveSource source(check.config, check.make_candidate, check.progress);
+    result = run_checks({.reference = &source,
+                         .candidate = &source,
+                         .setup = check.config.setup(),
+                         .steps = check.steps,
+                         .tolerances = check.tolerances,
+                         .aftermath = check.aftermath,
+                         .progress = check.progress});
+    if (check.config.contract != Contract{} && !result.finding) {
+      result.departure = measure_departure(check.config);
+      if (result.verdict == Verdict::Identical) result.verdict = Verdict::Equivalent;
+    }
+    std::ranges::move(source.notes(), std::back_inserter(result.notes));
+  }
+  if (!draws.axes.empty())
+    result.notes.insert(result.notes.begin(),
+                        "LibTorch's own dropout, rand and randn were given keyed noise, on both sides.");
+  if (check.learning) add_learning(check, result);
+}
+
+LiveCheck check_of(const Case& chosen, const MakeCandidate& make_candidate, const Progress& progress) {
   const Options& options = chosen.options;
-  Trial trial{.config = chosen.config,
-              .make_candidate = make_candidate,
-              .steps = options.steps,
-              .overrides = overrides_for(chosen.name, options),
-              .progress = [&](const std::string& doing) { progress(chosen.name + ": " + doing); },
-              .aftermath = options.aftermath};
-  if (options.learning) trial.learning = {.seeds = options.seeds, .steps = options.learning_steps};
-  return trial;
+  LiveCheck check{.config = chosen.config,
+                  .make_candidate = make_candidate,
+                  .steps = options.steps,
+                  .strict = options.strict,
+                  .tolerances = tolerances_for(chosen.name, options),
+                  .aftermath = options.aftermath,
+                  .progress = [&](const std::string& doing) { progress(chosen.name + ": " + doing); }};
+  if (options.learning) check.learning = {.seeds = options.seeds, .steps = options.learning_steps};
+  return check;
 }
 
 std::optional<std::string> describe_placement(const TrainingConfig& config, const Settings& settings) {
@@ -207,40 +125,30 @@ std::optional<std::string> describe_placement(const TrainingConfig& config, cons
 
 }  // namespace
 
-CaseResult run_checks(Trial trial, bool strict) {
+CaseResult check_live(LiveCheck check) {
   const auto start = std::chrono::steady_clock::now();
   CaseResult result;
-  const Contract declared = trial.config.contract;
-  if (strict) trial.config.contract = {};
+  const Contract declared = check.config.contract;
+  if (check.strict) check.config.contract = {};
   bool vetted = false;
   try {
-    vet_scenario(trial.config);
+    vet_scenario(check.config);
     vetted = true;
-    if (key_stock_draws(trial, result)) {
-      run_each_check(trial, result);
-      conclude(trial, result);
-      if (trial.learning) add_learning(trial, result);
-    }
+    run_live(check, result);
   } catch (const std::exception& error) {
-    // A divergence that was already proved stands, whatever it broke later.
-    if (first_finding(result.checks) != nullptr) {
-      conclude(trial, result);
-      trial.notes.push_back("A later check failed: " + message_of(error));
+    if (result.finding) {
+      result.notes.push_back("A later check failed: " + message_of(error));
     } else {
-      result.verdict = Verdict::Error;
-      result.reason = message_of(error);
-      if (vetted && !trial.config.modes.empty() && result.reason.starts_with("in the scenario's forward pass")) {
-        trial.notes.emplace_back(
-            "It does run plainly. If LibTorch lacks a kernel for this model in this mode, name the other modes in "
-            "defaults.modes.");
-      }
+      withdraw(result, Verdict::Error, message_of(error));
+    }
+    if (vetted && !check.config.modes.empty() && result.reason.starts_with("in the scenario's forward pass")) {
+      result.notes.emplace_back(
+          "It does run plainly. If LibTorch lacks a kernel for this model in this mode, name the other modes in "
+          "defaults.modes.");
     }
   }
-  if (result.finding && declared != trial.config.contract) {
-    trial.notes.emplace_back("The mode declares a difference from plain training, which --strict does not allow.");
-  }
-  result.notes = std::move(trial.notes);
-  result.overhead_seconds = trial.overhead_seconds;
+  if (result.finding && declared != check.config.contract)
+    result.notes.emplace_back("The mode declares a difference from plain training, which --strict does not allow.");
   result.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return result;
 }
@@ -257,7 +165,7 @@ CaseResult check_case(const Case& chosen, const Progress& progress) {
       gpu::prove_copies(on_this_machine.devices());
     }
     std::unique_ptr<Training> candidate = chosen.candidate(config);
-    if (const auto placement = candidate->placement()) {
+    if (const auto placement = candidate->transport()) {
       settings.backend = placement->backend;
       settings.own_devices = placement->own_devices;
     }
@@ -265,7 +173,7 @@ CaseResult check_case(const Case& chosen, const Progress& progress) {
     return candidate;
   };
   if (!reason) {
-    result = run_checks(trial_of(chosen, make_candidate, progress), chosen.options.strict);
+    result = check_live(check_of(chosen, make_candidate, progress));
   }
   if (const auto placement = describe_placement(chosen.config, settings); placed && placement)
     result.notes.push_back(*placement);

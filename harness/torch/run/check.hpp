@@ -1,14 +1,27 @@
 #pragma once
 
+#include "harness/core/judge/judge.hpp"
 #include "harness/core/report/result.hpp"
 #include "harness/torch/run/case.hpp"
-#include "harness/torch/run/trial.hpp"
+#include "harness/torch/run/free_runs.hpp"
 #include "harness/torch/train/errors.hpp"
 
 namespace lockstep {
 
-/// Runs every check, and gives their joint verdict. An exception from the training becomes the verdict `error`.
-CaseResult run_checks(Trial trial, bool strict);
+/// A training to check live. It comes with a way to make the candidate, and without its name.
+struct LiveCheck {
+  TrainingConfig config;
+  MakeCandidate make_candidate;
+  std::int64_t steps = 0;
+  bool strict = false;
+  std::vector<UserTolerance> tolerances;
+  bool aftermath = false;  ///< a heat map will be written
+  std::optional<FreeRuns> learning;
+  Progress progress = [](const std::string&) {};
+};
+
+/// Vets the scenario and runs every check. An exception from the training becomes the verdict `error`.
+CaseResult check_live(LiveCheck check);
 
 /// The same, for a case.
 CaseResult check_case(const Case& chosen, const Progress& progress);

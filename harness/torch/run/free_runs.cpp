@@ -1,29 +1,31 @@
+#include "harness/torch/run/free_runs.hpp"
+
 #include <fmt/format.h>
 
 #include "harness/core/judge/margins.hpp"
 #include "harness/torch/data/hash.hpp"
-#include "harness/torch/run/trial.hpp"
 #include "harness/torch/train/jitter.hpp"
 #include "harness/torch/train/registry.hpp"
 
 namespace lockstep {
 
-Learning check_learning(const Trial& trial, const FreeRuns& plan) {
+Learning check_learning(const TrainingConfig& given, const MakeCandidate& make_candidate, const FreeRuns& plan,
+                        const Progress& progress) {
+  const Determinism determinism;
   std::vector<Curves> runs;
   for (std::int64_t run = 0; run < plan.seeds; ++run) {
-    TrainingConfig config = trial.config;
+    TrainingConfig config = given;
     config.seed = (config.seed % (std::numeric_limits<std::int64_t>::max() - plan.seeds)) + run;
     const auto curve = [&](Training& trainer, const char* side) {
       std::vector<double> losses;
       while (std::ssize(losses) < plan.steps) {
-        trial.progress(
-            fmt::format("learning, seed {} of {}, {}, step {}", run + 1, plan.seeds, side, losses.size() + 1));
+        progress(fmt::format("learning, seed {} of {}, {}, step {}", run + 1, plan.seeds, side, losses.size() + 1));
         trainer.enter();
         losses.push_back(trainer.step()["loss"].item<double>());
       }
       return losses;
     };
-    Curves curves{.seed = config.seed, .candidate = curve(*trial.make_candidate(config), "the mode")};
+    Curves curves{.seed = config.seed, .candidate = curve(*make_candidate(config), "the mode")};
 
     // Whatever the mode declares, the question is whether it learns as plain training does.
     config.contract = {};

@@ -20,8 +20,8 @@ Tensors Narrowing::watch(const std::function<Tensors()>& work) {
     for_each_tensor(torch::jit::last(stack, op.schema().returns().size()), [&](const at::Tensor& output) {
       if (precision_of(output.scalar_type()) == Precision::Float64 || output.numel() == 0) return;
       const std::scoped_lock lock(mutex_);
-      coarsest_ = std::max(coarsest_, precision_of(output.scalar_type()));
-      operators_.insert(name);
+      found_.to = std::max(found_.to, precision_of(output.scalar_type()));
+      found_.by.insert(name);
     });
   });
   return work();

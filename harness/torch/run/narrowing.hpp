@@ -3,10 +3,8 @@
 #include <functional>
 #include <lockstep/noise.hpp>
 #include <mutex>
-#include <set>
-#include <string>
 
-#include "harness/core/trace/precision.hpp"
+#include "harness/core/engine/source.hpp"
 
 namespace lockstep {
 
@@ -16,13 +14,11 @@ class Narrowing {
  public:
   Tensors watch(const std::function<Tensors()>& work);
 
-  [[nodiscard]] Precision coarsest() const { return coarsest_; }
-  [[nodiscard]] const std::set<std::string>& operators() const { return operators_; }
+  [[nodiscard]] const Narrowed& found() const { return found_; }
 
  private:
   std::mutex mutex_;
-  Precision coarsest_ = Precision::Float64;
-  std::set<std::string> operators_;
+  Narrowed found_;
 };
 
 }  // namespace lockstep

@@ -9,9 +9,9 @@
 
 #include "harness/core/report/json.hpp"
 #include "harness/torch/distributed/channel.hpp"
+#include "harness/torch/distributed/gather.hpp"
 #include "harness/torch/distributed/group.hpp"
 #include "harness/torch/run/check.hpp"
-#include "harness/torch/run/joint_record.hpp"
 #include "harness/torch/run/kernel_choice.hpp"
 #include "harness/torch/run/peak_memory.hpp"
 #include "harness/torch/train/stock_draws.hpp"
@@ -20,24 +20,6 @@ namespace lockstep {
 namespace {
 
 using Json = nlohmann::json;
-
-Options options_from(const Json& json) {
-  const auto number = [&](const char* name) {
-    return json.contains(name) ? std::optional(json[name].get<std::int64_t>()) : std::nullopt;
-  };
-  return {.seed = json["seed"],
-          .steps = json["steps"],
-          .batch = number("batch"),
-          .replicas = number("replicas"),
-          .members = number("members"),
-          .size = json["size"],
-          .device = json["device"],
-          .data = json["data"],
-          .fault = json["fault"],
-          .plant_overflow = json["plant_overflow"],
-          .follow = json["follow"],
-          .operator_log = json["operator_log"]};
-}
 
 class Server {
  public:
@@ -67,7 +49,7 @@ class Server {
   }
 
  private:
-  struct Run {
+  struct Served {
     std::string name;
     bool timed = false;
     std::int64_t steps = 0;
@@ -84,24 +66,20 @@ class Server {
       const Case chosen = case_of(request);
       return most_of(peak_bytes_of(chosen, chosen.config));
     }
-    Run& run = runs_[request["trainer"]];
+    Served& run = runs_[request["trainer"]];
     if (what == "make") return make(run, case_of(request));
     if (what == "train") return most_of(run.trainer->train(request["steps"]));
-    if (what == "enter") return {.tensors = joint_record(group_, run.trainer->enter())};
+    if (what == "enter") return {.tensors = gather(group_, run.trainer->enter(), *run.trainer)};
     if (what == "evaluate") return {.tensors = run.trainer->evaluate()};
     if (what == "audited") return audited(run);
-    if (what == "step") {
-      Message record{.tensors = joint_record(group_, run.trainer->step())};
-      ++run.steps;
-      return record;
-    }
+    if (what == "step") return step(run);
     runs_.erase(request["trainer"].get<std::int64_t>());
     return {};
   }
 
   /// With the training as this rank is to train it.
   Case case_of(const Json& request) {
-    Case chosen = Case::make(request["case"], options_from(request["options"]));
+    Case chosen = Case::make(request["case"], request["spec"].get<RunSpec>());
     TrainingConfig& config = chosen.config;
     config.group = &group_;
     if (config.device.is_cuda()) config.device = group_.use_gpu();
@@ -112,7 +90,7 @@ class Server {
     return chosen;
   }
 
-  Message make(Run& run, const Case& chosen) {
+  Message make(Served& run, const Case& chosen) {
     run.name = chosen.name;
     run.timed = chosen.config.timed;
     run.trainer = chosen.candidate(chosen.config);
@@ -121,8 +99,20 @@ class Server {
                        {"own_devices", cuda ? group_.has_own_gpus() : group_.size() == 1}}};
   }
 
+  Message step(Served& run) {
+    const Tensors own = run.trainer->step();
+    Message record{.tensors = gather(group_, own, *run.trainer)};
+    if (run.steps++ > 0) return record;
+    for (const auto& [key, tensor] : own) {
+      const Placement placement = run.trainer->placement_of(key, tensor);
+      if (placement.kind != Placement::Kind::Replicated) record.fields[key] = placement.text();
+    }
+    record.fields = {{"placements", record.fields}};
+    return record;
+  }
+
   /// What all the ranks' audits found.
-  Message audited(Run& run) {
+  Message audited(Served& run) {
     Judgement joint = run.trainer->audited();
     std::set<std::string> not_audited;
     const std::vector<Message> all = group_.gather({.fields = joint});
@@ -147,7 +137,7 @@ class Server {
   }
 
   Group group_;
-  std::map<std::int64_t, Run> runs_;
+  std::map<std::int64_t, Served> runs_;
 };
 
 void serve(Server& server, bool logged) {
@@ -168,21 +158,6 @@ void serve(Server& server, bool logged) {
 }
 
 }  // namespace
-
-void to_json(Json& json, const Options& options) {
-  json = {{"seed", options.seed},
-          {"size", options.size},
-          {"device", options.device},
-          {"data", options.data},
-          {"fault", options.fault},
-          {"steps", options.steps},
-          {"plant_overflow", options.plant_overflow},
-          {"follow", options.follow},
-          {"operator_log", options.operator_log}};
-  if (options.batch) json["batch"] = *options.batch;
-  if (options.replicas) json["replicas"] = *options.replicas;
-  if (options.members) json["members"] = *options.members;
-}
 
 void serve_as_rank(const World& world, std::chrono::seconds timeout, bool logged) {
   dup2(STDERR_FILENO, STDOUT_FILENO);  // Gloo and NCCL print there, and it may be kept for JSON

@@ -12,12 +12,13 @@ Ranks* current = nullptr;
 
 /// All that a rank needs to make the trainer.
 nlohmann::json training_of(const Case& chosen, const TrainingConfig& variant) {
-  Options options = chosen.options;
-  options.seed = variant.seed;
-  options.replicas = variant.replicas;
-  options.device = c10::DeviceTypeName(variant.device.type(), /*lower_case=*/true);
-  return {{"case", chosen.name},    {"options", options},         {"storage", variant.storage},
-          {"timed", variant.timed}, {"audited", variant.audited}, {"stock_draws", !variant.stock_draws.empty()}};
+  RunSpec spec = chosen.options;
+  spec.seed = variant.seed;
+  spec.replicas = variant.replicas;
+  spec.device = c10::DeviceTypeName(variant.device.type(), /*lower_case=*/true);
+  return {{"case", chosen.name},        {"spec", spec},
+          {"storage", variant.storage}, {"timed", variant.timed},
+          {"audited", variant.audited}, {"stock_draws", !variant.stock_draws.empty()}};
 }
 
 /// The ranks choose their kernels as this process does, and their alerts become its own.
@@ -36,7 +37,7 @@ class RemoteTrainer final : public Training {
   RemoteTrainer(std::shared_ptr<WorkerPool> pool, const Case& chosen, const TrainingConfig& variant)
       : pool_(std::move(pool)) {
     const nlohmann::json told = ask("make", training_of(chosen, variant)).fields;
-    placement_ = {.backend = told["backend"], .own_devices = told["own_devices"]};
+    transport_ = {.backend = told["backend"], .own_devices = told["own_devices"]};
   }
 
   ~RemoteTrainer() override {
@@ -47,11 +48,16 @@ class RemoteTrainer final : public Training {
   }
 
   Tensors enter() override { return ask("enter").tensors; }
-  Tensors step() override { return ask("step").tensors; }
+  Tensors step() override {
+    const Message record = ask("step");
+    for (const auto& [key, placement] : record.fields.value("placements", std::map<std::string, std::string>()))
+      transport_.placements.set(key, placement);
+    return record.tensors;
+  }
   Tensors evaluate() override { return ask("evaluate").tensors; }
   double train(std::int64_t steps) override { return ask("train", {{"steps", steps}}).fields["most"]; }
   Judgement audited() override { return ask("audited").fields; }
-  [[nodiscard]] std::optional<Transport> placement() const override { return placement_; }
+  [[nodiscard]] std::optional<Transport> transport() const override { return transport_; }
 
  private:
   Message ask(const char* what, nlohmann::json fields = {}) {
@@ -62,7 +68,7 @@ class RemoteTrainer final : public Training {
   static inline std::int64_t made = 0;
   std::int64_t number_ = made++;
   std::shared_ptr<WorkerPool> pool_;
-  Transport placement_;
+  Transport transport_;
 };
 
 }  // namespace

@@ -22,7 +22,7 @@ std::vector<std::string> all_pairs() {
   for (const auto& scenario : registry().scenarios) {
     const std::vector<std::string> usual = scenario.second(Size::Small).defaults.modes;
     for (const auto& mode : registry().modes) {
-      if (usual.empty() || std::ranges::count(usual, mode.first) > 0)
+      if (usual.empty() || mode.second.users_own || std::ranges::count(usual, mode.first) > 0)
         names.push_back(scenario.first + "/" + mode.first);
     }
   }

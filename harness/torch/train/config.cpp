@@ -2,15 +2,21 @@
 
 #include <algorithm>
 
+#include "harness/core/judge/margins.hpp"
 #include "harness/torch/gpu/gpu.hpp"
 
 namespace lockstep {
 
-bool TrainingConfig::uses(const std::string& mode) const { return std::ranges::find(modes, mode) != modes.end(); }
-
-std::optional<std::string> TrainingConfig::stops_short(std::int64_t steps) const {
-  if (steps >= least_steps) return std::nullopt;
-  return "These steps stop short of what the mode does. Use --steps " + std::to_string(least_steps) + " or more.";
+Setup TrainingConfig::setup() const {
+  const auto* adam = std::get_if<Adam>(&scenario.recipe.optimizer);
+  return {.formats = {.storage = storage,
+                      .arithmetic = arithmetic,
+                      .memory = adam != nullptr ? tolerance::memory_of(std::max(adam->beta1, adam->beta2)) : 1},
+          .scales_loss = has(Feature::ScalesLoss),
+          .planted_overflow = planted_overflow,
+          .statistics_per_replica = contract.batch_norm_shards > 1,
+          .least_steps = least_steps,
+          .replicas = replicas};
 }
 
 double TrainingConfig::weight_of(const Batch& samples) const {

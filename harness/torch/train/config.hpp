@@ -7,17 +7,18 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "harness/core/engine/run_spec.hpp"
+#include "harness/core/trace/setup.hpp"
 #include "harness/torch/train/formats.hpp"
 
 namespace lockstep {
 
 class Group;
 
-inline constexpr std::int64_t kLargestBatch = 4096;
-inline constexpr std::int64_t kMostMembers = 16'384;
 inline constexpr std::int64_t kMostSamples = 10'000'000;
 
 /// What the reference is told about a mode: the documented ways in which it departs from plain training.
@@ -34,10 +35,26 @@ struct Contract {
 /// does. It is found by whether the pass trains, and by the number of draws before it.
 using SampleAxes = std::map<std::pair<bool, std::size_t>, std::optional<std::int64_t>>;
 
+/// What a mode does that another mode or a fault must allow for. They ask for these, and never for a mode by name.
+enum class Feature : std::uint8_t {
+  Autocast,
+  ScalesLoss,
+  StacksMembers,   ///< `parameters` holds stacks, which vmap hands to the first member
+  LaysOutWeights,  ///< the model's tensors become views of the mode's own memory
+  ReplicaThreads,
+  Reducer,  ///< c10d's, which averages gradients during the backward pass
+  SyncsBatchNorm,
+  CapturesGraph,
+  RecomputesRegions,
+  FusesAttention,
+  FusesUpdate,  ///< with the passes, so that nothing can come between a gradient and its update
+};
+
 /// One training with every setting decided. A trainer needs nothing else.
 struct TrainingConfig {
   detail::AnyScenario scenario;
   std::vector<std::string> modes;
+  std::set<Feature> features;  ///< of all the modes
   Size size = Size::Small;
   std::int64_t seed = 0;
   std::int64_t batch = 1;
@@ -53,7 +70,7 @@ struct TrainingConfig {
   Precision storage = Precision::Float32;
   Precision arithmetic = Precision::Float32;  ///< the coarsest format in the passes, where the storage is float32
   Contract contract;
-  /// The mode scales its loss, and skips a step that overflows. A check makes this step one of them.
+  /// A mode that scales its loss skips a step that overflows. A check makes this step one of them.
   std::optional<std::int64_t> planted_overflow;
   SampleAxes stock_draws;
   bool audited = false;
@@ -61,17 +78,12 @@ struct TrainingConfig {
   bool timed = false;                    ///< a benchmark: a few full batches are made once and used in turn
 
   [[nodiscard]] at::ScalarType dtype() const { return dtype_of(storage); }
-  /// Whether a gradient that is not finite may skip the update of this step. Float64 has no overflow of its own.
-  [[nodiscard]] bool may_skip(std::int64_t step) const {
-    return planted_overflow && (step == *planted_overflow || storage != Precision::Float64);
-  }
-  [[nodiscard]] bool uses(const std::string& mode) const;
-
+  [[nodiscard]] bool has(Feature feature) const { return features.contains(feature); }
+  /// What the rules may know of it.
+  [[nodiscard]] Setup setup() const;
   /// Batch norm needs two values a channel, and a feature map may have shrunk to one pixel.
   [[nodiscard]] std::int64_t smallest_shard() const { return micro_batches * (scenario.has.batch_norm ? 2 : 1); }
 
-  /// Why so few steps can give no pass; nothing if they can.
-  [[nodiscard]] std::optional<std::string> stops_short(std::int64_t steps) const;
   /// What these samples add to the divisor of the loss.
   [[nodiscard]] double weight_of(const Batch& samples) const;
 

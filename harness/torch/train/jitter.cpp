@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "harness/torch/data/hash.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -12,6 +14,7 @@ constexpr std::int64_t kWindow = 20'011;
 }  // namespace
 
 Jitter::Jitter(std::int64_t key, double share) : random_(key) {
+  if (share == 0) return;
   // Not through an operator, which vmap would want to batch.
   std::vector<double> factors(2 * kWindow);
 
@@ -19,8 +22,19 @@ Jitter::Jitter(std::int64_t key, double share) : random_(key) {
   factors_ = drawn_ = at::tensor(factors);
 }
 
+Jitter Jitter::of_probe(std::int64_t seed, std::int64_t step, const Variation& variation) {
+  return {stream_key(seed, Purpose::Jitter, step) + variation.probe - 1, variation.jitter};
+}
+
+at::Tensor Jitter::applied_to(const at::Tensor& tensor) {
+  if (!drawn_.defined()) return tensor;
+  at::Tensor copy = tensor.clone();
+  apply(copy);
+  return copy;
+}
+
 void Jitter::apply(const at::Tensor& tensor) {
-  if (!tensor.is_floating_point() || tensor.is_sparse()) return;
+  if (!drawn_.defined() || !tensor.is_floating_point() || tensor.is_sparse()) return;
   const at::ScalarType dtype = at::promote_types(tensor.scalar_type(), at::kFloat);
   if (factors_.device() != tensor.device() || factors_.scalar_type() != dtype)
     factors_ = drawn_.to(tensor.device(), dtype);

@@ -4,15 +4,20 @@
 
 #include <random>
 
+#include "harness/core/engine/run_spec.hpp"
+
 namespace lockstep {
 
 /// Moves each element at random by up to a share of itself, as rounding might have.
 class Jitter {
  public:
   Jitter(std::int64_t key, double share);
+  static Jitter of_probe(std::int64_t seed, std::int64_t step, const Variation& variation);
 
   /// In place. Integers are left alone.
   void apply(const at::Tensor& tensor);
+  /// A copy, unless nothing would move.
+  at::Tensor applied_to(const at::Tensor& tensor);
 
  private:
   std::mt19937_64 random_;

@@ -69,7 +69,15 @@ Loop::Loop(TrainingConfig settings) : config(std::move(settings)), loader(config
     if (recipe.ema_decay) move_average(average, parameters, *recipe.ema_decay);
   };
   unpack = [](const Tensors& record) { return record; };
-  load = [this](const Tensors& values) { assign(unpack(state()), values); };
+  place = [](const Key& key, const at::Tensor&) -> Placement {
+    if (key.kind < Kind::Loss) return {.kind = Placement::Kind::Sharded};
+    if (key.kind == Kind::Loss) return {.kind = Placement::Kind::Partial};
+    // Gradients that differ between the ranks show in the state that they lead to.
+    return {.kind = is_state(key.kind) ? Placement::Kind::Replicated : Placement::Kind::Owned};
+  };
+  unshard = [](const Tensors& record) { return record; };
+  load = [this](const Tensors& values) { assign(unpack(loadable()), values); };
+  before_evaluation = [] {};
   exported = [this] { return model; };
 }
 
@@ -108,6 +116,12 @@ Tensors Loop::state() const {
   return state;
 }
 
+Tensors Loop::loadable() const {
+  Tensors all = state();
+  all.merge(gradients_of(parameters), "grad/");
+  return all;
+}
+
 Tensors Loop::enter() {
   between_steps();
   return unpack(state());
@@ -127,9 +141,12 @@ Tensors Loop::step() {
 }
 
 Tensors Loop::evaluate() {
+  before_evaluation();
   const Batch batch = loader.batch(index, loader.samples(index, config.seed));
   const Model modules = exported();
-  Tensors results = evaluate_with(config, modules, unpack(state()).under("ema/"), batch, index);
+  Tensors means;
+  means.merge(average, "ema/");
+  Tensors results = evaluate_with(config, modules, unshard(unpack(means)).under("ema/"), batch, index);
   results.merge(modules.parameters, "export/");
   return results;
 }

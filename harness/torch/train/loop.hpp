@@ -6,6 +6,7 @@
 #include <memory>
 #include <typeindex>
 
+#include "harness/core/trace/key.hpp"
 #include "harness/torch/data/overrides.hpp"
 #include "harness/torch/train/data_loader.hpp"
 #include "harness/torch/train/optimizer.hpp"
@@ -62,9 +63,14 @@ class Loop final : public Training {
   Tensors step() override;
   Tensors evaluate() override;
   double train(std::int64_t steps) override;
+  [[nodiscard]] Placement placement_of(const std::string& key, const at::Tensor& own) const override {
+    return place(Key::parse(key), own);
+  }
 
   /// Under trace keys, and named after `parameters`.
   [[nodiscard]] Tensors state() const;
+  /// The same, with the gradients.
+  [[nodiscard]] Tensors loadable() const;
 
   /// A mode's own state and seams, made at first use.
   template <class Part>
@@ -110,8 +116,13 @@ class Loop final : public Training {
 
   /// Turns a record that is named after `parameters` into one that is named after the model.
   Stage<Tensors(const Tensors&)> unpack;
-  /// Overwrites the state with values that are named after the model.
+  /// How the ranks hold a tensor of such a record. By default each has a shard of the batch and all of the state.
+  Stage<Placement(const Key&, const at::Tensor& own)> place;
+  /// Gives this rank the whole of each sharded tensor.
+  Stage<Tensors(const Tensors&)> unshard;
+  /// Overwrites the state, or the gradients, with whole values that are named after the model.
   Stage<void(const Tensors&)> load;
+  Stage<void()> before_evaluation;
   /// The modules that a user would evaluate and save.
   Stage<Model()> exported;
 
@@ -135,6 +146,9 @@ class WatchedLoop : public Training {
   Tensors enter() override { return loop_->enter(); }
   Tensors evaluate() override { return loop_->evaluate(); }
   double train(std::int64_t steps) override { return loop_->train(steps); }
+  [[nodiscard]] Placement placement_of(const std::string& key, const at::Tensor& own) const override {
+    return loop_->placement_of(key, own);
+  }
 
  protected:
   [[nodiscard]] Loop& loop() const { return *loop_; }

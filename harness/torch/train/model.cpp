@@ -31,8 +31,10 @@ void convert(const Tensors& tensors, at::Device device, at::ScalarType dtype) {
   }
 }
 
-/// Given the first member.
-void refuse_too_many(const TrainingConfig& config, const Model& model) {
+}  // namespace
+
+void refuse_too_many(const TrainingConfig& config, const torch::nn::Module& member) {
+  const Model model{.parameters = parameters_of(member), .buffers = buffers_of(member)};
   std::int64_t parameters = 0;
   for (const auto& [name, tensor] : model.parameters) parameters += tensor.numel();
   for (const auto& [each, most, what] :
@@ -43,8 +45,6 @@ void refuse_too_many(const TrainingConfig& config, const Model& model) {
                                          config.members, each, what, most, use_up_to(most / each)));
   }
 }
-
-}  // namespace
 
 Model Model::build(const TrainingConfig& config, at::Device device, std::int64_t seed) {
   KeptGenerator generator(device);
@@ -57,7 +57,7 @@ Model Model::build(const TrainingConfig& config, at::Device device, std::int64_t
     const std::string prefix = config.ensemble ? fmt::format("{}.", member) : "";
     model.parameters.merge(parameters_of(*model.members.back()), prefix);
     model.buffers.merge(buffers_of(*model.members.back()), prefix);
-    if (member == 0) refuse_too_many(config, model);
+    if (member == 0) refuse_too_many(config, *model.members.back());
   }
   convert(model.saved(), device, config.dtype());
   return model;

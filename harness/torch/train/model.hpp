@@ -29,6 +29,9 @@ struct Model {
   [[nodiscard]] Tensors saved() const;
 };
 
+/// Throws std::runtime_error if so many members like this one are past a limit.
+void refuse_too_many(const TrainingConfig& config, const torch::nn::Module& member);
+
 Tensors parameters_of(const torch::nn::Module& module);
 Tensors buffers_of(const torch::nn::Module& module);
 

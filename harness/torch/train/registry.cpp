@@ -71,7 +71,7 @@ detail::AnyScenario described(const std::function<detail::AnyScenario(Size)>& de
 
 }  // namespace
 
-SkipReason Registry::unfit() const {
+SkipReason Registry::first_mistake() const {
   if (!mistake.empty()) return mistake;
   const auto is_known = [&](const std::string& name) { return scenarios.find(name) != nullptr; };
   for (const auto& [name, mode] : modes) {

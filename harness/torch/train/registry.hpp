@@ -32,12 +32,16 @@ enum class Reach : std::uint8_t {
   Process,  ///< settings that all threads share
 };
 
+/// One of the parts that a mode may replace.
+inline constexpr const char* kFormatOfThePasses = "the format of the passes";
+
 /// A way to speed training up, as changes to the stages of the loop.
 struct StagedMode {
   std::string name;
   Reach reach = Reach::Part;
   std::vector<std::string> scenarios;  ///< those that it is written for; if empty, all
   std::vector<std::string> replaces;   ///< parts of the step, of which no other mode in a case may replace one
+  std::set<Feature> features;
   Needs needs = [](const TrainingConfig&) { return SkipReason(); };
   Replicas replicas = Replicas::None;
   bool needs_gpu = false;
@@ -45,6 +49,7 @@ struct StagedMode {
   /// What the reference may know of it.
   std::function<void(TrainingConfig&)> declare = [](TrainingConfig&) {};
   std::function<void(Loop&)> install;
+  bool users_own = false;  ///< so that it has cases even where a scenario names its usual modes
 };
 
 /// A change to a mode from outside: a defect that a check must catch or, with no causes, a harmless change that it
@@ -75,7 +80,7 @@ struct Registry {
   std::string mistake;  ///< in a registration, which the first command reports
 
   /// That mistake, or a mode that is written for no scenario that there is.
-  [[nodiscard]] SkipReason unfit() const;
+  [[nodiscard]] SkipReason first_mistake() const;
 };
 
 Registry& registry();

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "harness/core/judge/verdict.hpp"
+#include "harness/core/trace/placement.hpp"
 
 namespace lockstep {
 
@@ -14,9 +15,10 @@ namespace lockstep {
 struct Transport {
   std::string backend;
   bool own_devices = false;
+  Named<std::string> placements;  ///< of the first step's tensors that are not replicated
 };
 
-/// A training run, as the checks see it. All tensors are unstacked, unsharded and under trace keys. They may be the
+/// A training run in LibTorch's terms. All tensors are unstacked and under trace keys. They may be the
 /// trainer's own, and hold only until its next call.
 class Training {
  public:
@@ -33,14 +35,18 @@ class Training {
   virtual Tensors evaluate() = 0;
   /// Enters and takes steps without recording, and returns the seconds until the device had finished them.
   virtual double train(std::int64_t steps) = 0;
+  /// For a rank: how the ranks hold this tensor of its records.
+  [[nodiscard]] virtual Placement placement_of(const std::string& /*key*/, const at::Tensor& /*own*/) const {
+    return {};
+  }
   /// Nothing, if it trains in this process.
-  [[nodiscard]] virtual std::optional<Transport> placement() const { return std::nullopt; }
+  [[nodiscard]] virtual std::optional<Transport> transport() const { return std::nullopt; }
   /// What the audit has found so far, if the training has one.
   [[nodiscard]] virtual Judgement audited() { return {}; }
 };
 
-/// How a follower departs from its plain step.
-struct Variation {
+/// A Variation, as the reference is given it.
+struct Perturbation {
   std::function<at::Tensor(const at::Tensor&)> inputs;  ///< a change to each input that it draws
   bool lowered = false;                                 ///< its passes are in the training's arithmetic
   double loss_scale = 1;                                ///< undone before clipping
@@ -49,8 +55,8 @@ struct Variation {
 /// A trainer that can take another's values, though never its settings.
 class ReferenceTraining : public Training {
  public:
-  /// Takes a state as its own before `step`. The variation holds until the next load.
-  virtual void load(const Tensors& state, std::int64_t step, Variation variation) = 0;
+  /// Takes a state as its own before `step`. The perturbation holds until the next load.
+  virtual void load(const Tensors& state, std::int64_t step, Perturbation perturbation) = 0;
   /// As `step`, with its own gradients in the record. Its optimizer, though, gets those in the leader's record,
   /// and skips a step that the training allows it to if they are not finite.
   virtual Tensors follow(const Tensors& leader) = 0;

@@ -8,6 +8,7 @@
 
 #include "harness/torch/train/data_loader.hpp"
 #include "harness/torch/train/errors.hpp"
+#include "harness/torch/train/interceptor.hpp"
 #include "harness/torch/train/kept_generator.hpp"
 #include "harness/torch/train/pass.hpp"
 
@@ -159,9 +160,10 @@ void vet_traits(const TrainingConfig& config, const Model& model) {
                                           attention = true;
                                           return Context({}, /*training=*/true).causal_attention(query, key, value);
                                         }};
-  for (const auto& [mode, trait, call, called] : {std::tuple{"checkpoint", "regions", "region", &regions},
-                                                  {"fused-attention", "attention", "causal_attention", &attention}}) {
-    if (!config.uses(mode)) continue;
+  for (const auto& [feature, mode, trait, call, called] :
+       {std::tuple{Feature::RecomputesRegions, "checkpoint", "regions", "region", &regions},
+        {Feature::FusesAttention, "fused-attention", "attention", "causal_attention", &attention}}) {
+    if (!config.has(feature)) continue;
     // Several steps, since a model may skip layers at random.
     for (std::int64_t step = 0; step < kVettedSteps && !*called; ++step) {
       ForwardOptions options = ForwardOptions::of_step(config, step);
@@ -179,6 +181,21 @@ TrainingConfig one_member(TrainingConfig config) {
   config.ensemble = false;
   config.timed = false;
   return config;
+}
+
+/// Builds one member without memory, so that too many of a large model are refused before any is made.
+void vet_size(const TrainingConfig& config) {
+  std::shared_ptr<torch::nn::Module> member;
+  try {
+    const Interceptor on_meta([](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+      if (const auto place = op.schema().argumentIndexWithName("device"))
+        torch::jit::peek(stack, *place, op.schema().arguments().size()) = at::Device(at::kMeta);
+      op.callBoxed(stack);
+    });
+    member = config.scenario.model();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it reads its values, so it is counted once built
+  }
+  if (member) refuse_too_many(config, *member);
 }
 
 void vet_float64(TrainingConfig config) {
@@ -207,6 +224,7 @@ void vet_scenario(const TrainingConfig& given) {
   const KeptGenerator generator(given.device);
   const TrainingConfig config = one_member(given);
   if (!config.scenario.model) refuse("the scenario has no .model");
+  if (given.members > 1) vet_size(given);
   {
     const Model model = Model::build(config, config.device, config.seed);
     if (!config.scenario.batch || !config.scenario.loss)

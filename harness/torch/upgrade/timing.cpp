@@ -35,7 +35,7 @@ class TimedSide {
  public:
   explicit TimedSide(std::vector<std::string> command)
       : command_(std::move(command)),
-        program_(with_flag(command_, kTimeInTurnsFlag)),
+        program_(with_flag(command_, "--time-in-turns")),
         serves_(program_.await(kReady).has_value()) {}
 
   void take_turn() { rates.push_back(std::stod(serves_ ? ask() : start_afresh())); }

@@ -10,9 +10,6 @@
 
 namespace lockstep {
 
-/// Makes `record` call `serve_turns` instead.
-inline constexpr const char* kTimeInTurnsFlag = "--time-in-turns";
-
 /// Times one repetition of the case for each line on standard input.
 void serve_turns(const Case& chosen);
 

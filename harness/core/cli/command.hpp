@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/core/engine/options.hpp"
+
+namespace lockstep {
+
+/// A command line, read.
+struct Command {
+  std::string verb;
+  std::vector<std::string> patterns;  ///< or whatever else follows the verb
+  Options options;
+  std::string json;  ///< a file, or "-" for standard output
+  std::string junit;
+  std::string html;
+  std::string markdown;
+  std::string exported;
+  std::string out;
+  bool overwrite = false;
+  bool all_runs = false;
+  Run run;  ///< the one that `record` writes
+  bool time = false;
+  bool time_in_turns = false;
+  std::string from;
+  std::string to;
+  std::string script;
+  std::vector<std::string> required;  ///< globs of the cases that must not be skipped
+  Scaling scaling;
+  std::string history;
+  bool no_history = false;
+  std::string commit;
+  std::string machine;
+  std::optional<Waiver> accept;
+
+  /// Whether it needs the scenarios, and so LibTorch.
+  [[nodiscard]] bool needs_libtorch() const {
+    return verb != "history" && verb != "report" && verb != "compare" && (verb != "upgrade" || script.empty());
+  }
+};
+
+enum class Verbs : std::uint8_t { Core, All };
+
+/// Nothing, if it has printed the help that was asked for. Throws UsageError.
+std::optional<Command> parse_command(std::vector<std::string> arguments, Verbs offered);
+
+}  // namespace lockstep

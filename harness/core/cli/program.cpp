@@ -1,0 +1,86 @@
+#include "harness/core/cli/program.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <iostream>
+
+#include "harness/core/cli/judging.hpp"
+#include "harness/core/cli/outputs.hpp"
+#include "harness/core/cli/reports.hpp"
+#include "harness/core/engine/waivers.hpp"
+#include "harness/core/sources/compare.hpp"
+#include "harness/core/system/shell.hpp"
+#include "harness/core/upgrade/script.hpp"
+
+namespace lockstep {
+namespace {
+
+CompareOptions options_for(const std::string& name, const Command& command, const Progress& progress) {
+  return {.strict = command.options.strict, .tolerances = tolerances_for(name, command.options), .progress = progress};
+}
+
+CaseResult compare(const Command& command, const Progress& progress) {
+  if (std::error_code missing; std::filesystem::equivalent(command.from, command.to, missing)) {
+    throw UsageError(fmt::format(
+        "{} and {} are the same folder, and a trace always agrees with itself; name the plain run's and the fast run's",
+        command.from, command.to));
+  }
+  CaseResult result = compare_traces(command.from, command.to, options_for(command.to, command, progress));
+  result.name = command.to;
+  result.replay = own_command({"compare", command.from, command.to}) + (command.options.strict ? " --strict" : "");
+  return result;
+}
+
+CaseResult upgrade_script(const Command& command, const Progress& progress) {
+  std::vector<std::string> script = command.patterns;
+  script.insert(script.begin(), command.script);
+  const Installation from = Installation::interpreter("--from", command.from);
+  return check_upgrade(script, from, Installation::interpreter("--to", command.to),
+                       options_for(command.script, command, progress));
+}
+
+int run_verb(const Program& program, const Command& command, Console& console) {
+  if (command.needs_libtorch()) return program.run_other_verb(command, console);
+  if (command.verb == "history") return show_history(command, console);
+  if (command.verb == "report") return make_report(command, console);
+  return run_judging_verb(
+      command, console, program.describe_environment(), [&](const Progress& progress, const AddCase& add) {
+        add(command.verb == "compare" ? compare(command, progress) : upgrade_script(command, progress));
+      });
+}
+
+/// Otherwise the next file or socket would take a closed one's number, and get the report.
+void hold_standard_descriptors() {
+  for (int descriptor = 0; descriptor < 3; ++descriptor) {
+    if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
+
+std::optional<Command> read_command(const Program& program, const std::vector<std::string>& arguments) {
+  try {
+    return parse_command(arguments, program.run_other_verb ? Verbs::All : Verbs::Core);
+  } catch (const std::exception&) {
+    discard_earlier_results(arguments);
+    throw;
+  }
+}
+
+}  // namespace
+
+int run_program(const Program& program, const std::vector<std::string>& arguments) {
+  try {
+    hold_standard_descriptors();
+    const std::optional<Command> command = read_command(program, arguments);
+    if (!command) return 0;
+    Console console(*command);
+    const int status = run_verb(program, *command, console);
+    console.finish();
+    return status;
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << inert(program.message_of(error)) << "\n";
+    return kExitError;
+  }
+}
+
+}  // namespace lockstep

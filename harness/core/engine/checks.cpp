@@ -1,0 +1,134 @@
+#include "harness/core/engine/checks.hpp"
+
+#include <fmt/format.h>
+
+#include "harness/core/engine/driver.hpp"
+#include "harness/core/engine/verdict.hpp"
+#include "harness/core/judge/margins.hpp"
+#include "harness/core/rules/drift_rules.hpp"
+#include "harness/core/rules/own_loop_rules.hpp"
+
+namespace lockstep {
+namespace {
+
+bool can_probe(const CheckContext& context, const Run& run) {
+  Run probe = run;
+  probe.variation.probe = 1;
+  return context.in_lockstep && context.reference->offers(run) && context.reference->offers(probe);
+}
+
+TracePair pair_of(const CheckContext& context, bool float64) {
+  const Header& candidate = context.candidate->trace_of({.float64 = float64})->header();
+  return {.reference = context.reference->trace_of({.float64 = float64})->header(),
+          .candidate = candidate,
+          .strict = context.strict};
+}
+
+Judgement under_probes(CheckContext& context, const Walk& walk) {
+  const Setup& setup = context.setup;
+  Formats formats = setup.formats;
+  if (walk.float64) formats.storage = Precision::Float64;
+  if (formats.storage == Precision::Float64) formats.arithmetic = Precision::Float64;
+  const std::shared_ptr<Rules> rules = setup.own_loop ? std::make_shared<OwnLoopRules>(pair_of(context, walk.float64))
+                                                      : std::make_shared<ProbedRules>(setup.statistics_per_replica);
+  return drive(context, walk,
+               Judge(walk.check, formats, rules, {.tolerances = context.tolerances, .replicas = setup.replicas}));
+}
+
+Judgement under_drift(CheckContext& context, const char* check, bool float64) {
+  const TracePair pair = pair_of(context, float64);
+  const auto read = [&](std::int64_t step) {
+    return Sides{.reference = context.reference->trace_of({.float64 = float64})->read(step).taken,
+                 .candidate = context.candidate->trace_of({.float64 = float64})->read(step).taken};
+  };
+  const auto rules = std::make_shared<DriftRules>(pair, read(-1), read(0));
+  if (!rules->sees_gradients())
+    context.notes.emplace_back(
+        "Neither trace has any grad/ key, so no gradient was compared, and the resolution is that of the updates.");
+  return drive(context, {.check = check, .float64 = float64, .probed = false},
+               Judge(check, rules->formats(), rules,
+                     {.tolerances = context.tolerances,
+                      .replicas = context.setup.replicas,
+                      .gradients_seen = rules->sees_gradients() || !rules->sees_parameters(),
+                      .updates_seen = rules->sees_parameters()}));
+}
+
+Judgement check_logic(CheckContext& context) {
+  return can_probe(context, {.float64 = true}) ? under_probes(context, {.check = kLogicCheck, .float64 = true})
+                                               : under_drift(context, kLogicCheck, /*float64=*/true);
+}
+
+/// A user's own loop was not written to be rerun in float64 or from jittered weights. If that fails or settles nothing,
+/// the other checks decide.
+Judgement if_it_can(const CheckContext& context, const char* check, const std::function<Judgement()>& work) {
+  if (!context.setup.own_loop) return work();
+  try {
+    Judgement found = work();
+    if (!found.finding && !(found.resolution && *found.resolution < tolerance::kCoarsestResolution))
+      withdraw(found, Verdict::Skipped, found.reason.empty() ? "rounding could hide any error" : found.reason);
+    return found;
+  } catch (const std::runtime_error& error) {
+    return {.check = check, .verdict = Verdict::Skipped, .reason = error.what()};
+  }
+}
+
+/// Gradients that agree with the plain code's in the same format, from bit-equal forward passes, are as far from the
+/// wider format's as rounding has made them.
+void settle_open_gradients(Judgement& end_to_end, const Judgement& backward, CheckContext& context) {
+  if (!end_to_end.only_open || !passes(backward.verdict)) return;
+  withdraw(end_to_end, Verdict::Equivalent, "");
+  context.notes.push_back(fmt::format(
+      "Rounding to {} changes some gradients beyond recognition, as it does with few samples in a batch norm. The "
+      "reference under the same rounding has the same gradients.",
+      name_of(context.setup.formats.arithmetic)));
+}
+
+void run_each(CheckContext& context, std::vector<Judgement>& checks) {
+  const auto add = [&](Judgement check) {
+    // Later checks matter only if they diverge earlier, or at the same step for a better reason.
+    if (check.finding)
+      context.steps = std::clamp<std::int64_t>(check.finding->step - context.start + 1, 1, context.steps);
+    context.diverged = context.diverged || check.finding;
+    checks.push_back(std::move(check));
+  };
+  const bool logic = context.candidate->offers({.float64 = true}) && context.reference->offers({.float64 = true});
+  const bool probed = can_probe(context, {});
+  if (logic) add(if_it_can(context, kLogicCheck, [&] { return check_logic(context); }));
+
+  // In the working format, the drift rules tell a small factor from rounding where the probed rules cannot. With
+  // float64 and an audit at hand, nothing needs them.
+  const Trace* stored = context.candidate->trace_of({});
+  if (stored != nullptr && !(logic && probed && !stored->header().audit.empty()))
+    add(under_drift(context, kTracesCheck, /*float64=*/false));
+
+  if (probed) add(if_it_can(context, kEndToEndCheck, [&] { return under_probes(context, {.check = kEndToEndCheck}); }));
+  const Formats& formats = context.setup.formats;
+  if (probed && formats.arithmetic > formats.storage && can_probe(context, {.variation = {.lowered = true}})) {
+    add(under_probes(context, {.check = kBackwardCheck, .lowered = true}));
+    settle_open_gradients(checks[checks.size() - 2], checks.back(), context);
+  }
+  if (std::optional<Judgement> audit = context.candidate->audit(context.steps)) add(*std::move(audit));
+  if (context.candidate->offers({.repeat = 1}) && context.candidate->offers({.repeat = 2}))
+    add(check_repeatability(context));
+}
+
+}  // namespace
+
+CaseResult run_checks(CheckContext context) {
+  const std::int64_t steps = context.steps;
+  std::vector<Judgement> checks;
+  try {
+    run_each(context, checks);
+  } catch (const std::exception& error) {
+    if (!context.diverged) throw;
+    const std::string_view message = error.what();
+    context.notes.push_back(
+        fmt::format("A later check failed: {}", message.substr(0, message.find("\nException raised from"))));
+  }
+  CaseResult result = joint_verdict(std::move(checks), context.setup, steps);
+  result.notes = std::move(context.notes);
+  result.overhead_seconds = context.overhead_seconds;
+  return result;
+}
+
+}  // namespace lockstep

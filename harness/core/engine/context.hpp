@@ -1,0 +1,51 @@
+#pragma once
+
+#include <chrono>
+#include <vector>
+
+#include "harness/core/engine/source.hpp"
+#include "harness/core/judge/judge.hpp"
+
+namespace lockstep {
+
+// The checks, as results name them. kKernelCheck is the sixth.
+inline constexpr const char* kLogicCheck = "logic";
+inline constexpr const char* kTracesCheck = "traces";
+inline constexpr const char* kEndToEndCheck = "end to end";
+inline constexpr const char* kBackwardCheck = "backward pass";
+inline constexpr const char* kRepeatabilityCheck = "repeatability";
+
+/// What the checks of one comparison share. They get the two sides, and never their names.
+struct CheckContext {
+  Source* reference;
+  Source* candidate;
+  Setup setup;
+  std::int64_t steps = 0;
+  std::int64_t start = 0;   ///< the training's step with which the records begin
+  bool in_lockstep = true;  ///< the reference takes each step from this candidate's state
+  bool strict = false;
+  std::vector<UserTolerance> tolerances;
+  bool aftermath = false;  ///< go on for a few steps past a divergence, for its heat map
+  Progress progress = [](const std::string&) {};
+
+  bool diverged = false;  ///< in an earlier check
+  std::vector<std::string> notes;
+  double overhead_seconds = 0;
+
+  /// Books the time until the end of the scope as copying and comparing.
+  class Overhead {
+   public:
+    explicit Overhead(CheckContext& context) : context_(&context) {}
+    Overhead(const Overhead&) = delete;
+    Overhead& operator=(const Overhead&) = delete;
+    ~Overhead() {
+      context_->overhead_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+    }
+
+   private:
+    CheckContext* context_;
+    std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  };
+};
+
+}  // namespace lockstep

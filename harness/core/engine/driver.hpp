@@ -1,0 +1,24 @@
+#pragma once
+
+#include "harness/core/engine/context.hpp"
+
+namespace lockstep {
+
+/// One walk through the steps of both sides.
+struct Walk {
+  const char* check;
+  bool float64 = false;
+  bool probed = true;
+  /// The reference is in the candidate's arithmetic too. Where the forward passes are then bit-equal, only the rounding
+  /// of the backward pass can separate the gradients, which is far less. Where they are not, the check is skipped,
+  /// unless they were before and now differ by far.
+  bool lowered = false;
+};
+
+/// Lets the candidate lead and the reference follow, and hands each step to the judge.
+Judgement drive(CheckContext& context, const Walk& walk, Judge judge);
+
+/// Runs the candidate twice on one seed, and demands the same bits.
+Judgement check_repeatability(CheckContext& context);
+
+}  // namespace lockstep

@@ -1,0 +1,13 @@
+// Brings two traces' records into a form in which they can be compared key by key.
+#pragma once
+
+#include "harness/core/rules/step_statistics.hpp"
+#include "harness/core/trace/header.hpp"
+
+namespace lockstep {
+
+/// Keeps the keys that both writers looked for, with equal rates counted once. If either header allows it, the
+/// candidate's samples are put into the reference's order.
+Sides aligned(const Sides& stored, const Header& reference, const Header& candidate);
+
+}  // namespace lockstep

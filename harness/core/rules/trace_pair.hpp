@@ -1,0 +1,31 @@
+#pragma once
+
+#include <algorithm>
+
+#include "harness/core/trace/header.hpp"
+#include "harness/core/trace/record.hpp"
+
+namespace lockstep {
+
+/// What two traces say of themselves.
+struct TracePair {
+  Header reference;
+  Header candidate;
+  bool strict = false;  ///< a declared difference counts as a divergence
+
+  [[nodiscard]] std::int64_t steps() const { return std::min(reference.steps, candidate.steps); }
+  [[nodiscard]] bool follows() const { return reference.follows || candidate.follows; }
+  [[nodiscard]] bool declares(const char* what) const {
+    return reference.declares.contains(what) || candidate.declares.contains(what);
+  }
+
+  /// Given a step of each, as it is stored. Empty if the forward passes must agree.
+  [[nodiscard]] std::string why_forward_may_differ(const Record& of_reference, const Record& of_candidate) const;
+  /// What to record next, when a comparison in this format is inconclusive.
+  [[nodiscard]] std::string how_to_settle(Precision precision) const;
+};
+
+/// The digests of a step's dropout masks.
+Record draws_of(const Record& record);
+
+}  // namespace lockstep

@@ -1,0 +1,108 @@
+#include "harness/core/sources/compare.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "harness/core/engine/checks.hpp"
+#include "harness/core/rules/trace_pair.hpp"
+#include "harness/core/sources/pairing.hpp"
+#include "harness/core/system/wording.hpp"
+
+namespace lockstep {
+namespace {
+
+Setup setup_of(const TracePair& pair) {
+  Setup setup = pair.candidate.setup;
+  const Setup& plain = pair.reference.setup;
+  setup.own_loop = setup.own_loop || plain.own_loop;
+  setup.formats.storage = std::max(setup.formats.storage, plain.formats.storage);
+  setup.formats.arithmetic = std::max(setup.formats.arithmetic, plain.formats.arithmetic);
+  // A single run is compared as far as it goes. All the runs together stand for a check of the mode.
+  if (pair.candidate.audit.empty()) setup.least_steps = 1;
+  return setup;
+}
+
+void add_notes(const TracePair& pair, CaseResult& result) {
+  if (pair.declares(declared::kAdoptedBatchNorm) && pair.strict && passes(result.verdict)) {
+    withdraw(result, Verdict::Inconclusive,
+             "The plain run normalised each of the fast run's replicas or micro-batches alone, which --strict does not "
+             "allow. Record it with "
+             "strict=True, or --strict.");
+  } else if (pair.declares(declared::kAdoptedBatchNorm)) {
+    if (result.verdict == Verdict::Identical) result.verdict = Verdict::Equivalent;
+    result.notes.emplace_back(
+        "Declared difference: batch norm sees each replica's or micro-batch's samples alone, and the plain run did "
+        "the same.");
+  }
+  if (pair.declares(declared::kAdoptedInputs))
+    result.notes.emplace_back("The follower took the leader's inputs and initial state, so those were not compared.");
+  if (pair.reference.steps != pair.candidate.steps) {
+    result.notes.push_back(fmt::format("The traces have {} and {} steps, of which the first {} were compared.",
+                                       pair.reference.steps, pair.candidate.steps, pair.steps()));
+  }
+  std::vector<std::string> left_out;
+  for (const Kind kind : Header().records) {
+    const int sides = (pair.reference.records.contains(kind) ? 1 : 0) + (pair.candidate.records.contains(kind) ? 1 : 0);
+    if (sides == 1 || (sides == 0 && kind != Kind::Ema)) left_out.emplace_back(name_of(kind));
+  }
+  for (const Header& header : {pair.reference, pair.candidate}) {
+    for (const std::string& key : header.omitted) {
+      if (std::ranges::count(left_out, key) == 0) left_out.push_back(key);
+    }
+    if (!header.only.empty())
+      left_out.push_back(fmt::format("whatever does not match {}", fmt::join(header.only, " or ")));
+  }
+  if (!left_out.empty())
+    result.notes.push_back(fmt::format("Not in both traces, and so not compared: {}.", fmt::join(left_out, ", ")));
+}
+
+/// A divergence in the steps that are there stands.
+void mark_unfinished(const Trace& trace, CaseResult& result) {
+  const Header& header = trace.header();
+  if (header.closed) return;
+  const std::string what = fmt::format(
+      "{} is unfinished: its recording stopped after {} of {}, and was not closed. Find out why it crashed or was "
+      "killed, and record it again.",
+      trace.folder().string(), header.steps, so_many(header.asked, "step"));
+  if (result.finding) {
+    result.notes.push_back(what);
+  } else {
+    withdraw(result, Verdict::Inconclusive, what);
+  }
+}
+
+}  // namespace
+
+CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, const CompareOptions& options) {
+  const auto began = std::chrono::steady_clock::now();
+  const bool in_lockstep = pair_traces(reference.trace(), candidate.trace());
+  const TracePair pair{
+      .reference = reference.trace().header(), .candidate = candidate.trace().header(), .strict = options.strict};
+  CaseResult result = run_checks({.reference = &reference,
+                                  .candidate = &candidate,
+                                  .setup = options.setup.value_or(setup_of(pair)),
+                                  .steps = pair.steps(),
+                                  .start = pair.reference.start,
+                                  .in_lockstep = in_lockstep,
+                                  .strict = options.strict,
+                                  .tolerances = options.tolerances,
+                                  .progress = options.progress,
+                                  .notes = pair.candidate.notes});
+  add_notes(pair, result);
+  for (StoredSource* side : {&reference, &candidate}) mark_unfinished(side->trace(), result);
+  result.seconds = result.overhead_seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  return result;
+}
+
+CaseResult compare_traces(const std::filesystem::path& reference, const std::filesystem::path& candidate,
+                          const CompareOptions& options) {
+  StoredSource plain(reference);
+  StoredSource fast(candidate);
+  return compare_traces(plain, fast, options);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,112 @@
+#include "harness/core/sources/stored.hpp"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "harness/core/report/json.hpp"
+#include "harness/core/system/wording.hpp"
+#include "harness/core/trace/layout.hpp"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Plays a run back. What it is given to load only tells it which file to read, since the writer took the same.
+class Playback final : public Follower {
+ public:
+  Playback(StoredSource& source, const Run& run)
+      : source_(&source), run_(run), own_(source.trace_of(run)), trace_(own_) {}
+
+  Record enter() override {
+    if (next_ == 0 && left_.empty()) left_ = file(-1).taken;
+    const Record& entering = file(next_).entering;
+    if (next_ > 0 && !entering.empty()) return entering;
+    // A follower enters with its leader's state, so its own replicas no longer count.
+    return only(left_, [&](const std::string& key) {
+      return holds_state(key) || (kind_of(key) == Kind::Replica && !trace_->header().follows);
+    });
+  }
+
+  Record step() override { return left_ = file(next_++).taken; }
+  Record evaluate() override { return file(next_ - 1).evaluation; }
+
+  void load(const Record& state, std::int64_t step, const Variation& variation) override {
+    run_.variation = variation;
+    trace_ = source_->trace_of(run_);
+    left_ = state;
+    next_ = step;
+  }
+  Record follow(const Record& /*leader*/) override { return step(); }
+
+  [[nodiscard]] Narrowed narrowed() const override {
+    return {.to = own_->header().precision.value_or(Precision::Float64), .by = own_->header().narrowed_by};
+  }
+  [[nodiscard]] bool records_last() const override { return true; }
+
+ private:
+  const TraceStep& file(std::int64_t step) {
+    if (step >= trace_->header().steps) {
+      throw std::runtime_error(fmt::format("{} has only {}, fewer than the run that it belongs to",
+                                           trace_->folder().string(), so_many(trace_->header().steps, "step")));
+    }
+    if (read_ != std::pair{trace_, step}) {
+      last_ = trace_->read(step);
+      read_ = {trace_, step};
+    }
+    return last_;
+  }
+
+  StoredSource* source_;
+  Run run_;
+  const Trace* own_;    ///< of the run that it was made for
+  const Trace* trace_;  ///< of the variation that it last loaded
+  std::int64_t next_ = 0;
+  Record left_;
+  std::pair<const Trace*, std::int64_t> read_{};
+  TraceStep last_;
+};
+
+}  // namespace
+
+StoredSource::StoredSource(fs::path folder, Producer producer)
+    : folder_(std::move(folder)), producer_(std::move(producer)) {
+  trace_of({});
+}
+
+fs::path StoredSource::folder_of(const Run& run) const {
+  return run.folder().empty() ? folder_ : folder_ / run.folder();
+}
+
+bool StoredSource::holds(const Run& run) const { return fs::exists(folder_of(run) / layout::kHeader); }
+
+bool StoredSource::offers(const Run& run) const {
+  if (traces_.contains(run.folder()) || producer_.offers(run)) return true;
+  return traces_.at("").header().version > 1 && holds(run) && Trace(folder_of(run)).header().closed;
+}
+
+Trace* StoredSource::trace_of(const Run& run) {
+  const std::string name = run.folder();
+  if (!traces_.contains(name) && producer_.write && !holds(run)) producer_.write(run, folder_of(run));
+  return &traces_.try_emplace(name, folder_of(run)).first->second;
+}
+
+std::unique_ptr<Follower> StoredSource::follow(const Run& run) { return std::make_unique<Playback>(*this, run); }
+
+std::optional<Judgement> StoredSource::audit(std::int64_t steps) {
+  if (trace().header().audit.empty()) return std::nullopt;
+  try {
+    const auto found = nlohmann::json::parse(trace().header().audit).get<Judgement>();
+    if (found.finding && found.finding->cause != Cause::KernelError)
+      throw std::runtime_error("its cause is no kernel-error");
+    return found.finding && found.finding->step >= steps ? std::nullopt : std::optional(found);
+  } catch (const std::exception& error) {
+    throw std::runtime_error(
+        fmt::format("{}: its 'audit' is wrong: {}", (folder_ / layout::kHeader).string(), error.what()));
+  }
+}
+
+std::string StoredSource::why_unrepeatable() const { return traces_.at("").header().unrepeatable; }
+
+}  // namespace lockstep

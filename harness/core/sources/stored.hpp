@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+
+#include "harness/core/engine/source.hpp"
+
+namespace lockstep {
+
+/// Writes runs of a training as traces, when they are first needed.
+struct Producer {
+  std::function<bool(const Run&)> offers = [](const Run&) { return false; };
+  /// Throws std::runtime_error if the training fails.
+  std::function<void(const Run&, const std::filesystem::path& folder)> write;
+};
+
+/// A trace, with the other runs of its training in folders within it. Given a producer, it stands for another program.
+class StoredSource final : public Source {
+ public:
+  /// The producer writes the default run at once, if that is not there.
+  explicit StoredSource(std::filesystem::path folder, Producer producer = {});
+
+  /// The default run.
+  Trace& trace() { return *trace_of({}); }
+
+  [[nodiscard]] bool offers(const Run& run) const override;
+  std::unique_ptr<Trainer> lead(const Run& run) override { return follow(run); }
+  std::unique_ptr<Follower> follow(const Run& run) override;
+  Trace* trace_of(const Run& run) override;
+  std::optional<Judgement> audit(std::int64_t steps) override;
+  [[nodiscard]] std::string why_unrepeatable() const override;
+
+ private:
+  [[nodiscard]] std::filesystem::path folder_of(const Run& run) const;
+  [[nodiscard]] bool holds(const Run& run) const;
+
+  std::filesystem::path folder_;
+  Producer producer_;
+  std::map<std::string, Trace> traces_;  ///< by their folders within it
+};
+
+}  // namespace lockstep

@@ -1,0 +1,60 @@
+"""`upgrade --script` reruns a training as often as the checks need."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from support import PROGRAM, ROOT, outcome
+
+SCRIPT = """
+import os, sys, torch
+sys.path.insert(0, {tests!r})
+from support import *
+
+def tilt(step, model, optimizer):
+    if step == 2:
+        next(model.parameters()).grad[0] *= 1 + 1e-4
+
+def clamp_afterwards(step, model, optimizer):
+    return lambda: step == 1 and next(model.parameters()).detach().clamp_(-0.1, 0.1)
+
+changes = eval(os.environ.get("CHANGES", "dict()"))
+Training(sys.argv[1], steps=3, **changes).record("unused")
+open("finished", "a").write(str(torch.get_default_dtype()))
+"""
+
+
+def upgrade(folder, to, script, *arguments):
+    new = folder / "python"
+    new.write_text(f"#!/bin/sh\n{to}\n")
+    new.chmod(0o755)
+    words = ["upgrade", "--json", "-", "--from", sys.executable, "--to", new, "--script", script, "--", *arguments]
+    done = subprocess.run([PROGRAM, *words], capture_output=True, cwd=folder)
+    assert done.stdout, done.stderr
+    return json.loads(done.stdout)["cases"][0]
+
+
+def changed(folder, model, changes):
+    script = folder / "train.py"
+    script.write_text(SCRIPT.format(tests=str(ROOT / "python/tests")))
+    return upgrade(folder, f'CHANGES="dict({changes})" exec "{sys.executable}" "$@"', script, model)
+
+
+def test_the_founding_flow_is_named(tmp_path):
+    result = upgrade(tmp_path, f'exec "{sys.executable}" "$1" broken "$3"', ROOT / "examples/python/flow.py", "plain", "unused")
+    assert outcome(result) == "missing-gradient at step 0"
+
+
+def test_a_float32_script_is_judged_in_float64_and_its_altered_runs_save_nothing(tmp_path):
+    result = changed(tmp_path, "conv", "reordered=True")
+    assert [check["check"] for check in result["checks"]] == ["logic", "traces", "end to end"]
+    assert result["resolution"] < 1e-8
+    assert (tmp_path / "finished").read_text() == "torch.float32" * 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"), [("tilt", "gradient-differs at step 2"), ("clamp_afterwards", "stale-state at step 2")]
+)
+def test_what_one_pair_of_float32_traces_cannot_show(tmp_path, fault, expected):
+    assert outcome(changed(tmp_path, "relu", f"reordered=True, fault={fault}")) == expected

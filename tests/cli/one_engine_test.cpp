@@ -1,0 +1,53 @@
+// Each fault and harmless change gets one answer, whether the candidate is live or stored.
+
+#include <regex>
+
+#include "tests/cli/program.hpp"
+
+namespace lockstep {
+namespace {
+
+struct Planted {
+  std::string name;
+  std::string in_case;
+  bool harmless;
+};
+
+std::vector<Planted> all_planted() {
+  const nlohmann::json listing = nlohmann::json::parse(run("list --json -").out);
+  std::vector<Planted> all;
+  for (const char* list : {"faults", "harmless"}) {
+    for (const nlohmann::json& entry : listing[list])
+      all.push_back({entry["name"], entry["case"], list == std::string("harmless")});
+  }
+  return all;
+}
+
+nlohmann::json answer_in(const nlohmann::json& result) {
+  if (result["verdict"] != "diverged") return {{"verdict", result["verdict"]}, {"reason", result.value("reason", "")}};
+  return {{"first", result["first"]}, {"cause", result["cause"]["id"]}};
+}
+
+class OneEngine : public testing::TestWithParam<Planted> {};
+
+TEST_P(OneEngine, AnswersTheSameLiveAndThroughAStoredLeader) {
+  const Planted& planted = GetParam();
+  const std::string flags = planted.in_case + " --fault " + planted.name;
+  const nlohmann::json live = Shell("TMPDIR=$PWD ./lockstep check " + flags + " --json -").wait().first_case();
+  if (live["verdict"] == "skipped") GTEST_SKIP() << live["reason"];
+
+  const std::string reference = planted.in_case.substr(0, planted.in_case.find('/')) + "/reference";
+  const Exited stored =
+      Shell("export TMPDIR=$PWD && ./lockstep record " + flags + " --all-runs --out fast >&2 && ./lockstep record " +
+            reference + " --follow fast --out plain >&2 && exec '" + kCoreProgram + "' compare plain fast --json -")
+          .wait();
+  ASSERT_EQ(stored.status, planted.harmless ? 0 : 1) << stored.out << stored.err;
+  EXPECT_EQ(answer_in(stored.first_case()), answer_in(live));
+}
+
+INSTANTIATE_TEST_SUITE_P(Planted, OneEngine, testing::ValuesIn(all_planted()), [](const auto& planted) {
+  return std::regex_replace(planted.param.name, std::regex("\\W+"), "_");
+});
+
+}  // namespace
+}  // namespace lockstep
