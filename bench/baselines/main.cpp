@@ -58,7 +58,7 @@ void compare(int seeds) {
   fmt::print("{:<30} {:<9} {:>12} {:>9}\n", "change", "is", "assert_close", "loss band");
   for (const auto& [name, fault] : registry().faults) {
     Alarms alarms;
-    for (int seed = 0; seed < seeds; ++seed) run_beside(select_faults({name}, {.seed = seed}).front(), alarms);
+    for (int seed = 0; seed < seeds; ++seed) run_beside(select_faults({name}, Options{{.seed = seed}}).front(), alarms);
     fmt::print("{:<30} {:<9} {:>12} {:>9}\n", name, fault.harmless() ? "harmless" : "a fault", alarms.assert_close,
                alarms.loss_band);
     totals[fault.harmless()].assert_close += alarms.assert_close;

@@ -88,7 +88,7 @@ TEST(Audit, JudgesIndicesByWhatTheySelect) {
 
 TEST(Audit, SeesTheKernelsBelowAutocastAndVmap) {
   const auto kernels_of = [](const std::string& name) {
-    const Case chosen = Case::make(name, {});
+    const Case chosen = Case::make(name);
     const auto trainer = chosen.candidate(chosen.config);
     std::string all;
     const OperatorWatch watch(

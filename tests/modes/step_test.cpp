@@ -12,7 +12,7 @@ namespace {
 
 /// How often one step calls each operator.
 std::map<std::string, int> operators_of(const std::string& name) {
-  const Case chosen = Case::make(name, {});
+  const Case chosen = Case::make(name);
   const auto trainer = chosen.candidate(chosen.config);
   std::map<std::string, int> calls;
   const OperatorWatch watch([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {

@@ -109,9 +109,9 @@ TEST(Vetting, AModeThatIsNeverCalledOnDoesNotPass) {
 
 TEST(Vetting, NamesAModeForNoScenario) {
   Registry mine{.modes = {{"fast", {.scenarios = {"grru"}}}}};
-  EXPECT_SAYS(mine.unfit().value_or(""), "'grru', which is no scenario");
+  EXPECT_SAYS(mine.first_mistake().value_or(""), "'grru', which is no scenario");
   mine.scenarios.set("grru", nullptr);
-  EXPECT_FALSE(mine.unfit());
+  EXPECT_FALSE(mine.first_mistake());
 }
 
 TEST(Vetting, LetsAnInputTakeAGradient) {

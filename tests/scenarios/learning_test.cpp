@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-std::unique_ptr<Training> reference_of(const std::string& scenario, const Options& options = {}) {
+std::unique_ptr<Training> reference_of(const std::string& scenario, const RunSpec& options = {}) {
   return registry().reference(Case::make(scenario + "/reference", options).config);
 }
 

@@ -85,7 +85,7 @@ TEST(OnGpus, AModelThatIsBuiltOnTheGpuIsSeeded) {
 }
 
 std::int64_t peak_on_gpu(const std::string& name) {
-  const Options options{.device = "cuda"};
+  const Options options{{.device = "cuda"}};
   const Ranks ranks(options);
   const Production production;
   Case chosen = Case::make(name, options);
@@ -106,7 +106,7 @@ TEST(OnGpus, PeakMemoryLeavesOutTheLibrariesWorkspaces) {
 }
 
 TEST(OnGpus, TheTimingCodeRuns) {
-  const Options options{.device = "cuda"};
+  const Options options{{.device = "cuda"}};
   const Case chosen = Case::make("ensemble/data-parallel", options);
   const Speed speed = measure_throughput({&chosen}, no_progress).at(0);
   EXPECT_GT(speed.samples_per_second.low, 0);
