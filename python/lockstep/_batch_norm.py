@@ -27,7 +27,9 @@ class BatchNormByMicroBatch:
         order = places.argsort()
         micro_batches = torch.repeat_interleave(torch.tensor(batch.rows))[places[order]]
         first = (batch.step["piece/replica"] == 0).tolist()
-        self._groups = [(order[micro_batches == micro_batch], first[micro_batch]) for micro_batch in micro_batches.unique().tolist()]
+        self._groups = [
+            (order[micro_batches == micro_batch], first[micro_batch]) for micro_batch in micro_batches.unique().tolist()
+        ]
 
     def end(self) -> None:
         self._groups = []

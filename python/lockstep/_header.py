@@ -17,7 +17,9 @@ PLACEMENTS = {"input": "sharded:0", "output": "sharded:0", "loss": "partial", "g
 
 
 class Header:
-    def __init__(self, fixed: dict[str, Any], optional_kinds: list[str], leader: Leader | None, declares: set[str]) -> None:
+    def __init__(
+        self, fixed: dict[str, Any], optional_kinds: list[str], leader: Leader | None, declares: set[str]
+    ) -> None:
         self._fixed = fixed
         self._records = [*USUAL_KINDS, *optional_kinds]
         self._placements: dict[str, str] = {}

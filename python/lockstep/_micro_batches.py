@@ -71,7 +71,9 @@ def join(micro_batches: list[MicroBatch]) -> tuple[Tensors, set[str]]:
         else:
             omitted.add(key)
     for draw in range(max((len(micro_batch.digests) for micro_batch in micro_batches), default=0)):
-        joined[f"draw/{draw}"] = torch.tensor([micro_batch.digests[draw] for micro_batch in micro_batches if draw < len(micro_batch.digests)])
+        joined[f"draw/{draw}"] = torch.tensor(
+            [micro_batch.digests[draw] for micro_batch in micro_batches if draw < len(micro_batch.digests)]
+        )
     if micro_batches:
         joined["piece/rows"] = torch.tensor([micro_batch.rows for micro_batch in micro_batches])
         joined["piece/replica"] = torch.tensor([micro_batch.replica for micro_batch in micro_batches])

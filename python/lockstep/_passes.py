@@ -108,7 +108,9 @@ class Passes:
             )
         self._dropout.unseen |= seen.hidden_noise
         # An evaluation that forgot no_grad is still no part of the step.
-        seen.micro_batches = [micro_batch for micro_batch in seen.micro_batches if micro_batch.training] or seen.micro_batches
+        seen.micro_batches = [
+            micro_batch for micro_batch in seen.micro_batches if micro_batch.training
+        ] or seen.micro_batches
         seen.unseen_noise, seen.unmatched_noise = self._dropout.unseen, self._dropout.unmatched
         seen.ambiguous = self._leader is not None and self._leader.ambiguous
         self._dropout.forget()

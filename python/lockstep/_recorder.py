@@ -110,7 +110,9 @@ def record(
             declares.add("updates-of-kept-gradients")
         header = Header(fixed, ["ema"] * (ema is not None) + evaluation.kinds(), leader, declares)
         writer = _writer(ranks, plan, overwrite)
-        recording = Recording(plan, state, passes, clipping, evaluation, ranks, header, leader, writer, rerun, has_ema=ema is not None)
+        recording = Recording(
+            plan, state, passes, clipping, evaluation, ranks, header, leader, writer, rerun, has_ema=ema is not None
+        )
         passes.install(undo, adopts, recording.on_entering)
         clipping.install(undo)
         updates = Steps(optimizers, recording.before_update, recording.after_update)

@@ -80,8 +80,12 @@ class _StayWide(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        writes = name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs
-        wide = any(isinstance(each, torch.Tensor) and each.dtype == torch.float64 for each in tree_leaves((args, kwargs)))
+        writes = (
+            name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs
+        )
+        wide = any(
+            isinstance(each, torch.Tensor) and each.dtype == torch.float64 for each in tree_leaves((args, kwargs))
+        )
         if writes or not wide or name == "view":
             return func(*args, **kwargs)
         if func in NARROWING:

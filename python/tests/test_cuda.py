@@ -13,12 +13,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from safetensors.torch import load_file
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import lockstep
+from lockstep._files import Leader
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def header(folder):
 
 
 def step_of(folder, step):
-    return load_file(folder / f"step-{step:06}.safetensors")
+    return Leader(folder).step(step)
 
 
 def relative_error(actual, expected):

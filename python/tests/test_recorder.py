@@ -8,7 +8,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support import PROGRAM, ROOT, Net, ScaleGradients, ScaleRate, ScaleUpdate, Training, compare, followed, outcome, run
+from support import (
+    PROGRAM,
+    ROOT,
+    Net,
+    ScaleGradients,
+    ScaleRate,
+    ScaleUpdate,
+    Training,
+    compare,
+    followed,
+    outcome,
+    run,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

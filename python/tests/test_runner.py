@@ -14,7 +14,7 @@ from support import *
 
 def tilt(step, model, optimizer):
     if step == 2:
-        next(model.parameters()).grad[0] *= 1 + 1e-4
+        next(model.parameters()).grad[0] *= 1.01
 
 def clamp_afterwards(step, model, optimizer):
     return lambda: step == 1 and next(model.parameters()).detach().clamp_(-0.1, 0.1)
@@ -42,13 +42,15 @@ def changed(folder, model, changes):
 
 
 def test_the_founding_flow_is_named(tmp_path):
-    result = upgrade(tmp_path, f'exec "{sys.executable}" "$1" broken "$3"', ROOT / "examples/python/flow.py", "plain", "unused")
+    result = upgrade(
+        tmp_path, f'exec "{sys.executable}" "$1" broken "$3"', ROOT / "examples/python/flow.py", "plain", "unused"
+    )
     assert outcome(result) == "missing-gradient at step 0"
 
 
 def test_a_float32_script_is_judged_in_float64_and_its_altered_runs_save_nothing(tmp_path):
     result = changed(tmp_path, "conv", "reordered=True")
-    assert [check["check"] for check in result["checks"]] == ["logic", "traces", "end to end"]
+    assert [check["name"] for check in result["checks"]] == ["logic", "traces", "end to end"]
     assert result["resolution"] < 1e-8
     assert (tmp_path / "finished").read_text() == "torch.float32" * 2
 

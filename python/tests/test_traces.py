@@ -99,7 +99,9 @@ def test_a_stack_that_is_not_written_back_shows_in_the_export(tmp_path, written_
                     member.get_parameter(name).copy_(row)
             return members
 
-        with lockstep.record(stack if stacked else members, optimizer, folder, 3, stacked=stacked, export=export, **options):
+        with lockstep.record(
+            stack if stacked else members, optimizer, folder, 3, stacked=stacked, export=export, **options
+        ):
             for _ in range(3):
                 x = torch.randn(8, 3)
                 if stacked:

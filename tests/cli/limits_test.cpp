@@ -13,7 +13,7 @@ TEST(Limits, InputPastOneIsRefusedUnderACapOnMemory) {
            {"./lockstep check resnet50/vmap --members 400", "tensors each is past the limit of 100000 in all"},
            {"truncate -s 50G h.csv && ./lockstep history h.csv", "the limit is 500000000"},
            {"truncate -s 50G r.json && ./lockstep report r.json", "the limit is 200000000"},
-           {"mkdir t && truncate -s 50G t/trace.json && ./lockstep compare t t", "t/trace.json"},
+           {"mkdir t && truncate -s 50G t/trace.json && ./lockstep compare t u", "t/trace.json"},
            {"truncate -s 50G data_batch_1.bin && ./lockstep check vgg16/accumulate --data .",
             "more than 200000 images"},
        }) {

@@ -25,7 +25,11 @@ std::vector<Planted> all_planted() {
 
 nlohmann::json answer_in(const nlohmann::json& result) {
   if (result["verdict"] != "diverged") return {{"verdict", result["verdict"]}, {"reason", result.value("reason", "")}};
-  return {{"first", result["first"]}, {"cause", result["cause"]["id"]}};
+  // Of the tensors that diverge together, a trace may list another first.
+  const std::string tensor = result["first"]["tensor"];
+  return {{"step", result["first"]["step"]},
+          {"kind", tensor.substr(0, tensor.find('/'))},
+          {"cause", result["cause"]["id"]}};
 }
 
 class OneEngine : public testing::TestWithParam<Planted> {};

@@ -43,7 +43,7 @@ TEST(Bench, RefusesAHistoryThatItCouldNotAddToBeforeAnyWork) {
   EXPECT_EQ(outcome.out, "");
   EXPECT_SAYS(outcome.err, "h.csv: its header has no column");
   EXPECT_EQ(bench.folder.read("h.csv"), "notes\n");
-  EXPECT_SAYS(run("history h.csv --json h.csv").err, "the history and --json both name h.csv");
+  EXPECT_SAYS(run("history h.csv --json h.csv").err, "--json h.csv would overwrite the history");
 }
 
 TEST(HistoryVerb, FailsOnASlowdownUntilItIsAccepted) {

@@ -67,7 +67,7 @@ struct Toy {
       };
       const double momentum = move("optim/w/momentum_buffer", 0.5, now["grad/w"][i]);
       move("ema/w", 0.75, 0.25 * move("param/w", 1, -now["lr"][0] * momentum));
-      move("buffer/running_mean", 0.9, 0.1 * now["output/y"][i]);
+      move("buffer/running_mean", 0.9, 0.1 * now["input/x"][i]);
     }
     now = next;
   }

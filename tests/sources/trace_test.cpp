@@ -38,6 +38,16 @@ TEST(Traces, OfVersionOneGetTheirAnswers) {
   EXPECT_SAYS(outcome_of(kFixtures / "flow/one-device", kFixtures / "ensemble/loop"), "have nothing in common");
 }
 
+TEST(Traces, OfVersionTwoGetTheirAnswers) {
+  const fs::path fixtures = kFixtures.parent_path() / "traces-v2";
+  EXPECT_EQ(outcome_of(fixtures / "stale/plain", fixtures / "stale/fast"), "stale-state at step 1");
+  std::string checks;
+  for (const Judgement& check : compare_traces(fixtures / "stale/plain", fixtures / "stale/fast").checks) checks += check.check + ", ";
+  EXPECT_EQ(checks, "logic, end to end, kernels, repeatability, ");
+  EXPECT_EQ(outcome_of(fixtures / "python/plain", fixtures / "python/fast"), "equivalent");
+  EXPECT_SAYS(outcome_of(fixtures / "python/plain", fixtures / "stale/fast"), "followed another run");
+}
+
 std::string file_with(const std::string& header, const std::string& data) {
   const auto length = std::bit_cast<std::array<char, 8>>(std::uint64_t{header.size()});
   return std::string(length.data(), length.size()) + header + data;

@@ -1,5 +1,6 @@
 #include "harness/core/history/spellings.hpp"
 
+#define ONLY_C_LOCALE 1  // NOLINT: the library's own switch; through libstdc++'s locale it reads PM as AM
 #include <date/date.h>
 #include <fmt/format.h>
 

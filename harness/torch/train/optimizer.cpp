@@ -48,7 +48,9 @@ class Plain final : public Optimizer {
     const Tensors old = this->slots();
     algorithm_.state().clear();
     for (const auto& item : parameters_) {
-      if (slots.find(item.first + (kHasMoments<State> ? "/step" : "/momentum_buffer")) == nullptr) continue;
+      // State that only some ranks had is no whole tensor. The step that left it so has diverged.
+      const at::Tensor* first = slots.find(item.first + (kHasMoments<State> ? "/exp_avg" : "/momentum_buffer"));
+      if (first == nullptr || first->sizes() != item.second.sizes()) continue;
       const auto copy = [&](const std::string& slot) {
         const at::Tensor* spare = old.find(item.first + slot);
         return (spare != nullptr ? *spare : at::empty_like(item.second)).copy_(slots[item.first + slot]);
