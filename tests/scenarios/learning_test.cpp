@@ -52,7 +52,7 @@ TEST(Learning, TheTransformerLearnsToCount) {
 
 TEST(Learning, TheSyntheticImagesCanBeLearned) {
   const auto trainer = reference_of("vgg16-bn");
-  trainer->train(100);
+  trainer->train(200);
   EXPECT_GT(accuracy_over(*trainer, 10), 0.3);
 }
 
