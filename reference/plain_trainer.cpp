@@ -44,6 +44,10 @@ class PlainTrainer final : public ReferenceTraining {
     record.set("loss", pass.loss);
     if (const auto norm = clip()) record.set("grad_norm", at::scalar_tensor(*norm, config_.dtype()));
     record.merge(gradients_of(model_.parameters), "grad/");
+    if (perturbation_.passes_only) {
+      record.merge(model_.buffers, "buffer/");
+      return record;
+    }
 
     for (const auto& [name, parameter] : model_.parameters) {
       const at::Tensor* given = leader.find("grad/" + name);
@@ -77,7 +81,7 @@ class PlainTrainer final : public ReferenceTraining {
   void load(const Tensors& state, std::int64_t step, Perturbation perturbation) override {
     assign(model_.parameters, state.under("param/"));
     assign(model_.buffers, state.under("buffer/"));
-    optimizer_->load(state.under("optim/"));
+    if (!perturbation.passes_only) optimizer_->load(state.under("optim/"));
     average_ = state.under("ema/").map([&](const at::Tensor& value) {
       return value.detach().to(config_.device, config_.dtype(), /*non_blocking=*/false, /*copy=*/true);
     });

@@ -42,7 +42,8 @@ TEST(Traces, OfVersionTwoGetTheirAnswers) {
   const fs::path fixtures = kFixtures.parent_path() / "traces-v2";
   EXPECT_EQ(outcome_of(fixtures / "stale/plain", fixtures / "stale/fast"), "stale-state at step 1");
   std::string checks;
-  for (const Judgement& check : compare_traces(fixtures / "stale/plain", fixtures / "stale/fast").checks) checks += check.check + ", ";
+  for (const Judgement& check : compare_traces(fixtures / "stale/plain", fixtures / "stale/fast").checks)
+    checks += check.check + ", ";
   EXPECT_EQ(checks, "logic, end to end, kernels, repeatability, ");
   EXPECT_EQ(outcome_of(fixtures / "python/plain", fixtures / "python/fast"), "equivalent");
   EXPECT_SAYS(outcome_of(fixtures / "python/plain", fixtures / "stale/fast"), "followed another run");

@@ -22,7 +22,7 @@ class Named {
 
   /// Adds a value, or replaces one in its place.
   void set(const std::string& name, Value value) {
-    if (2 * items_.size() >= index_.size()) grow();
+    if (2 * items_.size() >= index_.size()) grow(items_.size() + 1);
     std::size_t& entry = index_[place_of(name)];
     if (entry == 0) {
       items_.emplace_back(name, std::move(value));
@@ -34,6 +34,7 @@ class Named {
 
   /// Sets every value of `others` under `prefix` and its name.
   void merge(const Named& others, const std::string& prefix = "") {
+    if (const std::size_t most = items_.size() + others.size(); 2 * most > index_.size()) grow(most);
     for (const auto& [name, value] : others) set(prefix + name, value);
   }
 
@@ -61,7 +62,9 @@ class Named {
   template <class Function>
   [[nodiscard]] auto map(const Function& function) const {
     Named<decltype(function(std::declval<const Value&>()))> mapped;
-    for (const auto& [name, value] : items_) mapped.set(name, function(value));
+    mapped.items_.reserve(items_.size());
+    for (const auto& [name, value] : items_) mapped.items_.emplace_back(name, function(value));
+    mapped.index_ = index_;
     return mapped;
   }
 
@@ -78,6 +81,9 @@ class Named {
   [[nodiscard]] bool empty() const { return items_.empty(); }
 
  private:
+  template <class>
+  friend class Named;
+
   /// Where the name is in the index, or would go.
   [[nodiscard]] std::size_t place_of(const std::string& name) const {
     const std::size_t mask = index_.size() - 1;
@@ -86,8 +92,11 @@ class Named {
     return place;
   }
 
-  void grow() {
-    index_.assign(index_.empty() ? 8 : 2 * index_.size(), 0);
+  /// Makes room in the index for so many values. They stay where they are, since a loop over them may replace one.
+  void grow(std::size_t values) {
+    std::size_t places = 8;
+    while (places < 2 * values) places *= 2;
+    index_.assign(places, 0);
     for (std::size_t i = 0; i < items_.size(); ++i) index_[place_of(items_[i].first)] = i + 1;
   }
 

@@ -58,16 +58,20 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
       : Live(config, run, /*strict=*/false, /*watched=*/false, registry().reference),
         seed_(config.seed),
         watch_(config.storage == Precision::Float64 ? watch : LiveSource::Watch::None),
+        update_moves_buffers_(config.scenario.after_update),
         model_(training().enter()) {}
 
   void load(const Record& state, std::int64_t step, const Variation& variation) override {
     probing_ = variation.probe > 0;
     watch(watch_ == LiveSource::Watch::All || (watch_ == LiveSource::Watch::Enough && probing_));
     const auto jitter = std::make_shared<Jitter>(Jitter::of_probe(seed_, step, variation));
-    training().load(as_tensors_like(state, model_), step,
+    passes_only_ = probing_ && !update_moves_buffers_;
+    const auto needed = [&](const std::string& key) { return !passes_only_ || kind_of(key) != Kind::Slot; };
+    training().load(as_tensors_like(only(state, needed), model_), step,
                     {.inputs = [jitter](const at::Tensor& input) { return jitter->applied_to(input); },
                      .lowered = variation.lowered,
-                     .loss_scale = variation.loss_scale * (variation.lowered ? kLossScale : 1)});
+                     .loss_scale = variation.loss_scale * (variation.lowered ? kLossScale : 1),
+                     .passes_only = passes_only_});
     if (variation.jitter == 0) return;
     for (const auto& [key, tensor] : training().enter()) {
       if (kind_of(key) != Kind::Slot) jitter->apply(tensor);
@@ -75,8 +79,8 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
   }
 
   Record follow(const Record& leader) override {
-    const Tensors given =
-        as_tensors_like(only(leader, [](const std::string& key) { return key.starts_with("grad/"); }), model_);
+    const auto needed = [&](const std::string& key) { return !passes_only_ && key.starts_with("grad/"); };
+    const Tensors given = as_tensors_like(only(leader, needed), model_);
     const Tensors own = run([&] { return training().follow(given); });
     if (!probing_) return as_record(own);
     Tensors measured;  // the rest need not leave its device
@@ -89,8 +93,10 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
  private:
   std::int64_t seed_;
   LiveSource::Watch watch_;
+  bool update_moves_buffers_;
   Tensors model_;
   bool probing_ = false;
+  bool passes_only_ = false;  ///< a probe measures nothing that the update changes
 };
 
 }  // namespace

@@ -50,6 +50,8 @@ struct Perturbation {
   std::function<at::Tensor(const at::Tensor&)> inputs;  ///< a change to each input that it draws
   bool lowered = false;                                 ///< its passes are in the training's arithmetic
   double loss_scale = 1;                                ///< undone before clipping
+  bool passes_only =
+      false;  ///< it takes no optimizer state and makes no update, and records only its buffers of the state
 };
 
 /// A trainer that can take another's values, though never its settings.
