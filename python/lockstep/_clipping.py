@@ -35,7 +35,7 @@ class Clipping:
         gradients = list(gradients)
         if len(calls) != 1 or not gradients:
             return None
-        limit, total = map(float, calls[0])
+        limit, total = float(calls[0][0]), float(calls[0][1])
         factor = min(1.0, limit / (total + GUARD))
         norm = math.hypot(*(float(torch.linalg.vector_norm(each, dtype=torch.float64)) for each in gradients))
         return norm / factor if factor > 0 else None
