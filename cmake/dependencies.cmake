@@ -6,6 +6,9 @@ set(lockstep_pack "${CMAKE_CURRENT_LIST_DIR}/../ci/pack")
 # Makes the target lockstep_uses_NAME of a header and a library, if they are there and this compiler can use them. Conda's
 # compiler, for one, cannot use the system's. Any further arguments go to the searches.
 function(lockstep_find name header library call)
+  # A search is skipped if its variable is set, as Torch's own files and a user's project may have left it.
+  set(folder folder-NOTFOUND)
+  set(file file-NOTFOUND)
   find_path(folder "${header}" NO_CACHE ${ARGN})
   set(linked "")
   if(library)
