@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from ._files import Tensors, on_host
 from ._micro_batches import leaves
@@ -41,7 +42,10 @@ class Evaluation:
                 for module in root.modules():
                     undo.callback(setattr, module, "training", module.training)
             if self.evaluate is not None:
-                found |= {f"eval/{name or 0}": on_host(result) for name, result in leaves(self.evaluate(), "")}
+                results = tree_map_only(
+                    float, lambda number: torch.tensor(number, dtype=torch.float64), self.evaluate()
+                )
+                found |= {f"eval/{name or 0}": on_host(result) for name, result in leaves(results, "")}
                 if not found:
                     raise ValueError("evaluate= returned no tensor; return the model's outputs, or a loss")
             if self.export is not None:

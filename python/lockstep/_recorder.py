@@ -60,16 +60,17 @@ def record(
         stacked: each tensor has a row for each member of an ensemble, as from stack_module_state.
         batch_dim: the axis of the model's inputs and outputs that runs over the samples.
         precision: a format that the step uses where the recorder cannot see it, such as "bfloat16".
-        strict: a follower's batch norm sees the whole batch, even if the leader's saw micro_batches.
+        strict: a follower's batch norm sees the whole batch, even if the leader's saw micro-batches.
         distributed: whether all processes record together; by default, if the model is in DistributedDataParallel.
         overwrite: replace a trace that is in `path`.
         evaluate: a function that evaluates the model on fixed data, and returns tensors. It is called under no_grad
-            after the second step and the last.
+            after the second step and the last of `steps`.
         export: what you would save: modules or tensors by name, or a function that returns them. It is read then too.
     """
     # When lockstep runs the script, it decides where the trace goes, and whom it follows.
     if os.environ.get("LOCKSTEP_TRACE"):
         path, follow = os.environ["LOCKSTEP_TRACE"], os.environ.get("LOCKSTEP_FOLLOW") or None
+        only = only if follow else ()  # a leader must have all of its state
     if not isinstance(steps, int) or not 1 <= steps <= MOST_STEPS:
         raise ValueError(f"steps={steps!r} is not allowed; use a whole number from 1 to {MOST_STEPS}")
     if precision is not None and precision not in FORMATS:

@@ -60,3 +60,8 @@ def test_a_float32_script_is_judged_in_float64_and_its_altered_runs_save_nothing
 )
 def test_what_one_pair_of_float32_traces_cannot_show(tmp_path, fault, expected):
     assert outcome(changed(tmp_path, "relu", f"reordered=True, fault={fault}")) == expected
+
+
+def test_a_script_that_quits_early_on_one_side_is_no_pass(tmp_path):
+    result = changed(tmp_path, "tanh", "fault=lambda step, *_: step == 1 and sys.exit(0), options=dict(only='grad/*')")
+    assert outcome(result) == "inconclusive: The script takes 1 step under one side and 3 under the other."

@@ -46,7 +46,9 @@ def test_a_loop_that_ends_early_passes(tmp_path):
     with pytest.warns(UserWarning, match="ended after 5 of the 9 steps"):
         PLAIN.record(tmp_path / "fast", steps=9)
     PLAIN.record(tmp_path / "plain")
-    assert compare(tmp_path)["verdict"] == "identical"
+    result = compare(tmp_path)
+    assert result["verdict"] == "identical"
+    assert "ended after 5 of the 9 steps" in result["notes"][-1]
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
@@ -129,10 +131,17 @@ def test_an_evaluation_is_compared_and_leaves_the_training_alone(tmp_path):
 
     train(tmp_path / "plain")
     train(tmp_path / "fast", evaluates=False)
-    assert compare(tmp_path)["verdict"] == "identical"
+    result = compare(tmp_path)
+    assert (result["verdict"], result["notes"]) == ("identical", ["Not in both traces, and so not compared: eval."])
     train(tmp_path / "wrong/plain")
     train(tmp_path / "wrong/fast", forgets_eval=True)
     assert compare(tmp_path / "wrong")["first"] == {"step": 1, "tensor": "eval/0"}
+
+
+def test_a_number_in_an_evaluation_is_compared(tmp_path):
+    for name, error in (("plain", 0.5), ("fast", 1.0)):
+        PLAIN.record(tmp_path / name, evaluate=lambda error=error: {"output": torch.ones(2), "error": error})
+    assert compare(tmp_path)["first"] == {"step": 1, "tensor": "eval/error"}
 
 
 def test_frozen_weights_are_stored_once(tmp_path):

@@ -70,9 +70,30 @@ TEST(FalseGreens, AFollowerOfAnotherLeaderIsAMixUp) {
   EXPECT_SAYS(outcome.err, "plain followed another run than new");
 }
 
+TEST(FalseGreens, TheWholeMethodIsNotLostToAMixUpOrAPartialCopy) {
+  const Shell recorded(
+      "./lockstep record ensemble/amp-bf16 --members 2 --all-runs --out fast && ./lockstep record ensemble/reference "
+      "--follow fast --out plain");
+  ASSERT_EQ(recorded.wait().status, 0);
+  for (const auto& [command, status] : std::vector<std::pair<std::string, int>>{
+           {"./lockstep compare plain fast", 0},
+           {"./lockstep compare fast plain", 2},
+           {"./lockstep record ensemble/vmap --follow plain --out other", 2},
+           {"./lockstep record ensemble/reference --follow fast --out fast/float64 --overwrite", 2},
+           {"rm fast/float64/trace.json && ./lockstep compare plain fast", 2},
+           {"rm -r fast/float64 && ./lockstep compare plain fast", 3},
+           {"rm -r fast/repeat-1 && ./lockstep compare plain fast", 3},
+           {"rm -r plain/lowered && ./lockstep compare plain fast", 3},
+           {"rm -r plain/float64 && ./lockstep compare plain fast", 3}}) {
+    EXPECT_EQ(Shell("cp -r '" + recorded.folder.path().string() + "'/[fp]* . && " + command).wait().status, status)
+        << command;
+  }
+}
+
 TEST(FalseGreens, AnErrorOrATypoLeavesNoEarlierResult) {
-  for (const char* mistake : {"check ensemble/vmpa", "check --stesp 3", "chekc", "check --data nowhere", "compare a b",
-                              "check --steps 0", "upgrade --from nowhere --to nowhere", "history nowhere.csv"}) {
+  for (const char* mistake :
+       {"check ensemble/vmpa", "check --stesp 3", "chekc", "check --data nowhere", "compare a b", "check --steps 0",
+        "check --known-failure no-reason", "upgrade --from nowhere --to nowhere", "history nowhere.csv"}) {
     const Shell shell(kGreenRun + "./lockstep " + mistake + kOutputs);
     EXPECT_EQ(shell.wait().status, 2) << mistake;
     EXPECT_EQ(files_left(shell), "") << mistake;

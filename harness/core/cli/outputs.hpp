@@ -9,7 +9,8 @@ namespace lockstep {
 /// written, is named twice, or is one that the command reads.
 void claim_outputs(const Command& command);
 
-/// For a command line that could not be read: removes the results of an earlier run that its flags name.
+/// Before the command line is read, which a typo may prevent: removes the results of an earlier run that its flags
+/// name.
 void discard_earlier_results(const std::vector<std::string>& arguments);
 
 /// Whole or not at all, unless it is a pipe or a device. Throws std::runtime_error.

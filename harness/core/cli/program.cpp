@@ -57,21 +57,13 @@ void hold_standard_descriptors() {
   }
 }
 
-std::optional<Command> read_command(const Program& program, const std::vector<std::string>& arguments) {
-  try {
-    return parse_command(arguments, program.run_other_verb ? Verbs::All : Verbs::Core);
-  } catch (const std::exception&) {
-    discard_earlier_results(arguments);
-    throw;
-  }
-}
-
 }  // namespace
 
 int run_program(const Program& program, const std::vector<std::string>& arguments) {
   try {
     hold_standard_descriptors();
-    const std::optional<Command> command = read_command(program, arguments);
+    discard_earlier_results(arguments);
+    const std::optional<Command> command = parse_command(arguments, program.run_other_verb ? Verbs::All : Verbs::Core);
     if (!command) return 0;
     Console console(*command);
     const int status = run_verb(program, *command, console);

@@ -44,6 +44,12 @@ void add_notes(const TracePair& pair, CaseResult& result) {
                                        pair.reference.steps, pair.candidate.steps, pair.steps()));
   }
   std::vector<std::string> left_out;
+  // After a single step, only a trace that was asked for no more has an evaluation.
+  const bool both_evaluate = pair.steps() > 1 || (pair.reference.asked == 1 && pair.candidate.asked == 1);
+  for (const Kind kind : {Kind::Evaluation, Kind::Export}) {
+    const int sides = (pair.reference.records.contains(kind) ? 1 : 0) + (pair.candidate.records.contains(kind) ? 1 : 0);
+    if (sides == 1 || (sides == 2 && !both_evaluate)) left_out.emplace_back(name_of(kind));
+  }
   for (const Kind kind : Header().records) {
     const int sides = (pair.reference.records.contains(kind) ? 1 : 0) + (pair.candidate.records.contains(kind) ? 1 : 0);
     if (sides == 1 || (sides == 0 && kind != Kind::Ema)) left_out.emplace_back(name_of(kind));
@@ -62,6 +68,12 @@ void add_notes(const TracePair& pair, CaseResult& result) {
 /// A divergence in the steps that are there stands.
 void mark_unfinished(const Trace& trace, CaseResult& result) {
   const Header& header = trace.header();
+  if (header.closed && header.steps < header.asked) {
+    const bool evaluates = header.records.contains(Kind::Evaluation) || header.records.contains(Kind::Export);
+    result.notes.push_back(fmt::format(
+        "The loop of {} ended after {} of the {} steps to record{}.", trace.folder().filename().string(), header.steps,
+        header.asked, evaluates && header.steps != 2 ? ", so nothing was evaluated or exported after its last" : ""));
+  }
   if (header.closed) return;
   const std::string what = fmt::format(
       "{} is unfinished: its recording stopped after {} of {}, and was not closed. Find out why it crashed or was "
@@ -72,6 +84,26 @@ void mark_unfinished(const Trace& trace, CaseResult& result) {
   } else {
     withdraw(result, Verdict::Inconclusive, what);
   }
+}
+
+/// A leader with an audit was recorded for the whole method, so a run that is gone must not just drop its check.
+void mark_missing_runs(StoredSource& reference, StoredSource& candidate, CaseResult& result) {
+  const Header& follower = reference.trace().header();
+  if (!passes(result.verdict) || candidate.trace().header().audit.empty() || follower.setup.own_loop ||
+      follower.declares.contains(declared::kAdoptedInputs))
+    return;
+  const auto require = [&](StoredSource& side, const Run& run) {
+    if (side.offers(run)) return;
+    withdraw(result, Verdict::Inconclusive,
+             fmt::format("{} is missing, so a check was not made. Copy the whole trace, or record it again.",
+                         (side.trace().folder() / run.folder()).string()));
+  };
+  const Variation probe{.probe = 1};
+  const Formats& formats = candidate.trace().header().setup.formats;
+  if (formats.arithmetic > formats.storage) require(reference, {.variation = {.probe = 1, .lowered = true}});
+  for (const Run& run : {Run{.variation = probe}, Run{.float64 = true, .variation = probe}, Run{.float64 = true}})
+    require(reference, run);
+  for (const Run& run : {Run{.repeat = 2}, Run{.repeat = 1}, Run{.float64 = true}}) require(candidate, run);
 }
 
 }  // namespace
@@ -92,6 +124,7 @@ CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, cons
                                   .progress = options.progress,
                                   .notes = pair.candidate.notes});
   add_notes(pair, result);
+  if (in_lockstep) mark_missing_runs(reference, candidate, result);
   for (StoredSource* side : {&reference, &candidate}) mark_unfinished(side->trace(), result);
   result.seconds = result.overhead_seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();

@@ -66,6 +66,10 @@ bool pair_traces(Trace& reference, Trace& candidate) {
         fmt::format("{0} followed another run than {1}. Compare it with that run, or record it again following {1}",
                     follower.folder().string(), other.folder().string()));
   }
+  if (led_by_reference == true && !reference.header().audit.empty()) {
+    throw std::runtime_error(fmt::format("{0} leads and {1} follows, so {1} is the reference; name it first",
+                                         reference.folder().string(), candidate.folder().string()));
+  }
   if (reference.header().follows && led_by_candidate != false) {
     reference.borrow_from(candidate);
   } else if (candidate.header().follows && led_by_reference != false) {

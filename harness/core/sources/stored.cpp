@@ -83,7 +83,12 @@ bool StoredSource::holds(const Run& run) const { return fs::exists(folder_of(run
 
 bool StoredSource::offers(const Run& run) const {
   if (traces_.contains(run.folder()) || producer_.offers(run)) return true;
-  return traces_.at("").header().version > 1 && holds(run) && Trace(folder_of(run)).header().closed;
+  const Header& header = traces_.at("").header();
+  if (header.version == 1 || !fs::exists(folder_of(run))) return false;
+  // A recording that broke off may have left a run half written, and is called unfinished for that.
+  if (!header.closed) return holds(run) && Trace(folder_of(run)).header().closed;
+  if (Trace(folder_of(run)).header().closed) return true;
+  throw std::runtime_error(fmt::format("{} is not closed, though the trace around it is", folder_of(run).string()));
 }
 
 Trace* StoredSource::trace_of(const Run& run) {

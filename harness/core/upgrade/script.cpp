@@ -4,6 +4,7 @@
 
 #include "harness/core/sources/python_runner.hpp"
 #include "harness/core/system/files.hpp"
+#include "harness/core/system/wording.hpp"
 
 namespace lockstep {
 namespace {
@@ -22,6 +23,17 @@ CaseResult compare_runs(const std::vector<std::string>& script, const Installati
   StoredSource& old_side = new_side_leads ? follower : leader;
   StoredSource& new_side = new_side_leads ? leader : follower;
   CaseResult result = compare_traces(old_side, new_side, options);
+  // The follower stops where its leader did, so only a run of its own shows whether it would have gone on.
+  if (const Header& led = leader.trace().header(); passes(result.verdict) && led.steps < led.asked) {
+    StoredSource alone(scratch / "alone", python_runner(under(new_side_leads ? from : to), nullptr, options.progress));
+    if (const std::int64_t steps = alone.trace().header().steps; steps != led.steps)
+      withdraw(
+          result, Verdict::Inconclusive,
+          fmt::format("The script takes {} under one side and {} under the other.", so_many(led.steps, "step"), steps));
+  }
+  if (passes(result.verdict) && follower.trace().header().steps < leader.trace().header().steps) {
+    withdraw(result, Verdict::Inconclusive, "The script ends earlier under one side than under the other.");
+  }
   result.upgrade = {.from = from.side(old_side.trace()), .to = to.side(new_side.trace())};
   result.notes.push_back(fmt::format("The reference is torch {}, and the candidate {}.", result.upgrade->from.version,
                                      result.upgrade->to.version));

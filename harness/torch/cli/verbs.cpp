@@ -25,8 +25,9 @@ void refuse_to_overwrite_leader(const Command& command) {
     return (std::filesystem::weakly_canonical(std::filesystem::absolute(folder) / ".").lexically_normal() / "")
         .string();
   };
-  if (place(command.options.follow).starts_with(place(command.out)))
-    throw UsageError(fmt::format("--out {} would overwrite {}, which it follows; name another folder", command.out,
+  if (place(command.options.follow).starts_with(place(command.out)) ||
+      place(command.out).starts_with(place(command.options.follow)))
+    throw UsageError(fmt::format("--out {} would change {}, which it follows; name another folder", command.out,
                                  command.options.follow));
 }
 

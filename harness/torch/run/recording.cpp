@@ -22,6 +22,12 @@ using Json = nlohmann::json;
 /// batches and contract, so it takes the leader's flags. Only the device and the folder of the data may be its own.
 std::optional<Case> leading_case(const Case& follower, const Trace& leader) {
   const std::string* name = leader.header().env.find("case");
+  if (!follower.config.modes.empty() && name != nullptr && *name != follower.name) {
+    throw UsageError(
+        fmt::format("--follow {} is a trace of {}, and following it would hide what is stale in {}; record the mode "
+                    "first, and let the reference follow",
+                    leader.folder().string(), *name, follower.name));
+  }
   if (!follower.config.modes.empty() || leader.header().run.empty() || name == nullptr || *name == follower.name)
     return std::nullopt;
   if (!name->starts_with(follower.scenario() + "/"))
