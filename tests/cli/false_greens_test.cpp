@@ -1,5 +1,7 @@
 // Mistakes in a CI job, none of which may end in exit 0 or leave a green file.
 
+#include <fmt/format.h>
+
 #include <csignal>
 #include <thread>
 
@@ -94,7 +96,7 @@ TEST(FalseGreens, AnErrorOrATypoLeavesNoEarlierResult) {
   for (const char* mistake :
        {"check ensemble/vmpa", "check --stesp 3", "chekc", "check --data nowhere", "compare a b", "check --steps 0",
         "check --known-failure no-reason", "upgrade --from nowhere --to nowhere", "history nowhere.csv"}) {
-    const Shell shell(kGreenRun + "./lockstep " + mistake + kOutputs);
+    const Shell shell(fmt::format("{}./lockstep {}{}", kGreenRun, mistake, kOutputs));
     EXPECT_EQ(shell.wait().status, 2) << mistake;
     EXPECT_EQ(files_left(shell), "") << mistake;
   }
@@ -130,7 +132,8 @@ TEST(FalseGreens, AFullDiskLeavesNoHalfOfAResult) {
 
 TEST(FalseGreens, ResultsAreWrittenThoughNobodyReadsTheOutput) {
   for (const char* closing : {" >&-", " | true", " >/dev/full"}) {
-    const Shell shell(kGreenRun + "./lockstep check ensemble/vmap --fault members-averaged" + kOutputs + closing);
+    const Shell shell(
+        fmt::format("{}./lockstep check ensemble/vmap --fault members-averaged{}{}", kGreenRun, kOutputs, closing));
     shell.wait();
     EXPECT_SAYS(shell.folder.read("r.json"), "\"diverged\"") << closing;
     EXPECT_SAYS(shell.folder.read("r.xml"), "failures=\"1\"") << closing;
@@ -153,7 +156,7 @@ TEST(FalseGreens, OnlyVerbsThatTrainJoinAJob) {
   const std::string left_over = "WORLD_SIZE=2 RANK=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=1 timeout 20 ./lockstep ";
   for (const std::string& verb : {std::string("compare a b"), std::string("list"), std::string("report r.json"),
                                   "history '" + std::string(kSourceFolder) + "/results/history.csv'"}) {
-    const Exited outcome = Shell(kRecordBoth + kGreenRun + left_over + verb).wait();
+    const Exited outcome = Shell(fmt::format("{}{}{}{}", kRecordBoth, kGreenRun, left_over, verb)).wait();
     EXPECT_EQ(outcome.status, 0) << verb << outcome.err;
   }
 }
