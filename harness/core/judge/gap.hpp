@@ -28,7 +28,7 @@ struct Gap {
   /// The distance over the reference's length, or over the candidate's if the reference is zero.
   [[nodiscard]] double relative() const;
 
-  /// Candidate over reference, if one positive factor removes nearly all of the gap.
+  /// Candidate over reference, if one positive factor removes nearly all of the error.
   [[nodiscard]] std::optional<double> factor() const;
 
   Gap& operator+=(const Gap& other);

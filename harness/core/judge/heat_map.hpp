@@ -11,7 +11,7 @@
 
 namespace lockstep {
 
-/// The gap of each tensor at each step around a divergence.
+/// The relative error of each tensor at each step around a divergence.
 struct HeatMap {
   struct Cell {
     double gap = 0;

@@ -26,7 +26,7 @@ struct JudgeOptions {
   bool updates_seen = true;
 };
 
-/// Follows two runs step by step, and keeps only its tallies and the latest gaps. It sees tensors and their keys, and
+/// Follows two runs step by step, and keeps only its tallies and the latest errors. It sees tensors and their keys, and
 /// nothing else.
 class Judge {
  public:
@@ -57,7 +57,7 @@ class Judge {
   void apply_tolerances(Comparisons& rows) const;
   void count(std::int64_t index, const Comparisons& rows);
   void find(std::int64_t index, std::optional<Finding> finding);
-  /// `open` is what to say of gaps that are neither explained nor proof, if they count.
+  /// `open` is what to say of inconclusive errors, if they count.
   [[nodiscard]] std::string why_no_pass(const std::string& open) const;
 
   Formats formats_;
@@ -73,7 +73,7 @@ class Judge {
   bool reference_moves_ = false;
   std::string invalid_;
   std::string open_;
-  std::optional<Finding> suspicion_;  ///< a missing gradient that is proof only if it lasts
+  std::optional<Finding> suspicion_;  ///< a missing gradient that is a divergence only if it lasts
 };
 
 /// Holds two runs of one seed to the same bits at one step.

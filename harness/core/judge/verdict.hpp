@@ -61,7 +61,7 @@ struct Judgement {
   std::vector<std::int64_t> skipped_steps;  ///< whose gradients overflowed
   Losses losses;
   std::string remedy;      ///< for one who compares traces: what to record next, if it is inconclusive
-  bool only_open = false;  ///< it would pass, but for gaps that are neither explained nor proof
+  bool only_open = false;  ///< it would pass, but for errors that are inconclusive
 };
 
 /// Takes back the verdict of a check or a case, with its resolution.

@@ -29,7 +29,7 @@ Markup chip(const Json& one, std::size_t number) {
                 one.value("reason", ""), verdict, detail);
 }
 
-/// Blue within the allowance and red past it, the darker the larger the gap.
+/// Blue within the allowance and red past it, the darker the larger the error.
 Markup heat_cell(const std::string& key, const Json& gap, bool parts, bool first) {
   if (gap.is_null()) return markup(R"(<td title="{}: not compared"></td>)", key);
   const double size = number_in(gap);

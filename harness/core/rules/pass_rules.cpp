@@ -94,7 +94,7 @@ std::set<std::string> TensorRules::OneStep::judge_gradients() {
 
 void TensorRules::OneStep::judge_loss() {
   for (Comparison& row : of(Kind::Loss)) {
-    // With the outputs at hand, the loss has only their gap to answer for.
+    // With the outputs at hand, the loss has only their error to answer for.
     const double feed = cancellation_ * std::max(forward_gap_, eps(precision_));
     const double proof = of(Kind::Output).empty() ? limit::proof(precision_, feed)
                                                   : limit::kSmoothProof * limit::least_scale(precision_, feed);

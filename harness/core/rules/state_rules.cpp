@@ -87,7 +87,7 @@ void TensorRules::OneStep::judge_updates() {
     const double gradient =
         of(Kind::Gradient).empty() ? std::max(forward_gap_, eps(precision_)) : outgoing("grad/" + name).relative();
     const double feed = std::max({gradient, feeds[name], std::min(incoming(row.key).relative(), eps(format))});
-    // Adam and its kin follow smoothly from their moments, and each element's own gaps have been allowed for.
+    // Adam and its kin follow smoothly from their moments, and each element's own errors have been allowed for.
     const double proof = by_adam.contains(name) && !of(Kind::Gradient).empty()
                              ? limit::kSmoothProof * limit::least_scale(format, feed)
                              : kNever;
@@ -112,7 +112,7 @@ void TensorRules::OneStep::judge_update(Comparison& row, const Movement& update,
   // A few last bits that one side rounds away are no standstill.
   const bool still =
       std::min(whole.reference(), whole.candidate()) == 0 && update.excess.distance() > length / 2 && feed < 0.5;
-  // The slots' own gap excuses an update, unless that is proved wrong itself.
+  // An error in the optimizer state excuses an update, unless that state diverges itself.
   const bool all = still || (proof == 0 && whole.distance() > rounding + incoming(row.key).distance());
   const double apart = row.gap.difference_squares;
   row.gap = all || update.excess.elements == 0 ? whole : update.excess;

@@ -16,7 +16,7 @@ inline bool is_one_sided(const Comparison& row) {
 
 inline bool is_apart(const Comparison& row) { return row.standing >= Standing::Open; }
 
-/// A row that differs agrees up to one gap, and stays open up to the other.
+/// A row that differs agrees up to the first bound, and is inconclusive up to the second.
 void settle(Comparison& row, double agreement, double proof);
 
 /// The distance over the tensor's length, or over the length that it would have with a typical element.
@@ -48,7 +48,7 @@ class TensorRules::OneStep {
 
   // pass_rules.cpp
   [[nodiscard]] bool has_few_samples() const;
-  /// Drift earns these no allowance. Inputs may follow from the model, though, so as much as it moves is no proof.
+  /// Drift earns these no allowance. Inputs may follow from the model, though, so as much as it moves is inconclusive.
   void judge_exact(Comparison& row, double allowance) const;
   void judge_forward();
   /// Returns the parameters that have a gradient of zeros on one side, and none on the other.
@@ -61,11 +61,11 @@ class TensorRules::OneStep {
   void judge_buffer(Comparison& row) const;
   void judge_slot(Comparison& row, const std::set<std::string>& unused) const;
   void judge_updates();
-  /// A `proof` of zero says that a slot has been proved wrong.
+  /// A `proof` of zero says that the optimizer state has diverged.
   void judge_update(Comparison& row, const Movement& update, Precision format, double feed, double proof) const;
   void judge_average(Comparison& row) const;
 
-  /// What chaos, or a declared difference, could have brought about is no proof.
+  /// What chaos, or a declared difference, could have brought about is inconclusive.
   void withdraw_proofs(bool excused);
 
   TensorRules* rules_;
@@ -74,10 +74,10 @@ class TensorRules::OneStep {
   const StepStatistics* found_;
   Precision precision_;
   Comparisons rows_;
-  double drift_ = 0;  ///< the largest relative gap of any parameter or buffer, going in
+  double drift_ = 0;  ///< the largest relative error of any parameter or buffer, going in
   std::map<std::size_t, double> drift_by_size_;
   double forward_gap_ = 0;   ///< zero only if the states and the outputs are bit-equal
-  double cancellation_ = 1;  ///< how much the loss magnifies a gap in the outputs
+  double cancellation_ = 1;  ///< how much the loss magnifies an error in the outputs
 };
 
 }  // namespace lockstep

@@ -16,8 +16,8 @@ struct Sides {
 /// How one parameter moved on the two sides, each from its own value before.
 struct Movement {
   Gap whole;   ///< of the increments
-  Gap excess;  ///< the same, over the elements whose gap their rounding, drift, gradient and slots do not explain
-  double gradient_gap_squares = 0;  ///< the sum over the gradient's elements, each gap relative to that element
+  Gap excess;  ///< the same, over the elements whose error rounding, drift, gradient and moments do not explain
+  double gradient_gap_squares = 0;  ///< the sum over the gradient's elements, each error relative to that element
 };
 
 struct StepStatistics {
@@ -28,7 +28,7 @@ struct StepStatistics {
 /// `storage` is the finest format that counts for the parameters; each may be stored in a coarser one.
 StepStatistics measure_step(const Sides& before, const Sides& after, Precision storage);
 
-/// The gap between the increments of one tensor, if both sides have it before and after in one shape.
+/// The error between the increments of one tensor, if both sides have it before and after in one shape.
 std::optional<Gap> increments(const std::string& key, const Sides& before, const Sides& after);
 
 }  // namespace lockstep

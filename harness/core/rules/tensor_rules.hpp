@@ -50,7 +50,7 @@ class TensorRules {
   Assumptions assumed_;
   std::unordered_map<std::string, Gap> drift_;  ///< of each tensor of the state, going into the step
   bool parted_ = false;
-  std::set<std::string> missing_;  ///< gradients that have been missing since before the runs parted
+  std::set<std::string> missing_;  ///< gradients that have been missing since before the runs drifted apart
   double largest_loss_ = 0;
   Gap updates_;
 };
