@@ -29,6 +29,11 @@ at::Tensor Batching::stacked(const at::Tensor& result) const {
   return result.expand(shape);
 }
 
+std::optional<std::pair<at::Tensor, std::int64_t>> Batching::behind(const at::Tensor& tensor) {
+  const auto* impl = functorch::maybeGetBatchedImpl(tensor);
+  return impl != nullptr ? std::optional(std::pair{impl->value(), impl->bdim()}) : std::nullopt;
+}
+
 void Batching::substitute(const at::Tensor& original, const at::Tensor& stack) {
   substitutes_[original.unsafeGetTensorImpl()] = batched(stack);
 }

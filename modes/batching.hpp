@@ -24,6 +24,9 @@ class Batching {
   /// Shows it again. A result that is the same for all gets it too.
   [[nodiscard]] at::Tensor stacked(const at::Tensor& result) const;
 
+  /// The tensor behind a batched one, and the dimension that is hidden.
+  static std::optional<std::pair<at::Tensor, std::int64_t>> behind(const at::Tensor& tensor);
+
   /// Every operator that is handed `original` gets the batched `stack`. This stands in for functional_call, which
   /// LibTorch lacks, and needs no change to the model.
   void substitute(const at::Tensor& original, const at::Tensor& stack);

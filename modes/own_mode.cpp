@@ -65,8 +65,12 @@ void detail::add_own_mode(const std::string& name, const Mode<>& mode) {
     registry().mistake = "the mode '" + name + "' changes nothing; set its .loss, .gradients or .update";
   if (mode.loss) staged.replaces.emplace_back("the forward pass");
   if (mode.update) staged.replaces.emplace_back("the update");
-  staged.declare = [arithmetic = precision_of(mode.arithmetic)](TrainingConfig& config) {
+  staged.declare = [arithmetic = precision_of(mode.arithmetic), wide = mode.has_float64](TrainingConfig& config) {
+    config.has_float64 = config.has_float64 && wide;
     if (config.storage == Precision::Float32) config.arithmetic = std::max(config.arithmetic, arithmetic);
+  };
+  staged.needs = [wide = mode.has_float64](const TrainingConfig& config) {
+    return !wide && config.storage == Precision::Float64 ? "the mode has no float64" : SkipReason();
   };
   staged.install = [mode, where = "the mode " + name](Loop& loop) {
     if (mode.loss) loop.overrides.loss = blamed(mode.loss, where);

@@ -48,6 +48,7 @@ Tensors unstack(const Tensors& record, const Vmap& vmap, std::int64_t members) {
 void install_vmap(Loop& loop) {
   Vmap& vmap = loop.part<Vmap>();
   stack_the_members(loop);
+  loop.unbatch = Batching::behind;
 
   const at::Tensor numbers = at::arange(loop.config.members, at::TensorOptions(loop.config.device).dtype(at::kLong));
   loop.forward = [&loop, &vmap, numbers](const MicroBatch& micro_batch) {

@@ -5,6 +5,7 @@
 
 #include "harness/torch/gpu/tf32.hpp"
 #include "harness/torch/train/autocast.hpp"
+#include "harness/torch/train/cuts.hpp"
 #include "harness/torch/train/registry.hpp"
 #include "harness/torch/train/stopwatch.hpp"
 
@@ -35,7 +36,9 @@ class PlainTrainer final : public ReferenceTraining {
   Tensors follow(const Tensors& leader) override {
     const Batch batch = next_batch();
     const gpu::Tf32 tensor_cores(perturbation_.lowered && config_.arithmetic == Precision::Tf32);
-    const Pass pass = differentiate(batch);
+    std::optional<CutFollower> cuts;
+    if (perturbation_.cuts) cuts.emplace(leader, *perturbation_.cuts);
+    const Pass pass = differentiate(batch, cuts ? &*cuts : nullptr);
     if (perturbation_.loss_scale != 1)
       at::_foreach_div_(gradients_of(model_.parameters).values(), perturbation_.loss_scale);
     Tensors record;
@@ -44,6 +47,7 @@ class PlainTrainer final : public ReferenceTraining {
     record.set("loss", pass.loss);
     if (const auto norm = clip()) record.set("grad_norm", at::scalar_tensor(*norm, config_.dtype()));
     record.merge(gradients_of(model_.parameters), "grad/");
+    if (cuts) record.merge(cuts->own());
     if (perturbation_.passes_only) {
       record.merge(model_.buffers, "buffer/");
       return record;
@@ -95,14 +99,15 @@ class PlainTrainer final : public ReferenceTraining {
     return perturbation_.inputs ? batch.map(perturbation_.inputs) : batch;
   }
 
-  Pass differentiate(const Batch& batch) {
+  Pass differentiate(const Batch& batch, CutFollower* cuts = nullptr) {
     for (const auto& [name, parameter] : model_.parameters) parameter.mutable_grad().reset();
     const ForwardOptions options = ForwardOptions::of_step(config_, index_);
     const double weight = config_.weight_of(batch);
     const auto take = [&](const Batch& samples) {
       std::optional<Autocast> autocast;
       if (perturbation_.lowered) autocast.emplace(config_, /*cached=*/false);
-      Pass pass = forward(config_, model_, samples, options, weight);
+      const auto run = [&] { return forward(config_, model_, samples, options, weight); };
+      Pass pass = cuts != nullptr ? cuts->forward(model_, samples, run) : run();
       autocast.reset();
       (perturbation_.loss_scale == 1 ? pass.loss : pass.loss * perturbation_.loss_scale).backward();
       return pass;

@@ -90,10 +90,20 @@ Scenario<TwoLayers> masked_rows(Size /*size*/) {
   return canary(attend, {"fused-optimizer"});
 }
 
+/// Each feature attends to 256 fixed values, which is too many for a running sum in 16 bits.
+Scenario<TwoLayers> long_softmax(Size /*size*/) {
+  const Between attend = [](const at::Tensor& hidden, Context&) {
+    const at::Tensor values = at::linspace(-1, 1, 256, hidden.options());
+    return ((hidden.unsqueeze(2) * values).softmax(2) * values).sum(2);
+  };
+  return canary(attend, {"amp-bf16"});
+}
+
 const bool kHasCanaries =
-    register_scenario("canary-clamp", clamp) && register_scenario("canary-tied-maxima", tied_maxima) &&
-    register_scenario("canary-masked-rows", masked_rows) && register_scenario("canary-bf16-sgd", bf16_sgd) &&
-    register_scenario("canary-bf16-adam", bf16_adam) && register_scenario("canary-stock-dropout", stock_dropout);
+    register_scenario("canary-long-softmax", long_softmax) && register_scenario("canary-clamp", clamp) &&
+    register_scenario("canary-tied-maxima", tied_maxima) && register_scenario("canary-masked-rows", masked_rows) &&
+    register_scenario("canary-bf16-sgd", bf16_sgd) && register_scenario("canary-bf16-adam", bf16_adam) &&
+    register_scenario("canary-stock-dropout", stock_dropout);
 
 }  // namespace
 }  // namespace lockstep

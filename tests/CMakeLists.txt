@@ -87,6 +87,7 @@ function(nightly_test name)
 endfunction()
 nightly_test(CorrectCasesPassOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 13 check)
 nightly_test(FaultsAreCaughtOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 5 selftest)
+nightly_test(ErrorsInALayerAreLocated env LOCKSTEP_TRIES=100 $<TARGET_FILE:training_tests> --gtest_filter=*PlantedInALayer*)
 nightly_test(TwoSamplesInABatchNormRaiseNoAlarm $<TARGET_FILE:lockstep> check resnet50/ddp+amp-bf16+accumulate --replicas 6)
 if(lockstep_torch_version VERSION_GREATER_EQUAL 2.14)
   nightly_test(AnUpgradeFrom2_13FindsTheRealDifferences bash -c [[old=$("$0" program 2.13.0) && LOCKSTEP_OLD_PROGRAM=$old exec "$@"]]

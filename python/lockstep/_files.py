@@ -20,7 +20,7 @@ Tensors = dict[str, torch.Tensor]
 FORMAT = "lockstep-trace"
 VERSION = 2
 OWN_FILE = re.compile(r"trace\.json|(initial|step-\d+)\.safetensors|.*\.partial")
-OWN_FOLDER = re.compile(r"float64|lowered|(probe|repeat)-\d+")
+OWN_FOLDER = re.compile(r"float64|lowered|cuts|near|(probe|repeat)-\d+")
 ENTERING = "entering/"
 FEWEST_SHARED_BYTES = 256  # a smaller tensor takes no more room than the reference to it would
 
@@ -72,10 +72,14 @@ class Writer:
         """`leader` is the fingerprint of the file that this step followed, and `as_leader` the keys left to it."""
         held: dict[str, tuple[str, int, str]] = {}
         stored: Tensors = {}
+        twins: dict[str, str] = {}  # one layer's output is often the next one's input
         for key, tensor in tensors.items():
             content = content_of(tensor)
             if key.startswith("export/"):
                 earlier = held.get("param/" + key.removeprefix("export/"))
+            elif key.startswith("cut/"):
+                earlier = held.get(twins.setdefault(content, key))
+                tensor = tensor.clone() if tensor.nbytes < FEWEST_SHARED_BYTES else tensor  # safetensors refuses twins
             else:
                 earlier = self._held.get(key.removeprefix(ENTERING))
             if earlier is not None and earlier[0] == content and tensor.nbytes >= FEWEST_SHARED_BYTES:

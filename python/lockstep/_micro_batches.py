@@ -23,6 +23,7 @@ class MicroBatch:
     omitted: set[str] = dataclasses.field(default_factory=set)  # keys of those that have no such rows
     masks: list[torch.Tensor] = dataclasses.field(default_factory=list)
     digests: list[int] = dataclasses.field(default_factory=list)
+    cuts: Tensors = dataclasses.field(default_factory=dict)  # of a leader
 
     def add(self, kind: str, values: Any, batch_dim: int) -> None:
         for name, tensor in leaves(values, ""):
@@ -79,6 +80,7 @@ def join(micro_batches: list[MicroBatch]) -> tuple[Tensors, set[str]]:
         joined["piece/replica"] = torch.tensor([micro_batch.replica for micro_batch in micro_batches])
     for place, micro_batch in enumerate(micro_batches):
         joined.update({f"mask/{place}.{draw}": mask for draw, mask in enumerate(micro_batch.masks)})
+        joined.update({f"cut/{name}@{place}": values for name, values in micro_batch.cuts.items()})
     return joined, omitted
 
 

@@ -11,7 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ._batch_norm import BatchNormByMicroBatch, local_batch_norms
 from ._cuda_graphs import around_replays, refuse_capture
+from ._cuts import Cuts
 from ._dropout import Dropout, generator_state
+from ._files import Tensors
 from ._hooks import eager, replace
 from ._micro_batches import LeaderBatch, MicroBatch, arguments_by_name
 from ._precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, formats_of, nodes_behind
@@ -32,6 +34,7 @@ class Seen:
     decides: bool = False  # whether rounding could flip a ReLU, a maximum or the like
     unseen_noise: bool = False
     unmatched_noise: bool = False
+    cuts: Tensors = dataclasses.field(default_factory=dict)  # besides those of its micro-batches
 
 
 def _innermost(model: nn.Module) -> nn.Module:
@@ -41,7 +44,10 @@ def _innermost(model: nn.Module) -> nn.Module:
 
 
 class Passes:
-    def __init__(self, model: object, device: torch.device, rank: int, batch_dim: int, keeps_masks: bool) -> None:
+    def __init__(
+        self, model: object, device: torch.device, rank: int, batch_dim: int, keeps_masks: bool, cuts: Cuts | None
+    ) -> None:
+        self._cuts = cuts
         self._leader: LeaderBatch | None = None
         # A loop may call the module inside DDP, but inside torch.compile a hook would be traced.
         self._model = model.module if isinstance(model, DistributedDataParallel) else model
@@ -71,14 +77,20 @@ class Passes:
         @eager
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             nested = self._dropout.in_backward  # as a reentrant checkpoint's is
+            cuts = self._cuts if self._dropout.watching and not nested else None
             if self._dropout.watching:
-                roots = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-                self._note_backward([root for root in roots if isinstance(root, torch.Tensor)], nested)
+                given = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+                roots, loss_scale = [root for root in given if isinstance(root, torch.Tensor)], self._loss_scale
+                self._note_backward(roots, nested)
+                if cuts and (further := cuts.before_backward(roots, loss_scale, self._seen.decides)) != 1:
+                    tensors = [root * further for root in roots]
             self._dropout.in_backward = True
             try:
                 real_backward(tensors, *args, **kwargs)
             finally:
                 self._dropout.in_backward = nested
+                if cuts:
+                    cuts.after_backward()
 
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
             scaled = real_scale(scaler, outputs)
@@ -113,6 +125,7 @@ class Passes:
         ] or seen.micro_batches
         seen.unseen_noise, seen.unmatched_noise = self._dropout.unseen, self._dropout.unmatched
         seen.ambiguous = self._leader is not None and self._leader.ambiguous
+        seen.cuts = self._cuts.take() if self._cuts else {}
         self._dropout.forget()
         return seen
 
@@ -155,12 +168,16 @@ class Passes:
         self._dropout.begin(micro_batch, (self._leader, places) if self._leader and places is not None else None)
         if self._batch_norm and self._leader and places is not None:
             self._batch_norm.begin(self._leader, places)
+        if self._cuts:
+            self._cuts.begin(model, micro_batch, self._leader, places)
 
     @eager
     def _after_forward(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         micro_batch = self._open.pop() if self._open else None
         if micro_batch is None:
             return
+        if self._cuts:
+            self._cuts.end()
         self._dropout.end()
         if self._batch_norm:
             self._batch_norm.end()

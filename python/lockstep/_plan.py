@@ -17,7 +17,7 @@ class Plan:
 
     def keeps(self, key: str) -> bool:
         own = key.split("/", 2)[2] if key.startswith("replica/") else key
-        return not self.only or key.startswith("draw/") or any(fnmatchcase(own, glob) for glob in self.only)
+        return not self.only or key.startswith(("draw/", "cut/")) or any(fnmatchcase(own, glob) for glob in self.only)
 
     def keeps_for_its_gradient(self, key: str) -> bool:
         """A follower takes the leader's weights, so without these nothing would judge the update."""

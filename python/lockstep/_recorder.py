@@ -11,9 +11,11 @@ from torch.optim import Optimizer
 
 from ._clipping import Clipping
 from ._cuda_graphs import around_replays, refuse_capture
+from ._cuts import Cuts
 from ._evaluation import Evaluation
 from ._files import Leader, Writer
 from ._header import LOCAL_BATCH_NORM, Header, environment
+from ._lowering import Lowering
 from ._model_state import Model, ModelState
 from ._passes import Passes
 from ._plan import Plan, plan_of
@@ -89,7 +91,8 @@ def record(
     adopts = leader is not None and not strict and LOCAL_BATCH_NORM in leader.header.get("declares", [])
     rerun = Rerun.from_environment()
     evaluation = Evaluation(model, device, evaluate, export)
-    passes = Passes(model, device, ranks.rank, batch_dim, keeps_masks=leader is None and not plan.only)
+    cuts = _cuts(rerun, leader, model, state, ranks) if rerun is not None and rerun.cuts else None
+    passes = Passes(model, device, ranks.rank, batch_dim, keeps_masks=leader is None and not plan.only, cuts=cuts)
     clipping = Clipping()
 
     with ExitStack() as undo:
@@ -126,6 +129,13 @@ def record(
             recording.break_off(error)
             raise
         recording.end()
+
+
+def _cuts(rerun: Rerun, leader: Leader | None, model: Model, state: ModelState, ranks: Ranks) -> Cuts:
+    lowering = None
+    if rerun.lowered and leader is not None and isinstance(model, nn.Module):
+        lowering = Lowering(leader, state.parameters, model.buffers(), next(iter(state.parameters.values())).device)
+    return Cuts(state.parameters, ranks.size, rerun.reach, lowering)
 
 
 def _replicas(model: Model, ranks: Ranks) -> int:

@@ -128,12 +128,13 @@ class Recording:
     def _write(self, record: Tensors) -> None:
         if self.writer is None:
             return
-        kept = {key: each for key, each in record.items() if self.plan.keeps(key)}
-        if self.rerun is not None:
-            kept = {key: each for key, each in kept.items() if self.rerun.keeps(key)}
         if self.leader is None:
+            kept = {key: each for key, each in record.items() if self.plan.keeps(key)}
             return self.writer.add(kept, self.header.fields(), None, ())
         led = self.leader.step(self._index - 1)
+        if self.rerun is not None:
+            record = {key: each for key, each in record.items() if self.rerun.keeps(key, led.get(key))}
+        kept = {key: each for key, each in record.items() if self.plan.keeps(key)}
         extra = {key: each for key, each in record.items() if self.plan.keeps_for_its_gradient(key)}
         same = {key for key, each in extra.items() if key in led and content_of(each) == content_of(led[key])}
         kept |= {key: each for key, each in extra.items() if key not in same}
@@ -155,6 +156,8 @@ class Recording:
         if norm is not None:
             record["grad_norm"] = torch.tensor(norm, dtype=torch.float64)
         record |= self._gradients
+        for seen in ranks:
+            record |= seen.cuts
         if self.ranks.size > 1:
             self.header.place(record)
         record |= self._entering
@@ -176,7 +179,7 @@ class Recording:
         watching = self._index < self.plan.steps
         if watching and self._index > 0 and self.writer is not None and not self.plan.only:
             self._left = self.state.sums()
-        if self._index > 0 and is_due(self._index - 1, self.plan.steps):
+        if self._index > 0 and is_due(self._index - 1, self.plan.steps) and not (self.rerun and self.rerun.cuts):
             record |= self.evaluation.run()
         self._pending = record
         if not self.has_ema or self._index + self.plan.start == 0:

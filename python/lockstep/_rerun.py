@@ -17,6 +17,7 @@ from ._hooks import replace
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
 NARROWING = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 MEASURED = ("output/", "loss", "grad/", "grad_norm", "buffer/", "eval/")  # all that a probe is asked for
+STATE = ("param/", "buffer/", "optim/", "ema/")
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,22 @@ class Rerun:
     float64: bool
     probe: int  # from 1, which seeds the jitter
     jitter: float
+    cuts: bool
+    lowered: bool  # to the leader's format
+    reach: float
 
     @staticmethod
     def from_environment() -> "Rerun | None":
         if not os.environ.get("LOCKSTEP_TRACE") or not os.environ.get("LOCKSTEP_RUN"):
             return None
         run = json.loads(os.environ["LOCKSTEP_RUN"])
-        return Rerun(run["float64"], run["variation"]["probe"], run["variation"]["jitter"])
+        own = run["variation"]
+        return Rerun(run["float64"], own["probe"], own["jitter"], run["cuts"], own["lowered"], own["reach"])
 
-    def keeps(self, key: str) -> bool:
+    def keeps(self, key: str, led: torch.Tensor | None) -> bool:
+        """Whether a follower is asked for this tensor. The layers' check judges only the state that has 16 bits."""
+        if self.cuts and key.startswith(STATE):
+            return not self.lowered and led is not None and led.element_size() == 2
         return not self.probe or key.startswith(MEASURED)
 
     def move(self, tensors: Iterable[torch.Tensor], step: int) -> None:
@@ -46,7 +54,7 @@ class Rerun:
 
     def leave(self) -> None:
         """A run with altered weights must not go on to evaluate them, or to save them over the user's."""
-        if self.float64 or self.probe:
+        if self.float64 or self.probe or self.cuts:
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(0)

@@ -39,6 +39,17 @@ void add_waivers(CLI::App& verb, Options& options) {
           "Allow this relative error to the tensors whose keys match; may be repeated")
       ->type_name("CASE KEY GAP REASON")
       ->allow_extra_args(false);
+  verb.add_option_function<std::string>(
+          "--max-resolution",
+          [&options](const std::string& text) {
+            double& most = options.max_resolution.emplace();
+            if (!CLI::detail::lexical_cast(text, most) || !(most > 0 && std::isfinite(most))) {
+              throw UsageError(
+                  fmt::format("--max-resolution {} is not allowed; use a relative error above 0, such as 0.1", text));
+            }
+          },
+          "A pass with a coarser working resolution is inconclusive")
+      ->type_name("R");
 }
 
 void add_run_flags(CLI::App& verb, Options& options) {

@@ -26,6 +26,7 @@ Result judge_all(const Command& command, Console& console, Named<std::string> en
               std::ranges::any_of(command.required, [&](const std::string& glob) { return selects(glob, one.name); })) {
             withdraw(one, Verdict::Error, "--require forbids skipping this case, but " + one.reason + ".");
           }
+          limit_resolution(command.options, one);
           note_waivers(command.options, one);
           show(one);
           result.cases.push_back(std::move(one));

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "harness/core/engine/driver.hpp"
+#include "harness/core/engine/layers.hpp"
 #include "harness/core/engine/verdict.hpp"
 #include "harness/core/judge/margins.hpp"
 #include "harness/core/rules/drift_rules.hpp"
@@ -11,10 +12,17 @@
 namespace lockstep {
 namespace {
 
-bool can_probe(const CheckContext& context, const Run& run) {
+/// Whether a side has a run. If not, that is noted.
+bool has(CheckContext& context, Source* side, const Run& run) {
+  const bool offered = side->offers(run);
+  if (!offered) context.lacks(*side, run);
+  return offered;
+}
+
+bool can_probe(CheckContext& context, const Run& run) {
   Run probe = run;
   probe.variation.probe = 1;
-  return context.in_lockstep && context.reference->offers(run) && context.reference->offers(probe);
+  return context.in_lockstep && has(context, context.reference, run) && has(context, context.reference, probe);
 }
 
 TracePair pair_of(const CheckContext& context, bool float64) {
@@ -64,7 +72,8 @@ Judgement if_it_can(const CheckContext& context, const char* check, const std::f
   if (!context.setup.own_loop) return work();
   try {
     Judgement found = work();
-    if (!found.finding && !(found.resolution && *found.resolution < tolerance::kCoarsestResolution))
+    const std::optional<double> resolution = found.usual_resolution ? found.usual_resolution : found.resolution;
+    if (!found.finding && !(resolution && *resolution < tolerance::kCoarsestResolution))
       withdraw(found, Verdict::Skipped, found.reason.empty() ? "rounding could hide any error" : found.reason);
     return found;
   } catch (const std::runtime_error& error) {
@@ -83,6 +92,17 @@ void settle_open_gradients(Judgement& end_to_end, const Judgement& backward, Che
       name_of(context.setup.formats.arithmetic)));
 }
 
+/// Nothing unless both sides have the runs.
+std::optional<LayerRuns> runs_with_cuts(CheckContext& context) {
+  const Formats& formats = context.setup.formats;
+  const Trace* plain = context.reference->trace_of({});
+  const std::optional<LayerRuns> runs =
+      layer_runs(formats, plain != nullptr ? plain->header().precision.value_or(formats.storage) : formats.storage);
+  const bool offered = runs && context.in_lockstep && has(context, context.candidate, {.cuts = true}) &&
+                       has(context, context.reference, runs->truth) && has(context, context.reference, runs->own);
+  return offered ? runs : std::nullopt;
+}
+
 void run_each(CheckContext& context, std::vector<Judgement>& checks) {
   const auto add = [&](Judgement check) {
     // Later checks matter only if they diverge earlier, or at the same step for a better reason.
@@ -91,14 +111,15 @@ void run_each(CheckContext& context, std::vector<Judgement>& checks) {
     context.diverged = context.diverged || check.finding;
     checks.push_back(std::move(check));
   };
-  const bool logic = context.candidate->offers({.float64 = true}) && context.reference->offers({.float64 = true});
+  const bool logic = context.setup.has_float64 && has(context, context.candidate, {.float64 = true}) &&
+                     has(context, context.reference, {.float64 = true});
   const bool probed = can_probe(context, {});
   if (logic) add(if_it_can(context, kLogicCheck, [&] { return check_logic(context); }));
 
   // In the working format, the drift rules tell a small factor from rounding where the probed rules cannot. With
   // float64 and an audit at hand, nothing needs them.
   const Trace* stored = context.candidate->trace_of({});
-  if (stored != nullptr && !(logic && probed && !stored->header().audit.empty()))
+  if (stored != nullptr && !((logic || !context.setup.has_float64) && probed && !stored->header().audit.empty()))
     add(under_drift(context, kTracesCheck, /*float64=*/false));
 
   if (probed) add(if_it_can(context, kEndToEndCheck, [&] { return under_probes(context, {.check = kEndToEndCheck}); }));
@@ -108,8 +129,13 @@ void run_each(CheckContext& context, std::vector<Judgement>& checks) {
     settle_open_gradients(checks[checks.size() - 2], checks.back(), context);
   }
   if (std::optional<Judgement> audit = context.candidate->audit(context.steps)) add(*std::move(audit));
-  if (context.candidate->offers({.repeat = 1}) && context.candidate->offers({.repeat = 2}))
+  if (has(context, context.candidate, {.repeat = 1}) && has(context, context.candidate, {.repeat = 2}))
     add(check_repeatability(context));
+  if (const std::optional<LayerRuns> runs = runs_with_cuts(context)) {
+    // Float64 shows where the code rounds to a format that it has not declared.
+    const Precision format = std::max(formats.arithmetic, logic ? checks.front().precision : Precision::Float64);
+    add(if_it_can(context, kLayersCheck, [&] { return check_layers(context, *runs, format); }));
+  }
 }
 
 }  // namespace

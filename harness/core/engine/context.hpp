@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// The checks, as results name them. kKernelCheck is the sixth.
+// The checks, as results name them. kKernelCheck and kLayersCheck are two more.
 inline constexpr const char* kLogicCheck = "logic";
 inline constexpr const char* kTracesCheck = "traces";
 inline constexpr const char* kEndToEndCheck = "end to end";
@@ -27,6 +27,8 @@ struct CheckContext {
   std::vector<UserTolerance> tolerances;
   bool aftermath = false;  ///< go on for a few steps past a divergence, for its heat map
   Progress progress = [](const std::string&) {};
+  /// Hears of each run that a check was left out for.
+  std::function<void(Source& side, const Run&)> lacks = [](Source&, const Run&) {};
 
   bool diverged = false;  ///< in an earlier check
   std::vector<std::string> notes;

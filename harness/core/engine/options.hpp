@@ -46,6 +46,7 @@ struct Options : RunSpec {
   std::int64_t learning_steps = kDefaultLearningSteps;
   std::vector<Waiver> known_failures;
   std::vector<Tolerance> tolerances;
+  std::optional<double> max_resolution;    ///< a pass with a coarser working resolution is inconclusive
   bool if_available = false;               ///< a missing device skips the cases
   std::int64_t timeout = kDefaultTimeout;  ///< seconds for the ranks to answer
 };

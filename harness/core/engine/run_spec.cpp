@@ -11,19 +11,25 @@ std::string Run::folder() const {
   std::filesystem::path path;
   if (float64) path /= "float64";
   if (variation.lowered) path /= "lowered";
+  if (cuts) path /= "cuts";
+  if (variation.reach > 0) path /= "near";
   if (variation.probe > 0) path /= fmt::format("probe-{}", variation.probe);
   if (repeat > 0) path /= fmt::format("repeat-{}", repeat);
   return path;
 }
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variation, probe, jitter, lowered, loss_scale)  // NOLINT: the macro's own code
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variation, probe, jitter, lowered, loss_scale,
+                                   reach)  // NOLINT: the macro's own code
 
 void to_json(nlohmann::json& json, const Run& run) {
-  json = {{"float64", run.float64}, {"repeat", run.repeat}, {"variation", run.variation}};
+  json = {{"float64", run.float64}, {"repeat", run.repeat}, {"cuts", run.cuts}, {"variation", run.variation}};
 }
 
 void from_json(const nlohmann::json& json, Run& run) {
-  run = {.float64 = json.at("float64"), .repeat = json.at("repeat"), .variation = json.at("variation")};
+  run = {.float64 = json.at("float64"),
+         .repeat = json.at("repeat"),
+         .cuts = json.at("cuts"),
+         .variation = json.at("variation")};
 }
 
 void to_json(nlohmann::json& json, const RunSpec& spec) {

@@ -20,14 +20,18 @@ struct Variation {
   double jitter = 0;      ///< each parameter, buffer and input moves by up to this share of itself
   bool lowered = false;   ///< its passes are in the candidate's arithmetic
   double loss_scale = 1;  ///< undone before clipping
+  double reach = 0;       ///< if above zero, it takes over only the cuts that are within this share of its own
 };
 
 /// One of the runs of a training that the checks ask for. The default is the training as it ships.
 struct Run {
   bool float64 = false;
-  int repeat = 0;  ///< from 1, for the runs that must have the same bits
+  int repeat = 0;     ///< from 1, for the runs that must have the same bits
+  bool cuts = false;  ///< a leader records the tensors at each cut, and a follower goes on from those
   Variation variation;
 
+  /// The run of the candidate that this run of the reference follows.
+  [[nodiscard]] Run leader() const { return {.float64 = float64 && !cuts, .cuts = cuts}; }
   /// Within a trace's folder; empty for the default.
   [[nodiscard]] std::string folder() const;
 };

@@ -12,19 +12,53 @@ namespace {
 
 using Checks = std::vector<Judgement>;
 
+Kind phase_of(const Finding& finding) {
+  if (finding.cause == Cause::KernelError) return Kind::Input;
+  if (finding.location) return finding.location->backward ? Kind::Gradient : Kind::Output;
+  return kind_of(finding.tensor);
+}
+
+/// Null unless the layers diverge.
+const Finding* finding_of_layers(const Checks& checks) {
+  return !checks.empty() && checks.back().check == kLayersCheck && checks.back().finding ? &*checks.back().finding
+                                                                                         : nullptr;
+}
+
 /// The earliest finding. Within a step a wrong kernel explains all else, then a run that does not repeat; after those
-/// the earlier phase wins, and then the sharper check.
+/// the earlier phase wins, and then the sharper check. The layers see only the two passes, so they give way to any
+/// finding in float64, and to any other cause than a pass that differs.
 const Finding* first_finding(const Checks& checks) {
   const auto order = [](const Finding& finding) {
-    const bool kernel = finding.cause == Cause::KernelError;
-    return std::tuple{finding.step, !kernel, finding.cause != Cause::NotRepeatable,
-                      kernel ? Kind::Input : kind_of(finding.tensor)};
+    return std::tuple{finding.step, finding.cause != Cause::KernelError, finding.cause != Cause::NotRepeatable,
+                      phase_of(finding)};
   };
-  const Finding* first = nullptr;
+  const Finding* layers = finding_of_layers(checks);
+  const Judgement* first = nullptr;
   for (const Judgement& check : checks) {
-    if (check.finding && (first == nullptr || order(*check.finding) < order(*first))) first = &*check.finding;
+    if (check.finding && &*check.finding != layers &&
+        (first == nullptr || order(*check.finding) < order(*first->finding)))
+      first = &check;
   }
-  return first;
+  if (first == nullptr || layers == nullptr) return first != nullptr ? &*first->finding : layers;
+  const Finding& other = *first->finding;
+  if (layers->step != other.step) return layers->step < other.step ? layers : &other;
+  const bool vague = other.cause == Cause::ForwardDiffers || other.cause == Cause::GradientDiffers;
+  return first->precision != Precision::Float64 && vague && layers->location && order(*layers) <= order(other) ? layers
+                                                                                                               : &other;
+}
+
+/// Adds the layer to a finding about a whole pass.
+void locate(Finding& finding, const Finding& layers) {
+  const Kind phase = phase_of(finding);
+  const bool kernel = finding.cause == Cause::KernelError;
+  if (finding.location || !layers.location || layers.step != finding.step || finding.cause == Cause::MissingGradient ||
+      finding.cause == Cause::NotRepeatable || (!kernel && (phase < Kind::Output || phase > Kind::GradientNorm)) ||
+      !layers.phase.starts_with(finding.phase))
+    return;
+  finding.location = layers.location;
+  finding.phase = layers.phase;
+  std::ranges::copy(layers.evidence, std::back_inserter(finding.evidence));
+  if (!kernel) finding.advice = layers.advice + " " + finding.advice;
 }
 
 /// The audit knows operators and no tensors. Another check may have seen where the damage shows.
@@ -34,6 +68,7 @@ Finding completed(Finding finding, const Checks& checks) {
     if (finding.tensor.starts_with("kernel/")) finding.tensor = check.finding->tensor;
     if (finding.map.steps.empty()) finding.map = check.finding->map;
   }
+  if (const Finding* layers = finding_of_layers(checks)) locate(finding, *layers);
   return finding;
 }
 
@@ -43,13 +78,22 @@ const Judgement* passed(const Checks& checks, const char* name) {
   return found != checks.end() && passes(found->verdict) ? &*found : nullptr;
 }
 
+bool is_sharp_by_layers(const Checks& checks) {
+  const Judgement* layers = passed(checks, kLayersCheck);
+  return layers != nullptr && layers->usual_resolution < tolerance::kCoarsestResolution;
+}
+
 /// The first inconclusive check that no other settles. Both sets of rules may have judged the working format, and then
 /// a pass under either will do. The probed rules are coarse there, though, so theirs needs float64 beside it.
 const Judgement* unsettled(const Checks& checks) {
   const auto is_open = [&](const Judgement& check) {
     if (check.verdict != Verdict::Inconclusive) return false;
-    if (check.check == kTracesCheck)
-      return passed(checks, kLogicCheck) == nullptr || passed(checks, kEndToEndCheck) == nullptr;
+    // Errors that are large over a whole pass, and in no layer, are rounding that the layers have amplified.
+    if (check.check == kEndToEndCheck && check.only_open && is_sharp_by_layers(checks)) return false;
+    if (check.check == kTracesCheck) {
+      return passed(checks, kLogicCheck) == nullptr ||
+             (passed(checks, kEndToEndCheck) == nullptr && !is_sharp_by_layers(checks));
+    }
     return check.check == kLogicCheck || passed(checks, kTracesCheck) == nullptr;
   };
   const auto found = std::ranges::find_if(checks, is_open);
@@ -61,11 +105,46 @@ std::optional<double> resolution_of(const Checks& checks, const Formats& formats
   const Judgement* logic = passed(checks, kLogicCheck);
   if (logic != nullptr && formats.arithmetic <= formats.storage) return logic->resolution;
   std::optional<double> finest;
-  for (const char* name : {kTracesCheck, kEndToEndCheck, kBackwardCheck}) {
+  for (const char* name : {kTracesCheck, kEndToEndCheck, kBackwardCheck, kLayersCheck}) {
     if (const Judgement* check = passed(checks, name); check != nullptr && check->resolution)
       finest = std::min(finest.value_or(INFINITY), *check->resolution);
   }
   return finest;
+}
+
+WorkingResolution working_resolution_of(const Checks& checks, const Formats& formats) {
+  WorkingResolution finest{.error = INFINITY, .precision = formats.arithmetic};
+  for (const Judgement& check : checks) {
+    if (!passes(check.verdict) || check.check == kLogicCheck || check.check == kLayersCheck || !check.resolution)
+      continue;
+    if (*check.resolution + check.worst_gap < finest.error)
+      finest = {.error = *check.resolution + check.worst_gap, .precision = check.precision};
+  }
+  // The figure of a whole step is for a gradient against the typical one, so the layers' says more even if it is
+  // larger.
+  if (const Judgement* layers = passed(checks, kLayersCheck);
+      layers != nullptr && layers->usual_resolution < std::max(finest.error, tolerance::kCoarse)) {
+    return {.error = *layers->usual_resolution,
+            .precision = layers->precision,
+            .by_layers = true,
+            .coarser = layers->coarser};
+  }
+  return finest;
+}
+
+/// A pass that is far off in float64 and right in the working format most likely reads its numbers as floats.
+void suggest_no_float64(Finding& finding, const Checks& checks) {
+  const Judgement& logic = checks.front();
+  const Judgement* layers = passed(checks, kLayersCheck);
+  const Kind phase = phase_of(finding);
+  if (logic.check != kLogicCheck || !logic.finding || layers == nullptr || passed(checks, kEndToEndCheck) == nullptr ||
+      phase < Kind::Output || phase > Kind::Gradient ||
+      finding.error < std::max(tolerance::kCoarse, 2 * *layers->usual_resolution))
+    return;
+  finding.evidence.push_back(fmt::format("That is in float64. In {}, every layer agrees.", name_of(layers->precision)));
+  finding.advice =
+      "Look for a kernel that takes its tensors for float32 without asking. If the mode is not meant to run in "
+      "float64, give it `.has_float64 = false`, and it is judged in its own format.";
 }
 
 /// Empty if there is a pass.
@@ -80,7 +159,8 @@ std::string why_inconclusive(const Checks& checks, const Setup& setup, std::int6
            "or "
            "try a larger --batch.";
   }
-  return passed(checks, kTracesCheck) != nullptr || passed(checks, kEndToEndCheck) != nullptr
+  return passed(checks, kTracesCheck) != nullptr || passed(checks, kEndToEndCheck) != nullptr ||
+                 is_sharp_by_layers(checks)
              ? ""
              : "No check could judge these runs.";
 }
@@ -92,10 +172,12 @@ CaseResult joint_verdict(Checks checks, const Setup& setup, std::int64_t steps) 
   if (const Finding* finding = first_finding(checks)) {
     result.verdict = Verdict::Diverged;
     result.finding = completed(*finding, checks);
+    if (!setup.own_loop) suggest_no_float64(*result.finding, checks);
   } else if (result.reason = why_inconclusive(checks, setup, steps); result.reason.empty()) {
     result.resolution = resolution_of(checks, setup.formats);
+    result.working = working_resolution_of(checks, setup.formats);
     const bool identical = std::ranges::all_of(checks, [&](const Judgement& check) {
-      return check.verdict == Verdict::Identical || check.check == kKernelCheck ||
+      return check.verdict == Verdict::Identical || check.check == kKernelCheck || check.check == kLayersCheck ||
              (setup.own_loop && check.verdict == Verdict::Skipped);
     });
     result.verdict = identical ? Verdict::Identical : Verdict::Equivalent;

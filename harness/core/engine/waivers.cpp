@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "harness/core/system/shell.hpp"
+#include "harness/core/system/wording.hpp"
 
 namespace lockstep {
 
@@ -12,6 +13,18 @@ std::vector<UserTolerance> tolerances_for(const std::string& name, const Options
     if (selects(given.cases, name)) tolerances.push_back({.keys = given.keys, .gap = given.gap});
   }
   return tolerances;
+}
+
+void limit_resolution(const Options& options, CaseResult& result) {
+  if (!options.max_resolution || !passes(result.verdict) || !result.working ||
+      result.working->error <= *options.max_resolution)
+    return;
+  withdraw(result, Verdict::Inconclusive,
+           fmt::format("Nothing diverged, but in {} an error of up to {} could have gone unseen, and --max-resolution "
+                       "is {}.",
+                       name_of(result.working->precision), as_share(result.working->error), *options.max_resolution));
+  result.speed.reset();
+  result.scaling.clear();
 }
 
 void note_waivers(const Options& options, CaseResult& result) {

@@ -12,4 +12,7 @@ std::vector<UserTolerance> tolerances_for(const std::string& name, const Options
 /// Adds the reasons of the tolerances that applied, and the expectation of a known failure.
 void note_waivers(const Options& options, CaseResult& result);
 
+/// Makes a pass inconclusive if it is coarser than --max-resolution.
+void limit_resolution(const Options& options, CaseResult& result);
+
 }  // namespace lockstep

@@ -104,7 +104,10 @@ std::optional<std::string> agreement_before(const Comparisons& rows, Kind kind) 
 }
 
 Finding blame(Cause cause, const Comparison& row) {
-  return {.tensor = row.key, .cause = cause, .evidence = {describe(row)}};
+  return {.tensor = row.key,
+          .cause = cause,
+          .evidence = {describe(row)},
+          .error = row.standing == Standing::NonFinite ? INFINITY : row.relative};
 }
 
 Finding missing_gradient(const Comparisons& missing, const Comparisons& gradients, std::size_t parameters) {
@@ -299,6 +302,8 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
     }
     case Kind::Replica:
       return blame(Cause::ReplicasDiffer, first);
+    case Kind::Cut:
+      break;
   }
   return blame(Cause::Unknown, first);
 }

@@ -18,6 +18,8 @@ namespace lockstep::tolerance {
 inline constexpr double kMostUnjudged = 0.05;
 /// A check that would miss an error as large as the gradient shows nothing.
 inline constexpr double kCoarsestResolution = 1;
+/// A pass with a working resolution above this is called coarse.
+inline constexpr double kCoarse = 0.1;
 
 // The probed rules.
 
@@ -65,7 +67,7 @@ constexpr bool is_measured(Kind kind) {
 struct Rounding {
   Precision precision;
   double noise;        ///< the relative change under the probe
-  double forward_gap;  ///< the relative error of the outputs; zero if they are bit-equal
+  double forward_gap;  ///< the relative error of the outputs, up to their noise; zero if they are bit-equal
 };
 
 /// The relative error allowed to an output, loss, gradient or buffer; nothing if it is too noisy to judge.
@@ -180,6 +182,60 @@ inline double least_scale(Precision precision, double feed) {
 }
 
 }  // namespace drift
+
+// Layer by layer. `own` is the error of the reference in the candidate's format, against a wider one.
+namespace layers {
+
+/// The step of rounding that the other margins count in. One correct float32 kernel has been seen to err 19 times as
+/// much as another, and there is room to spare. TF32 is cut off by some kernels and rounded by others.
+constexpr double unit(Precision format) {
+  if (format == Precision::Float32) return 256 * eps(format);
+  return format == Precision::Tf32 ? 2 * eps(format) : eps(format);
+}
+
+/// The units allowed whatever the reference's own error, since the candidate may round where the reference does not.
+/// One rounding gives 0.21, so this is enough for fifty in a row.
+inline constexpr double kFloor = 1.5;
+/// Fewer elements than this give no steady measure of the error, so such tensors share it with those of their size.
+inline constexpr std::size_t kFewElements = 32;
+
+/// The times that the candidate may err as much as the reference. If that was measured on very few elements, it may
+/// have been small by chance, and the margin keeps that chance near 1e-5.
+inline double margin(Precision format, double elements) {
+  return std::max(format == Precision::Float32 ? 16.0 : 4.0, std::pow(10, 5 / elements));
+}
+
+/// The units by which all elements may lean one way. A constant that is rounded to the format gives up to a half.
+inline constexpr double kBias = 0.55;
+/// The standard errors past which a bias is no chance.
+inline constexpr double kStandardErrors = 6;
+/// The units by which a whole row leans when each side rounds two of its factors, such as a softmax's denominator.
+inline constexpr double kRowFactor = 0.42;
+/// The same number of standard errors, when they are estimated from so many rows; after Student's t.
+inline double standard_errors(double rows) { return kStandardErrors * (1 + std::pow(kStandardErrors / rows, 2)); }
+
+/// A decision that rounding flipped spoils one sample or token. So many of the rows may be left out for that.
+inline constexpr double kFlippedRows = 0.1;
+/// A tensor that needs this in so many steps has a defect there, if it was always the same row.
+inline constexpr int kMostFlips = 3;
+/// A float32 tensor below this size hardly ever has a flip, so there the rows need not be the same.
+inline constexpr std::size_t kRarelyFlips = 100'000;
+/// After so many cuts in a row that the two sides do not share, a flipped decision has spread to every row.
+inline constexpr int kFar = 4;
+
+/// A follower that doubts the cuts takes over only those within this share of its own.
+constexpr double reach(Precision format) { return format == Precision::Float32 ? 1e-3 : 4 * unit(format); }
+/// A cut holds another quantity only if doubting it mends a tensor, with at most so many that agree in between.
+inline constexpr int kMendsWithin = 8;
+/// The share of the tensors that the working resolution speaks for.
+inline constexpr double kUsual = 0.95;
+
+/// An update in 16 bits may be off by this many spacings of the stored numbers: two roundings, or a random one.
+inline constexpr double kSpacings = 1;
+/// If this much more of the whole update rounds away than in the reference, the candidate learns more slowly.
+inline constexpr double kMostLost = 0.1;
+
+}  // namespace layers
 
 // The diagnosis.
 

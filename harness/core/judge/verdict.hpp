@@ -22,6 +22,28 @@ constexpr std::string_view name_of(Verdict verdict) {
 
 constexpr bool passes(Verdict verdict) { return verdict == Verdict::Identical || verdict == Verdict::Equivalent; }
 
+/// The first layer that diverges, when each is given the candidate's inputs. Errors are relative to a wider format.
+struct Location {
+  /// One tensor on the way through the two passes.
+  struct Depth {
+    std::string key;
+    double error = 0;
+    double reference_error = 0;  ///< of the reference, in the candidate's format
+    double allowance = 0;
+  };
+  struct Element {
+    std::vector<std::int64_t> index;
+    double value = 0;
+    double expected = 0;
+  };
+
+  std::string layer;
+  bool backward = false;
+  Depth first;
+  Element worst;
+  std::vector<Depth> depths;
+};
+
 /// Where two runs first diverge, and why.
 struct Finding {
   std::int64_t step = 0;
@@ -33,9 +55,12 @@ struct Finding {
   std::string advice;
   std::string saved;  ///< the file with the inputs of a failing kernel
   HeatMap map;
+  double error = 0;  ///< the relative error of `tensor`, if it was measured
+  std::optional<Location> location;
 };
 
 inline constexpr const char* kKernelCheck = "kernels";
+inline constexpr const char* kLayersCheck = "layers";
 
 /// Of the first steps that were judged.
 struct Losses {
@@ -62,6 +87,9 @@ struct Judgement {
   Losses losses;
   std::string remedy;      ///< for one who compares traces: what to record next, if it is inconclusive
   bool only_open = false;  ///< it would pass, but for errors that are inconclusive
+  /// Of the layers: the resolution that 95% of the tensors reach, and the keys of the others, coarsest first.
+  std::optional<double> usual_resolution;
+  std::vector<std::string> coarser;
 };
 
 /// Takes back the verdict of a check or a case, with its resolution.

@@ -23,6 +23,8 @@ std::string compact(double value) {
 }
 
 void Chart::line(std::vector<double> values, const char* style, std::size_t first) {
+  if (scale_ == Scale::Logarithmic)
+    std::ranges::transform(values, values.begin(), [](double value) { return std::log10(value); });
   lines_.push_back({.values = std::move(values), .style = style, .first = first});
 }
 
@@ -49,6 +51,10 @@ Markup Chart::svg(const std::string& from, const std::string& to) const {
     return kLeft + 3 + ((kRight - kLeft - 6) * place / static_cast<double>(count - 1));
   };
 
+  const auto label = [&](double value) {
+    return scale_ == Scale::Linear ? compact(value) : fmt::format("{:.0e}", std::pow(10, value));
+  };
+
   Markup drawn;
   for (const auto& [place, style] : marks_) {
     drawn +=
@@ -70,7 +76,7 @@ Markup Chart::svg(const std::string& from, const std::string& to) const {
   return markup(R"(<svg class=chart viewBox="0 0 300 124" role=img><path class=axis d="M{0} {2}V{3}H{1}"/>{4})"
                 R"(<text class=end x=42 y=14>{5}</text><text class=end x=42 y={3}>{6}</text>)"
                 R"(<text x={0} y=121>{7}</text><text class=end x={1} y=121>{8}</text></svg>)",
-                kLeft, kRight, kTop, kBottom, drawn, compact(high), compact(low), from, to);
+                kLeft, kRight, kTop, kBottom, drawn, label(high), label(low), from, to);
 }
 
 }  // namespace lockstep

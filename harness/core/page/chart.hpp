@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "harness/core/report/markup.hpp"
@@ -9,6 +10,10 @@ namespace lockstep {
 /// A small chart of values against their place in a sequence.
 class Chart {
  public:
+  enum class Scale : std::uint8_t { Linear, Logarithmic };
+
+  explicit Chart(Scale scale = Scale::Linear) : scale_(scale) {}
+
   /// `style` is a class of the style sheet. Values that are not finite leave a gap.
   void line(std::vector<double> values, const char* style, std::size_t first = 0);
   /// A vertical line just before that place.
@@ -24,6 +29,7 @@ class Chart {
     std::size_t first;
   };
 
+  Scale scale_;
   std::vector<Line> lines_;
   std::vector<std::pair<std::size_t, const char*>> marks_;
 };

@@ -25,7 +25,7 @@ article { border: 1px solid #d7dce2; border-radius: 6px; padding: 12px 16px; mar
 .heat .kind { position: relative; min-width: 13px; padding: 0; height: 6px; border-left: 1px solid #5b6672 }
 .kind span { position: absolute; bottom: 3px; left: 5px; transform: rotate(-60deg); transform-origin: 0 100%; font-size: 10px; line-height: 1 }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(270px, 1fr)); gap: 14px }
-figure { margin: 0 } figcaption { font-weight: 600; overflow-wrap: anywhere } figcaption small { display: block }
+figure { margin: 0 } .depths { max-width: 560px } figcaption { font-weight: 600; overflow-wrap: anywhere } figcaption small { display: block }
 svg path { fill: none; stroke-linejoin: round } svg text { font-size: 10px; fill: #5b6672 } .end { text-anchor: end }
 .chart path { stroke-linecap: round } .axis { stroke: #aab2bb } .runs { stroke: #7c8794; stroke-width: 1.2 }
 .reference { stroke: #9cc3e6; stroke-width: 4 } .candidate { stroke: #c25400; stroke-width: 1.2 } .level { stroke: #1668b3; stroke-width: 2.5 }
@@ -59,10 +59,10 @@ Markup origins(const Contents& contents) {
 
 std::string as_html(const Contents& contents) {
   Markup body = markup("<h1>lockstep</h1><p>{}</p>", tally_of(contents));
-  body +=
-      section("Verdicts",
-              "Beside a pass is its resolution: the smallest relative error of a gradient that it would have caught.",
-              "", verdict_matrix(contents));
+  body += section("Verdicts",
+                  "Beside a pass is its working resolution: the smallest relative error that it would have caught in "
+                  "the format that ships.",
+                  "", verdict_matrix(contents));
   body += section("Verdicts on traces, scripts and saved calls", "", "", other_verdicts(contents));
   body += section("What did not pass", "", "", findings(contents));
   body += section("Speed", "Over the reference in the same run: medians and quartiles, on a logarithmic scale.", "",

@@ -5,6 +5,7 @@
 #include "harness/core/history/printers.hpp"
 #include "harness/core/page/chart.hpp"
 #include "harness/core/report/json.hpp"
+#include "harness/core/system/wording.hpp"
 
 namespace lockstep {
 namespace {
@@ -26,16 +27,20 @@ std::string trouble_of(const nlohmann::json& one) {
   if (!one.contains("first"))
     return literal(one.at("verdict").get<std::string>() + ": " + one.value("reason", "unexpected"));
   return fmt::format("diverged at step {} in {}: {}", one["first"].at("step").get<std::int64_t>(),
-                     literal(one["first"].at("tensor")), literal(one.at("cause").at("id")));
+                     literal(one["first"].value("layer", one["first"].at("tensor").get<std::string>())),
+                     literal(one.at("cause").at("id")));
 }
 
 }  // namespace
 
 std::string as_markdown(const Contents& contents) {
   std::string troubles;
+  std::string coarse;
   std::string speeds;
   for (const nlohmann::json& one : contents.cases) {
     if (!is_untroubled(one)) troubles += fmt::format("- {}: {}\n", literal(title_of(one)), trouble_of(one));
+    if (one.value("coarse", false))
+      coarse += fmt::format("- {}: {}\n", literal(title_of(one)), as_share(number_in(one.at("working_resolution"))));
     if (!one.contains("speed")) continue;
     const nlohmann::json& speed = one["speed"];
     speeds += fmt::format("| {} | {} | {:.2f} |\n", literal(speed.value("series", title_of(one))),
@@ -50,6 +55,7 @@ std::string as_markdown(const Contents& contents) {
   }
   std::string text = fmt::format("## lockstep\n\n{}\n", literal(tally_of(contents)));
   if (!troubles.empty()) text += "\n### Needs a look\n\n" + troubles;
+  if (!coarse.empty()) text += "\n### Coarse passes, with their working resolution\n\n" + coarse;
   if (!speeds.empty()) text += "\n### Speed\n\n| case | samples/s | × the reference |\n|---|--:|--:|\n" + speeds;
   return text;
 }

@@ -4,8 +4,10 @@
 #include <cmath>
 #include <map>
 
+#include "harness/core/page/chart.hpp"
 #include "harness/core/page/sections.hpp"
 #include "harness/core/report/json.hpp"
+#include "harness/core/system/wording.hpp"
 
 namespace lockstep {
 namespace {
@@ -23,6 +25,8 @@ bool is_of_a_scenario(const Json& one) {
 Markup chip(const Json& one, std::size_t number) {
   const std::string verdict = one.at("verdict");
   std::string detail = one.contains("resolution") ? fmt::format("{:.0e}", number_in(one["resolution"])) : "";
+  if (one.contains("working_resolution"))
+    detail = (one.value("coarse", false) ? "coarse: " : "") + as_share(number_in(one["working_resolution"]));
   if (one.contains("cause")) detail = one["cause"].at("id");
   const Markup link = has_card(one) ? markup(R"( href="#case-{}")", number) : Markup();
   return markup(R"(<a class="chip {}"{} title="{}&#10;{}">{} <small>{}</small></a>)", verdict, link, title_of(one),
@@ -67,12 +71,31 @@ Markup heat_map(const Json& map, const std::string& first) {
       rows, left_out > 0 ? fmt::format(", without {} more like them", left_out) : "");
 }
 
+/// The error of each tensor against its place in the two passes.
+Markup depth_chart(const Json& depths, const Json& first) {
+  Chart chart(Chart::Scale::Logarithmic);
+  for (const auto& [field, style] :
+       {std::pair{"reference_error", "reference"}, {"allowance", "runs"}, {"error", "candidate"}}) {
+    std::vector<double> values;
+    for (const Json& depth : depths) values.push_back(number_in(depth.at(field)));
+    chart.line(values, style);
+  }
+  const auto is_first = [&](const Json& depth) { return depth.at("key") == first.at("cut").at("key"); };
+  chart.mark(std::find_if(depths.begin(), depths.end(), is_first) - depths.begin(), "alarm");
+  return markup(
+      "<figure class=depths>{}</figure><p class=faint>The relative error of each layer, given the same inputs, through "
+      "the forward pass and back. The candidate is orange, the reference in the same format blue, and the allowance "
+      "grey. The red line marks <code>{}</code>.</p>",
+      chart.svg("forward", "backward"), first.at("layer"));
+}
+
 Markup divergence(const Json& one) {
   const Json& cause = one.at("cause");
   const std::string tensor = one["first"].at("tensor");
   Markup body = markup("<p><b>{}</b> at step {}, {}. First tensor: <code>{}</code></p><p>{}</p>", cause.at("id"),
                        one["first"].at("step").get<std::int64_t>(), cause.value("phase", "in training"), tensor,
                        fmt::format("{}", fmt::join(cause.value("evidence", std::vector<std::string>()), " ")));
+  if (one.contains("depths")) body += depth_chart(one["depths"], one["first"]);
   if (one.contains("map")) body += heat_map(one["map"], tensor);
   return body += markup("<p>{}</p>", cause.value("advice", ""));
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "harness/core/judge/margins.hpp"
 #include "harness/core/trace/json_text.hpp"
 
 namespace lockstep {
@@ -16,6 +17,22 @@ Json number(double value) {
   return value > 0 ? "inf" : "-inf";
 }
 
+Json of_depth(const Location::Depth& depth) {
+  return {{"key", depth.key},
+          {"error", number(depth.error)},
+          {"reference_error", number(depth.reference_error)},
+          {"allowance", number(depth.allowance)}};
+}
+
+void add_location(Json& first, const Location& location) {
+  first["layer"] = location.layer;
+  first["pass"] = location.backward ? "backward" : "forward";
+  first["cut"] = of_depth(location.first);
+  first["worst_element"] = {{"index", location.worst.index},
+                            {"value", number(location.worst.value)},
+                            {"expected", number(location.worst.expected)}};
+}
+
 /// What a case and a check have in common.
 template <class Outcome>
 void add_outcome(Json& json, const Outcome& outcome) {
@@ -25,6 +42,7 @@ void add_outcome(Json& json, const Outcome& outcome) {
   if (!outcome.finding) return;
   const Finding& finding = *outcome.finding;
   json["first"] = {{"step", finding.step}, {"tensor", finding.tensor}};
+  if (finding.location) add_location(json["first"], *finding.location);
   json["cause"] = {{"id", id_of(finding.cause)},
                    {"phase", finding.phase},
                    {"evidence", finding.evidence},
@@ -150,6 +168,12 @@ Json of_case(const CaseResult& result) {
   Json json{{"name", result.name}};
   if (!result.fault.empty()) json["fault"] = result.fault;
   add_outcome(json, result);
+  if (const auto& working = result.working; working && passes(result.verdict)) {
+    json["working_resolution"] = number(working->error);
+    json["working_precision"] = name_of(working->precision);
+    json["coarse"] = working->error > tolerance::kCoarse;
+    json["coarser_tensors"] = working->coarser;
+  }
   if (const auto& expected = result.expectation) json["expected"] = {{"what", expected->what}, {"met", expected->met}};
   if (result.speed) json["speed"] = of_speed(*result.speed);
   for (const Speed& point : result.scaling) json["scaling"].push_back(of_speed(point));
@@ -164,6 +188,9 @@ Json of_case(const CaseResult& result) {
   if (result.learning) json["learning"] = of_learning(*result.learning);
   if (result.upgrade) json["upgrade"] = of_upgrade(*result.upgrade);
   if (result.finding && !result.finding->map.steps.empty()) json["map"] = of_map(result.finding->map);
+  if (result.finding && result.finding->location) {
+    for (const Location::Depth& depth : result.finding->location->depths) json["depths"].push_back(of_depth(depth));
+  }
   if (!result.checks.empty() && !result.checks.front().losses.reference.empty()) {
     const Losses& losses = result.checks.front().losses;
     json["losses"] = {{"reference", numbers(losses.reference)}, {"candidate", numbers(losses.candidate)}};

@@ -71,11 +71,20 @@ struct Upgrade {
   std::string first_operator;  ///< whose results part
 };
 
+/// How sharp a pass is in the format that ships.
+struct WorkingResolution {
+  double error = 0;  ///< the smallest relative error that would have been caught
+  Precision precision = Precision::Float64;
+  bool by_layers = false;
+  std::vector<std::string> coarser;  ///< the keys of the tensors in which it would not
+};
+
 struct CaseResult {
   std::string name;
   std::string fault;
   Verdict verdict = Verdict::Error;
   std::optional<double> resolution;
+  std::optional<WorkingResolution> working;  ///< it counts only with a pass
   std::optional<Finding> finding;
   std::string reason;  ///< for `inconclusive`, `skipped` and `error`
   std::string replay;

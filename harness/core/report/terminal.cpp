@@ -8,6 +8,7 @@
 #include <sstream>
 #include <utility>
 
+#include "harness/core/judge/margins.hpp"
 #include "harness/core/system/shell.hpp"
 #include "harness/core/system/wording.hpp"
 
@@ -32,12 +33,23 @@ std::string paragraph(const std::string& text) {
   return wrapped;
 }
 
+std::string sharpness_of(const CaseResult& result) {
+  const WorkingResolution& working = *result.working;
+  std::string text = fmt::format("{} in {}, {}down to an error of {} in any {}", name_of(result.verdict),
+                                 name_of(working.precision), working.error > tolerance::kCoarse ? "but coarse: " : "",
+                                 as_share(working.error), working.by_layers ? "layer" : "gradient");
+  for (const Judgement& check : result.checks) {
+    if (check.resolution && check.precision == Precision::Float64 && working.precision != Precision::Float64)
+      text += fmt::format(" (the logic, in float64: {:.0e})", *check.resolution);
+  }
+  return text;
+}
+
 std::string headline(const CaseResult& result) {
   if (const auto& finding = result.finding) {
     return fmt::format("DIVERGED at step {}, {}: {}", finding->step, finding->phase, id_of(finding->cause));
   }
-  if (result.resolution)
-    return fmt::format("{}, at a resolution of {:.1e}", name_of(result.verdict), *result.resolution);
+  if (passes(result.verdict) && result.working) return sharpness_of(result);
   if (result.verdict == Verdict::Skipped) return "skipped: " + result.reason;
   if (passes(result.verdict)) return std::string(name_of(result.verdict));
   return result.verdict == Verdict::Error ? "ERROR" : "INCONCLUSIVE";
@@ -49,20 +61,17 @@ std::string check_line(const Judgement& check) {
   const bool audit = check.check == kKernelCheck;
   line += fmt::format("{}, {}", so_many(check.steps, "step"), so_many(check.tensors, audit ? "call" : "tensor"));
   if (!check.skipped_steps.empty()) line += fmt::format(", {} skipped for overflow", check.skipped_steps.size());
-  if (check.resolution) {
+  if (check.usual_resolution) {
+    line += fmt::format("; resolution {:.1e} in 95% of them", *check.usual_resolution);
+  } else if (check.resolution) {
     line += fmt::format("; gradients within {:.0e}, resolution {:.1e}", check.worst_gap, *check.resolution);
   }
   line += "\n";
+  if (!check.coarser.empty()) line += paragraph(fmt::format("Judged less sharply: {}.", first_few(check.coarser)));
   if (check.unjudged.empty()) return line;
   if (audit) return line + paragraph(fmt::format("Not audited: {}.", fmt::join(check.unjudged, ", ")));
-  const std::size_t shown = std::min<std::size_t>(check.unjudged.size(), 3);
-  return line +
-         paragraph(fmt::format(
-             "Too noisy to judge at some step: {}{}.",
-             fmt::join(check.unjudged.begin(), check.unjudged.begin() + static_cast<std::ptrdiff_t>(shown), ", "),
-             shown < check.unjudged.size()
-                 ? fmt::format(" and {} more, which --json lists", check.unjudged.size() - shown)
-                 : ""));
+  return line + paragraph(fmt::format("Too noisy to judge at some step: {}{}.", first_few(check.unjudged),
+                                      check.unjudged.size() > 3 ? ", which --json lists" : ""));
 }
 
 std::string speed_lines(const Speed& own, const std::vector<Speed>& scaling) {

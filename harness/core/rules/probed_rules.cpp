@@ -70,9 +70,14 @@ Comparisons compare_step(const Step& step, Formats formats) {
   Comparisons rows = pair_up(step.reference, step.candidate, from(step.before));
 
   double forward_gap = 0;
+  double forward_noise = eps(formats.arithmetic);
   for (const Comparison& row : rows_of(rows, Kind::Output, Kind::Output)) {
     forward_gap = std::max(forward_gap, row.relative);
+    Comparison scratch = row;
+    forward_noise = std::max(forward_noise, rescale(scratch, step, 0));
   }
+  // Otherwise a worse forward pass would hide a worse gradient.
+  forward_gap = std::min(forward_gap, forward_noise);
   for (const auto& [first, last] : {std::pair{Kind::Output, Kind::Loss},
                                     {Kind::Gradient, Kind::GradientNorm},
                                     {Kind::Buffer, Kind::Buffer},

@@ -87,23 +87,10 @@ void mark_unfinished(const Trace& trace, CaseResult& result) {
 }
 
 /// A leader with an audit was recorded for the whole method, so a run that is gone must not just drop its check.
-void mark_missing_runs(StoredSource& reference, StoredSource& candidate, CaseResult& result) {
-  const Header& follower = reference.trace().header();
-  if (!passes(result.verdict) || candidate.trace().header().audit.empty() || follower.setup.own_loop ||
-      follower.declares.contains(declared::kAdoptedInputs))
-    return;
-  const auto require = [&](StoredSource& side, const Run& run) {
-    if (side.offers(run)) return;
-    withdraw(result, Verdict::Inconclusive,
-             fmt::format("{} is missing, so a check was not made. Copy the whole trace, or record it again.",
-                         (side.trace().folder() / run.folder()).string()));
-  };
-  const Variation probe{.probe = 1};
-  const Formats& formats = candidate.trace().header().setup.formats;
-  if (formats.arithmetic > formats.storage) require(reference, {.variation = {.probe = 1, .lowered = true}});
-  for (const Run& run : {Run{.variation = probe}, Run{.float64 = true, .variation = probe}, Run{.float64 = true}})
-    require(reference, run);
-  for (const Run& run : {Run{.repeat = 2}, Run{.repeat = 1}, Run{.float64 = true}}) require(candidate, run);
+bool should_hold(const TracePair& pair, const Run& run) {
+  return !pair.candidate.audit.empty() && !pair.reference.setup.own_loop &&
+         !pair.reference.declares.contains(declared::kAdoptedInputs) &&
+         (!run.cuts || pair.candidate.declares.contains(declared::kHasCuts));
 }
 
 }  // namespace
@@ -113,6 +100,10 @@ CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, cons
   const bool in_lockstep = pair_traces(reference.trace(), candidate.trace());
   const TracePair pair{
       .reference = reference.trace().header(), .candidate = candidate.trace().header(), .strict = options.strict};
+  std::filesystem::path missing;
+  const auto lacks = [&](Source& side, const Run& run) {
+    if (missing.empty() && in_lockstep && should_hold(pair, run)) missing = side.trace_of({})->folder() / run.folder();
+  };
   CaseResult result = run_checks({.reference = &reference,
                                   .candidate = &candidate,
                                   .setup = options.setup.value_or(setup_of(pair)),
@@ -122,9 +113,14 @@ CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, cons
                                   .strict = options.strict,
                                   .tolerances = options.tolerances,
                                   .progress = options.progress,
+                                  .lacks = lacks,
                                   .notes = pair.candidate.notes});
   add_notes(pair, result);
-  if (in_lockstep) mark_missing_runs(reference, candidate, result);
+  if (!missing.empty() && passes(result.verdict)) {
+    withdraw(result, Verdict::Inconclusive,
+             fmt::format("{} is missing, so a check was not made. Copy the whole trace, or record it again.",
+                         missing.string()));
+  }
   for (StoredSource* side : {&reference, &candidate}) mark_unfinished(side->trace(), result);
   result.seconds = result.overhead_seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();

@@ -14,14 +14,14 @@ Producer python_runner(PythonTraining training, StoredSource* leader, Progress p
   // A recorder of the first release writes version 1, and would give the same run whatever was asked of it.
   const auto reruns = std::make_shared<bool>(false);
   const auto offers = [reruns, leader](const Run& run) {
-    return *reruns && run.repeat == 0 && !run.variation.lowered &&
-           (leader != nullptr ? leader->offers({.float64 = run.float64}) : run.variation.probe == 0);
+    return *reruns && run.repeat == 0 && (run.cuts || !run.variation.lowered) &&
+           (leader != nullptr ? leader->offers(run.leader()) : run.variation.probe == 0);
   };
   const auto write = [=, training = std::move(training), progress = std::move(progress)](
                          const Run& run, const std::filesystem::path& folder) {
     Named<std::string> variables{
         {"LOCKSTEP_TRACE", folder},
-        {"LOCKSTEP_FOLLOW", leader != nullptr ? leader->trace_of({.float64 = run.float64})->folder().string() : ""},
+        {"LOCKSTEP_FOLLOW", leader != nullptr ? leader->trace_of(run.leader())->folder().string() : ""},
         {"LOCKSTEP_RUN", nlohmann::json(run).dump()}};
     if (checkout()) {
       const char* path = std::getenv("PYTHONPATH");

@@ -33,7 +33,8 @@ void begin(Trainer& trainer, const Recording& recording, TraceWriter& trace) {
 }
 
 bool evaluates(const Recording& recording, std::int64_t index) {
-  return recording.run.repeat == 0 && !recording.run.variation.lowered && evaluates_after(index, recording.steps);
+  return recording.run.repeat == 0 && !recording.run.cuts && !recording.run.variation.lowered &&
+         evaluates_after(index, recording.steps);
 }
 
 void announce(const Recording& recording, std::int64_t index) {

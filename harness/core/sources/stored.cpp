@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "harness/core/report/json.hpp"
@@ -84,7 +85,11 @@ bool StoredSource::holds(const Run& run) const { return fs::exists(folder_of(run
 bool StoredSource::offers(const Run& run) const {
   if (traces_.contains(run.folder()) || producer_.offers(run)) return true;
   const Header& header = traces_.at("").header();
-  if (header.version == 1 || !fs::exists(folder_of(run))) return false;
+  // The folder may be there only for the runs within it.
+  if (header.version == 1 || !fs::exists(folder_of(run)) ||
+      (!holds(run) && std::ranges::all_of(fs::directory_iterator(folder_of(run)),
+                                          [](const auto& entry) { return entry.is_directory(); })))
+    return false;
   // A recording that broke off may have left a run half written, and is called unfinished for that.
   if (!header.closed) return holds(run) && Trace(folder_of(run)).header().closed;
   if (Trace(folder_of(run)).header().closed) return true;

@@ -60,6 +60,7 @@ void read_setup(const Json& json, Setup& setup) {
   setup.formats.arithmetic = precision_in(json, "arithmetic").value_or(setup.formats.storage);
   read(json, "memory", "a number", setup.formats.memory);
   read(json, "own_loop", "true or false", setup.own_loop);
+  read(json, "has_float64", "true or false", setup.has_float64);
   read(json, "scales_loss", "true or false", setup.scales_loss);
   read(json, "statistics_per_replica", "true or false", setup.statistics_per_replica);
   const auto count = [&](const char* field, auto& target) {
@@ -79,6 +80,7 @@ nlohmann::ordered_json json_of(const Setup& setup) {
                               {"statistics_per_replica", setup.statistics_per_replica},
                               {"least_steps", setup.least_steps},
                               {"replicas", setup.replicas}};
+  if (!setup.has_float64) json["has_float64"] = false;
   if (setup.planted_overflow) json["planted_overflow"] = *setup.planted_overflow;
   return json;
 }

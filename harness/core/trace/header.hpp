@@ -62,6 +62,7 @@ inline constexpr const char* kSmooth = "smooth";
 inline constexpr const char* kOwnNoise = "own-noise";
 inline constexpr const char* kReplayedNoise = "replayed-noise";
 inline constexpr const char* kAdoptedInputs = "adopted-inputs";
+inline constexpr const char* kHasCuts = "has-cuts";
 inline constexpr const char* kUpdatesOfKeptGradients = "updates-of-kept-gradients";
 }  // namespace declared
 

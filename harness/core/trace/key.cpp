@@ -7,9 +7,9 @@ namespace lockstep {
 namespace {
 
 // In the order of Kind.
-constexpr std::array<std::string_view, 15> kPrefixes = {"input/", "noise/",    "draw/", "output/", "loss",
-                                                        "grad/",  "grad_norm", "lr",    "param/",  "buffer/",
-                                                        "optim/", "ema/",      "eval/", "export/", "replica/"};
+constexpr std::array<std::string_view, 16> kPrefixes = {
+    "input/", "noise/",  "draw/",  "output/", "loss",  "grad/",   "grad_norm", "lr",
+    "param/", "buffer/", "optim/", "ema/",    "eval/", "export/", "replica/",  "cut/"};
 
 std::string_view prefix_of(Kind kind) { return kPrefixes.at(static_cast<std::size_t>(kind)); }
 

@@ -24,6 +24,7 @@ enum class Kind : std::uint8_t {
   Evaluation,    ///< eval/NAME: a result of the evaluation pass
   Export,        ///< export/NAME: a tensor of the modules that a user would save
   Replica,       ///< replica/RANK/KEY: another replica's copy of KEY
+  Cut,           ///< cut/NAME@PART: a layer's input or output, or their gradient; see cut.hpp
 };
 
 /// A trace key in its parts.

@@ -17,6 +17,7 @@ struct Setup {
   bool statistics_per_replica = false;           ///< so the replicas' running statistics may differ after a step
   std::int64_t least_steps = 1;                  ///< fewer do not reach what the mode is about
   std::int64_t replicas = 0;                     ///< zero if that is not known
+  bool has_float64 = true;                       ///< the candidate can run in it
 
   /// Whether a gradient that is not finite may skip the update of this step. Float64 has no overflow of its own.
   [[nodiscard]] bool may_skip(std::int64_t step) const {

@@ -20,7 +20,7 @@ constexpr std::size_t kFewestSharedBytes = 256;
 
 bool is_part_of_a_trace(const std::string& name) {
   static const std::regex kOwn(
-      R"((trace\.json|(initial|step-\d+)\.safetensors)(\.partial)?|next\.partial|float64|lowered|(probe|repeat)-\d+)");
+      R"((trace\.json|(initial|step-\d+)\.safetensors)(\.partial)?|next\.partial|float64|lowered|cuts|near|(probe|repeat)-\d+)");
   return std::regex_match(name, kOwn);
 }
 
@@ -69,8 +69,11 @@ void TraceWriter::add(const TraceStep& step, const std::string& leader) {
     for (const auto& [key, array] : step.entering)
       put(std::string(layout::kEntering) + key, array, digests[key], last_.find(key));
   }
+  std::unordered_map<const void*, std::string> cuts;  // one layer's output is often the next one's input
   for (const auto& [key, array] : step.taken) {
-    put(key, array, digest_of(array), last_.find(key));
+    const Held* twin =
+        kind_of(key) == Kind::Cut ? now.find(cuts.try_emplace(array.data.get(), key).first->second) : nullptr;
+    put(key, array, digest_of(array), twin != nullptr ? twin : last_.find(key));
     fingerprint += now[key].digest * (std::hash<std::string>()(key) | 1);
   }
   for (const auto& [key, array] : step.evaluation)

@@ -14,7 +14,9 @@ struct Outcome {
   std::string cause;      ///< with a divergence, as are the next two
   std::int64_t step = -1;
   std::string tensor;
-  std::string message;  ///< as the command line prints it
+  std::string message;            ///< as the command line prints it
+  double working_resolution = 0;  ///< with a pass: in the format that ships
+  std::string layer;              ///< with a divergence, where it is known
 };
 
 /// Judges one case, with the flags that the verb takes. Bad input gives the verdict "error".

@@ -33,6 +33,8 @@ struct Mode {
   std::function<void(Update&)> update{};
   /// float16 or bfloat16, if the passes of a float32 model round to that.
   at::ScalarType arithmetic = at::kFloat;
+  /// False if it cannot run in float64, as a kernel that reads `float*`. It is then judged in its own format alone.
+  bool has_float64 = true;
 };
 
 namespace detail {
@@ -46,7 +48,8 @@ bool register_mode(const std::string& name, const Mode<Model>& mode) {
                               .loss = detail::erase(mode.loss),
                               .gradients = mode.gradients,
                               .update = mode.update,
-                              .arithmetic = mode.arithmetic});
+                              .arithmetic = mode.arithmetic,
+                              .has_float64 = mode.has_float64});
   return true;
 }
 

@@ -73,9 +73,10 @@ class Audit final : public WatchedLoop {
   bool is_due(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
     if (!rounds(op, arguments)) return false;
     const std::scoped_lock lock(mutex_);
-    // One rank cannot repeat a collective alone.
-    if (op.schema().name().starts_with("c10d::")) {
-      not_audited_.insert(op.schema().name());
+    // One rank cannot repeat a collective alone, and a mode without float64 may misread it in its own operators.
+    const std::string& name = op.schema().name();
+    if (name.starts_with("c10d::") || (!loop().config.has_float64 && !name.starts_with("aten::"))) {
+      not_audited_.insert(name);
       return false;
     }
     return !tally_.finding && (tally_.steps == 0 || seen_.insert(signature_of(op, arguments)).second);

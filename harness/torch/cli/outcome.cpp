@@ -36,7 +36,9 @@ Outcome check(const std::string& name, const std::vector<std::string>& flags) {
           .cause = std::string(found.finding ? id_of(finding.cause) : ""),
           .step = finding.step,
           .tensor = finding.tensor,
-          .message = inert(as_text(found))};
+          .message = inert(as_text(found)),
+          .working_resolution = passes(found.verdict) && found.working ? found.working->error : 0,
+          .layer = finding.location ? finding.location->layer : ""};
 }
 
 }  // namespace lockstep

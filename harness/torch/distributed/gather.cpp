@@ -1,5 +1,6 @@
 #include "harness/torch/distributed/gather.hpp"
 
+#include "harness/core/trace/key.hpp"
 #include "harness/torch/train/records.hpp"
 
 namespace lockstep {
@@ -7,8 +8,9 @@ namespace lockstep {
 Tensors gather(const Group& group, const Tensors& own, const Training& training) {
   using enum Placement::Kind;
   Tensors shared;
+  Tensors cuts;  // each rank has those of its own micro-batches, under keys of their own
   for (const auto& [key, tensor] : own) {
-    if (training.placement_of(key, tensor).kind != Owned) shared.set(key, tensor);
+    if (training.placement_of(key, tensor).kind != Owned) (kind_of(key) == Kind::Cut ? cuts : shared).set(key, tensor);
   }
   const Record record = as_record(shared);
 
@@ -26,19 +28,27 @@ Tensors gather(const Group& group, const Tensors& own, const Training& training)
       sent.tensors.set(key, tensor);
     }
   }
+  if (group.rank() > 0) sent.tensors.merge(cuts);
   const std::vector<Message> messages = group.gather(sent);
   if (messages.empty()) return {};
 
   std::vector<Record> ranks{record};
+  Tensors whole = own;
   Placements placements;
   for (const auto& [key, tensor] : shared) placements.set(key, training.placement_of(key, tensor));
   for (const Message& message : std::span(messages).subspan(1)) {
-    Record& theirs = ranks.emplace_back(as_record(message.tensors));
+    Record& theirs = ranks.emplace_back();
+    for (const auto& [key, array] : as_record(message.tensors)) {
+      if (kind_of(key) == Kind::Cut) {
+        whole.set(key, message.tensors[key]);
+        continue;
+      }
+      theirs.set(key, array);
+      placements.set(key, training.placement_of(key, message.tensors[key]));
+    }
     for (const nlohmann::json& key : message.fields) theirs.set(key, record[key]);
-    for (const auto& [key, tensor] : message.tensors) placements.set(key, training.placement_of(key, tensor));
   }
   const auto is_joined = [&](const std::string& key) { return !digests.contains(key); };
-  Tensors whole = own;
   whole.merge(as_tensors(only(gather(ranks, placements), is_joined)));
   return whole;
 }

@@ -17,6 +17,7 @@
 #include "harness/torch/gpu/gpu.hpp"
 #include "harness/torch/run/follow_trace.hpp"
 #include "harness/torch/run/ranks.hpp"
+#include "harness/torch/train/cuts.hpp"
 
 namespace lockstep {
 namespace {
@@ -177,7 +178,7 @@ Case Case::plain() const {
 }
 
 std::unique_ptr<Training> Case::candidate(const TrainingConfig& variant) const {
-  if (variant.modes.empty() && options.follow.empty() && options.operator_log.empty())
+  if (variant.modes.empty() && !variant.cuts && options.follow.empty() && options.operator_log.empty())
     return registry().reference(variant);
   if (variant.distributed && variant.group == nullptr) return Ranks::trainer(*this, variant);
   auto loop = std::make_unique<Loop>(variant);
@@ -188,6 +189,7 @@ std::unique_ptr<Training> Case::candidate(const TrainingConfig& variant) const {
   if (!options.operator_log.empty() && (variant.group == nullptr || variant.group->rank() == 0)) {
     return with_operator_log(std::move(loop), options.steps - 1, options.operator_log);
   }
+  if (variant.cuts) return with_cuts(std::move(loop));
   return variant.audited ? under_audit(std::move(loop)) : std::move(loop);
 }
 
@@ -254,6 +256,7 @@ std::string Case::replay(std::int64_t steps) const {
     words.insert(words.end(), {"--learning", "--seeds", std::to_string(options.seeds), "--learning-steps",
                                std::to_string(options.learning_steps)});
   }
+  if (options.max_resolution) words.insert(words.end(), {"--max-resolution", fmt::to_string(*options.max_resolution)});
   if (options.strict) words.emplace_back("--strict");
   return own_command(words);
 }

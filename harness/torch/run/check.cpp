@@ -141,6 +141,11 @@ CaseResult check_live(LiveCheck check) {
     } else {
       withdraw(result, Verdict::Error, message_of(error));
     }
+    if (vetted && result.reason.starts_with("in the mode") && result.reason.find("Double") != std::string::npos) {
+      result.notes.emplace_back(
+          "If the mode is not meant to run in float64, give it `.has_float64 = false`, and it is judged in its own "
+          "format.");
+    }
     if (vetted && !check.config.modes.empty() && result.reason.starts_with("in the scenario's forward pass")) {
       result.notes.emplace_back(
           "It does run plainly. If LibTorch lacks a kernel for this model in this mode, name the other modes in "

@@ -24,7 +24,7 @@ class Live : public Base {
        const std::function<std::unique_ptr<Held>(const TrainingConfig&)>& make)
       : watched_(watched && config.storage == Precision::Float64) {
     // A narrow model runs faster on one thread. The other runs keep the threads that production has.
-    if (run.float64 && config.size == Size::Small) threads_.emplace(1);
+    if (run.float64 && !run.cuts && config.size == Size::Small) threads_.emplace(1);
     if (strict) strict_.emplace(Determinism::Level::Strict);
     training_ = make(config);
   }
@@ -57,7 +57,8 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
   LiveFollower(const TrainingConfig& config, const Run& run, LiveSource::Watch watch)
       : Live(config, run, /*strict=*/false, /*watched=*/false, registry().reference),
         seed_(config.seed),
-        watch_(config.storage == Precision::Float64 ? watch : LiveSource::Watch::None),
+        watch_(config.storage == Precision::Float64 && !run.cuts ? watch : LiveSource::Watch::None),
+        cuts_(run.cuts),
         update_moves_buffers_(config.scenario.after_update),
         model_(training().enter()) {}
 
@@ -65,13 +66,15 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
     probing_ = variation.probe > 0;
     watch(watch_ == LiveSource::Watch::All || (watch_ == LiveSource::Watch::Enough && probing_));
     const auto jitter = std::make_shared<Jitter>(Jitter::of_probe(seed_, step, variation));
-    passes_only_ = probing_ && !update_moves_buffers_;
+    const auto rounds_updates = [](const auto& item) { return item.second.precision() >= Precision::Float16; };
+    passes_only_ = cuts_ ? std::ranges::none_of(state, rounds_updates) : probing_ && !update_moves_buffers_;
     const auto needed = [&](const std::string& key) { return !passes_only_ || kind_of(key) != Kind::Slot; };
     training().load(as_tensors_like(only(state, needed), model_), step,
                     {.inputs = [jitter](const at::Tensor& input) { return jitter->applied_to(input); },
                      .lowered = variation.lowered,
                      .loss_scale = variation.loss_scale * (variation.lowered ? kLossScale : 1),
-                     .passes_only = passes_only_});
+                     .passes_only = passes_only_,
+                     .cuts = cuts_ ? std::optional(variation.reach) : std::nullopt});
     if (variation.jitter == 0) return;
     for (const auto& [key, tensor] : training().enter()) {
       if (kind_of(key) != Kind::Slot) jitter->apply(tensor);
@@ -79,7 +82,9 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
   }
 
   Record follow(const Record& leader) override {
-    const auto needed = [&](const std::string& key) { return !passes_only_ && key.starts_with("grad/"); };
+    const auto needed = [&](const std::string& key) {
+      return (!passes_only_ && key.starts_with("grad/")) || key.starts_with("cut/");
+    };
     const Tensors given = as_tensors_like(only(leader, needed), model_);
     const Tensors own = run([&] { return training().follow(given); });
     if (!probing_) return as_record(own);
@@ -93,10 +98,11 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
  private:
   std::int64_t seed_;
   LiveSource::Watch watch_;
+  bool cuts_;
   bool update_moves_buffers_;
   Tensors model_;
   bool probing_ = false;
-  bool passes_only_ = false;  ///< a probe measures nothing that the update changes
+  bool passes_only_ = false;  ///< a probe measures nothing that the update changes, and the layers only one in 16 bits
 };
 
 }  // namespace
@@ -110,6 +116,7 @@ LiveSource::LiveSource(TrainingConfig config, MakeCandidate make_candidate, Prog
 TrainingConfig LiveSource::config_for(const Run& run) const {
   TrainingConfig config = config_;
   if (run.float64) config.storage = Precision::Float64;
+  config.cuts = run.cuts;
   return config;
 }
 

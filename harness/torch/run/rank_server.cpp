@@ -86,6 +86,7 @@ class Server {
     config.storage = request["storage"];
     config.timed = request["timed"];
     config.audited = request["audited"];
+    config.cuts = request["cuts"];
     if (request["stock_draws"]) config.stock_draws = find_stock_draws(config).axes;
     return chosen;
   }
@@ -105,7 +106,8 @@ class Server {
     if (run.steps++ > 0) return record;
     for (const auto& [key, tensor] : own) {
       const Placement placement = run.trainer->placement_of(key, tensor);
-      if (placement.kind != Placement::Kind::Replicated) record.fields[key] = placement.text();
+      if (placement.kind != Placement::Kind::Replicated && kind_of(key) != Kind::Cut)
+        record.fields[key] = placement.text();
     }
     record.fields = {{"placements", record.fields}};
     return record;

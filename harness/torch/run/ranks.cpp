@@ -16,9 +16,13 @@ nlohmann::json training_of(const Case& chosen, const TrainingConfig& variant) {
   spec.seed = variant.seed;
   spec.replicas = variant.replicas;
   spec.device = c10::DeviceTypeName(variant.device.type(), /*lower_case=*/true);
-  return {{"case", chosen.name},        {"spec", spec},
-          {"storage", variant.storage}, {"timed", variant.timed},
-          {"audited", variant.audited}, {"stock_draws", !variant.stock_draws.empty()}};
+  return {{"case", chosen.name},
+          {"spec", spec},
+          {"storage", variant.storage},
+          {"timed", variant.timed},
+          {"audited", variant.audited},
+          {"cuts", variant.cuts},
+          {"stock_draws", !variant.stock_draws.empty()}};
 }
 
 /// The ranks choose their kernels as this process does, and their alerts become its own.

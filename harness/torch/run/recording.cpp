@@ -97,6 +97,7 @@ class CaseRecorder {
     header.env.merge(
         {{"case", chosen_.name}, {"seed", std::to_string(config_.seed)}, {"device", config_.device.str()}});
     header.records.insert({Kind::Noise, Kind::GradientNorm, Kind::Export});
+    if (run.cuts) header.records.insert(Kind::Cut);
     if (led_ || leader == nullptr || has_the_leaders_samples(*leader)) header.records.insert(Kind::Evaluation);
     header.setup = config_.setup();
     header.precision = run.float64                      ? Precision::Float64
@@ -137,31 +138,34 @@ void write_within(CaseRecorder& recorder, const Run& run, const Trace* leader, c
 }
 
 void add_runs_of_the_mode(CaseRecorder& recorder, TraceWriter& trace) {
-  write_within(recorder, {.float64 = true}, nullptr, trace.folder() / Run{.float64 = true}.folder());
+  const auto add = [&](const Run& run) { write_within(recorder, run, nullptr, trace.folder() / run.folder()); };
+  if (trace.header.setup.has_float64) add({.float64 = true});
+  if (trace.header.setup.formats.storage != Precision::Float64) {
+    add({.cuts = true});
+    trace.header.declares.insert(declared::kHasCuts);
+  }
   if (const std::optional<Judgement> audit = recorder.source().audit(trace.header.steps))
     trace.header.audit = Json(*audit).dump();
-  for (const Run& run : {Run{.repeat = 1}, Run{.repeat = 2}})
-    write_within(recorder, run, nullptr, trace.folder() / run.folder());
+  for (const Run& run : {Run{.repeat = 1}, Run{.repeat = 2}}) add(run);
   trace.header.unrepeatable = recorder.source().why_unrepeatable();
   trace.header.notes = recorder.source().notes();
 }
 
 /// Only the checks know how many probes they need, so they are run once, for the runs that they ask for.
 void add_runs_of_the_reference(CaseRecorder& recorder, StoredSource& leader, const TraceWriter& trace) {
-  StoredSource own(
-      trace.folder(),
-      {.offers = [&](const Run& run) { return run.repeat == 0 && leader.offers({.float64 = run.float64}); },
-       .write =
-           [&](const Run& run, const std::filesystem::path& folder) {
-             write_within(recorder, run, leader.trace_of({.float64 = run.float64}), folder);
-           }});
+  StoredSource own(trace.folder(),
+                   {.offers = [&](const Run& run) { return run.repeat == 0 && leader.offers(run.leader()); },
+                    .write =
+                        [&](const Run& run, const std::filesystem::path& folder) {
+                          write_within(recorder, run, leader.trace_of(run.leader()), folder);
+                        }});
   compare_traces(own, leader, {});
 }
 
 }  // namespace
 
 bool can_follow_itself(const TrainingConfig& config, const Run& run) {
-  return run.repeat == 0 && (run.variation.probe == 0 || !config.has(Feature::FusesUpdate));
+  return run.repeat == 0 && !run.cuts && (run.variation.probe == 0 || !config.has(Feature::FusesUpdate));
 }
 
 void record_case(const Case& chosen, const Run& run, bool all_runs, TraceWriter& trace, const Progress& progress) {
@@ -174,7 +178,7 @@ void record_case(const Case& chosen, const Run& run, bool all_runs, TraceWriter&
   recorder.write(run, followed, trace);
   if (recorder.draws_own_noise()) return;
   if (all_runs) add_runs_of_the_mode(recorder, trace);
-  if (recorder.is_plain_follower() && leader->offers({.float64 = true}))
+  if (recorder.is_plain_follower() && (leader->offers({.float64 = true}) || leader->offers({.cuts = true})))
     add_runs_of_the_reference(recorder, *leader, trace);
 }
 

@@ -37,6 +37,7 @@ SkipReason why_fault_is_unfit(const Case& chosen) {
 /// The case that shows a fault. A program with other scenarios has the first that it fits in the same modes, or none.
 std::optional<std::string> showcase_of(const Fault& fault) {
   if (has_scenario(fault.shown_on)) return fault.shown_on;
+  if (!fault.shows_wherever_it_fits) return std::nullopt;
   for (const auto& scenario : registry().scenarios) {
     const Case tried =
         Case::make(scenario.first + fault.shown_on.substr(fault.shown_on.find('/')), {.fault = fault.name});

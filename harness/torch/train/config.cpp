@@ -16,7 +16,8 @@ Setup TrainingConfig::setup() const {
           .planted_overflow = planted_overflow,
           .statistics_per_replica = contract.batch_norm_shards > 1,
           .least_steps = least_steps,
-          .replicas = replicas};
+          .replicas = replicas,
+          .has_float64 = has_float64};
 }
 
 double TrainingConfig::weight_of(const Batch& samples) const {

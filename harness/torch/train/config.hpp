@@ -74,6 +74,8 @@ struct TrainingConfig {
   std::optional<std::int64_t> planted_overflow;
   SampleAxes stock_draws;
   bool audited = false;
+  bool cuts = false;                     ///< its steps also have the tensors at each cut
+  bool has_float64 = true;               ///< all of its modes can run in it
   std::shared_ptr<const Images> images;  ///< null for synthetic ones
   bool timed = false;                    ///< a benchmark: a few full batches are made once and used in turn
 

@@ -69,8 +69,9 @@ Loop::Loop(TrainingConfig settings) : config(std::move(settings)), loader(config
     if (recipe.ema_decay) move_average(average, parameters, *recipe.ema_decay);
   };
   unpack = [](const Tensors& record) { return record; };
-  place = [](const Key& key, const at::Tensor&) -> Placement {
+  place = [this](const Key& key, const at::Tensor&) -> Placement {
     if (key.kind < Kind::Loss) return {.kind = Placement::Kind::Sharded};
+    if (key.kind == Kind::Cut && config.splits_batch) return {.kind = Placement::Kind::Sharded};
     if (key.kind == Kind::Loss) return {.kind = Placement::Kind::Partial};
     // Gradients that differ between the ranks show in the state that they lead to.
     return {.kind = is_state(key.kind) ? Placement::Kind::Replicated : Placement::Kind::Owned};

@@ -8,6 +8,7 @@
 
 #include "harness/core/trace/key.hpp"
 #include "harness/torch/data/overrides.hpp"
+#include "harness/torch/train/cut_finder.hpp"
 #include "harness/torch/train/data_loader.hpp"
 #include "harness/torch/train/optimizer.hpp"
 #include "harness/torch/train/pass.hpp"
@@ -90,6 +91,7 @@ class Loop final : public Training {
   std::int64_t batches_taken = 0;  ///< the place in the data
   std::int64_t noise_drawn = 0;    ///< the place in the noise of the forward pass
   detail::Overrides overrides;
+  Unbatch unbatch;  ///< of a mode that runs its passes under vmap
 
   // Set-up, in this order.
   Stage<Model(at::Device)> make_model;  ///< also for any copies of it

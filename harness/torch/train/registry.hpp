@@ -66,6 +66,8 @@ struct Fault {
   std::optional<std::int64_t> replicas;  ///< likewise
   /// A change to the scenario, for both sides, without which the fault would lie dormant.
   std::function<void(Recipe&)> amend = [](Recipe&) {};
+  /// False if only the sizes of its own case are known to show it, so that no other program tests itself with it.
+  bool shows_wherever_it_fits = true;
 
   [[nodiscard]] bool harmless() const { return causes.empty(); }
 };

@@ -52,6 +52,7 @@ struct Perturbation {
   double loss_scale = 1;                                ///< undone before clipping
   bool passes_only =
       false;  ///< it takes no optimizer state and makes no update, and records only its buffers of the state
+  std::optional<double> cuts;  ///< it goes on from the leader's tensors at each cut, with this reach
 };
 
 /// A trainer that can take another's values, though never its settings.

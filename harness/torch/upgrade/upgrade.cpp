@@ -64,7 +64,7 @@ class CaseUpgrade {
     const std::int64_t steps = chosen_->options.steps;
     StoredSource leader(
         scratch_ / "leader",
-        {.offers = [](const Run& run) { return run.repeat == 0; },
+        {.offers = [](const Run& run) { return run.repeat == 0 && !run.cuts; },
          .write = [&](const Run& run, const fs::path& folder) { record(leading(), steps, run, {"--out", folder}); }});
     const bool probes = both_current() && !leader.trace().header().declares.contains(declared::kOwnNoise);
     StoredSource follower(

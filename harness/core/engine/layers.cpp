@@ -1,0 +1,156 @@
+#include "harness/core/engine/layers.hpp"
+
+#include <fmt/format.h>
+
+#include "harness/core/engine/snapshot.hpp"
+#include "harness/core/judge/margins.hpp"
+#include "harness/core/rules/alignment.hpp"
+#include "harness/core/rules/layer_rules.hpp"
+#include "harness/core/rules/rounded_updates.hpp"
+#include "harness/core/rules/trace_pair.hpp"
+#include "harness/core/system/shell.hpp"
+#include "harness/core/system/wording.hpp"
+
+namespace lockstep {
+namespace {
+
+bool overflowed(const Record& step) {
+  return std::ranges::any_of(step, [](const auto& item) {
+    return kind_of(item.first) == Kind::Gradient && measure(item.second, item.second).elements < item.second.size();
+  });
+}
+
+/// An error that the user allows in a result may be of any size in the layer that makes it.
+bool allows_results_only(const std::vector<UserTolerance>& tolerances, const Record& step) {
+  const auto allows = [&](const auto& wanted) {
+    return std::ranges::any_of(tolerances, [&](const UserTolerance& given) {
+      return std::ranges::any_of(step, [&](const auto& item) {
+        return wanted(kind_of(item.first)) && matches(given.keys, item.first.substr(0, item.first.rfind('@')));
+      });
+    });
+  };
+  return allows([](Kind kind) { return kind >= Kind::Output && kind <= Kind::GradientNorm; }) &&
+         !allows([](Kind kind) { return kind == Kind::Cut; });
+}
+
+class LayerWalk {
+ public:
+  LayerWalk(CheckContext& context, const LayerRuns& runs, Precision format)
+      : context_(&context),
+        runs_(runs),
+        format_(format),
+        candidate_(context.candidate->lead({.cuts = true})),
+        truth_(context.reference->follow(runs.truth)),
+        own_(context.reference->follow(runs.own)),
+        judge_(format) {
+    if (const Trace* led = context.candidate->trace_of({.cuts = true}); led != nullptr && context.setup.own_loop)
+      pair_ = {context.reference->trace_of(runs.truth)->header(), led->header(), context.strict};
+  }
+
+  Judgement run() {
+    for (std::int64_t index = 0; index < context_->steps && !judge_.done(); ++index) {
+      context_->progress(fmt::format("{}, step {} of {}", kLayersCheck, index + 1, context_->steps));
+      const Record entering = candidate_->enter();
+      if (index == 0) keep_state(entering);
+      const Record led = candidate_->step();
+      take(index, led);
+      if (!why_skipped_.empty())
+        return {.check = kLayersCheck, .precision = format_, .verdict = Verdict::Skipped, .reason = why_skipped_};
+      keep_state(led);
+    }
+    std::ranges::move(judge_.notes(), std::back_inserter(context_->notes));
+    if (!judge_.done()) note_lost_updates();
+    return judge_.judgement();
+  }
+
+ private:
+  void keep_state(const Record& record) {
+    const CheckContext::Overhead overhead(*context_);
+    state_.take(only(record, holds_state), *candidate_);
+  }
+
+  void take(std::int64_t index, const Record& led) {
+    const std::int64_t number = context_->start + index;
+    if (allows_results_only(context_->tolerances, led)) {
+      why_skipped_ = "--tolerance allows an error in outputs or gradients, and none in the keys under cut/";
+      return;
+    }
+    if ((context_->setup.may_skip(index) || context_->setup.own_loop) && overflowed(led)) return judge_.skip(number);
+    RoundedUpdates updates;
+    LayerRows rows = compare(index, led, 0, [&](const LayerStep& step) {
+      if (context_->tolerances.empty()) updates = judge_rounded_updates(state_.record(), step);
+    });
+    if (why_skipped_.empty() && std::ranges::any_of(rows, &LayerRow::diverges)) {
+      rows = without_other_quantities(std::move(rows),
+                                      compare(index, led, tolerance::layers::reach(format_), [](const LayerStep&) {}));
+    }
+    judge_.step(number, std::move(rows));
+    judge_.find(number, std::move(updates.finding));
+    lost_ = std::max(lost_, updates.lost);
+    if (stuck_)
+      std::erase_if(updates.stuck, [&](const std::string& name) { return !std::ranges::count(*stuck_, name); });
+    stuck_ = std::move(updates.stuck);
+  }
+
+  /// Lets the reference follow in both formats. `also` sees the records before they are gone.
+  LayerRows compare(std::int64_t index, const Record& led, double reach,
+                    const std::function<void(const LayerStep&)>& also) {
+    const auto follow = [&](Follower& follower, Variation variation) {
+      variation.reach = reach;
+      follower.load(state_.record(), index, variation);
+      return follower.follow(led);
+    };
+    const Record truth = follow(*truth_, runs_.truth.variation);
+    const Record own = follow(*own_, runs_.own.variation);
+    const CheckContext::Overhead overhead(*context_);
+    Record in_order;
+    if (pair_) {
+      why_skipped_ = pair_->why_forward_may_differ(truth, led);
+      in_order = aligned({.reference = truth, .candidate = led}, pair_->reference, pair_->candidate).candidate;
+      in_order.merge(led.under("cut/"), "cut/");
+      if (runs_.own.variation.lowered && own_->narrowed().to < context_->setup.formats.arithmetic)
+        why_skipped_ = "the plain run could not be made to compute in " + std::string(name_of(format_));
+    }
+    const LayerStep step{.truth = truth, .own = own, .candidate = pair_ ? in_order : led};
+    also(step);
+    return compare_layers(step, format_, context_->tolerances);
+  }
+
+  void note_lost_updates() {
+    if (lost_ > tolerance::layers::kMostLost) {
+      context_->notes.push_back(
+          fmt::format("Up to {} of a step's update rounds away, since the weights have 16 bits.", as_share(lost_)));
+    }
+    if (stuck_ && !stuck_->empty())
+      context_->notes.push_back(fmt::format("Every update of {} rounded away in 16 bits.", first_few(*stuck_)));
+  }
+
+  CheckContext* context_;
+  LayerRuns runs_;
+  Precision format_;
+  std::unique_ptr<Trainer> candidate_;
+  std::unique_ptr<Follower> truth_;
+  std::unique_ptr<Follower> own_;
+  LayerJudge judge_;
+  std::optional<TracePair> pair_;  ///< for loops that hooks have recorded
+  Snapshot state_;                 ///< the candidate's, as it left the last step
+  std::string why_skipped_;
+  double lost_ = 0;
+  std::optional<std::vector<std::string>> stuck_;  ///< in every step so far
+};
+
+}  // namespace
+
+std::optional<LayerRuns> layer_runs(const Formats& candidate, Precision reference) {
+  if (candidate.storage == Precision::Float64) return std::nullopt;
+  const bool lowered = candidate.arithmetic > reference;
+  // Float32 is wide enough for ten bits or fewer.
+  return LayerRuns{.truth = {.float64 = !lowered || reference != Precision::Float32, .cuts = true},
+                   .own = {.cuts = true, .variation = {.lowered = lowered}}};
+}
+
+Judgement check_layers(CheckContext& context, const LayerRuns& runs, Precision format) {
+  return LayerWalk(context, runs, format).run();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,129 @@
+#include "harness/core/judge/layer_error.hpp"
+
+#include <numeric>
+
+#include "harness/core/judge/gap.hpp"
+#include "harness/core/judge/vector_units.hpp"
+
+namespace lockstep {
+namespace {
+
+double element_of(const Triple::Side& side, std::size_t index) { return side.values->element(index) * side.factor; }
+
+template <class Truth>
+[[gnu::always_inline]] inline LayerError measure_finite(const Triple& triple, Range range) {
+  const Truth* truth = static_cast<const Truth*>(triple.truth.values->data.get()) + range.begin;
+  const float* own = static_cast<const float*>(triple.own.values->data.get()) + range.begin;
+  const float* candidate = static_cast<const float*>(triple.candidate.values->data.get()) + range.begin;
+  const double of_truth = triple.truth.factor;
+  const double of_own = triple.own.factor;
+  const double of_candidate = triple.candidate.factor;
+  double tt = 0;
+  double oo = 0;
+  double cc = 0;
+  double ot = 0;
+  double ct = 0;
+#pragma omp simd reduction(+ : tt, oo, cc, ot, ct) simdlen(8)
+  for (std::size_t i = 0; i < range.count; ++i) {
+    const double t = truth[i] * of_truth;
+    const double o = (own[i] * of_own) - t;
+    const double c = (candidate[i] * of_candidate) - t;
+    tt += t * t;
+    oo += o * o;
+    cc += c * c;
+    ot += o * t;
+    ct += c * t;
+  }
+  return {tt, oo, cc, ot, ct, range.count};
+}
+
+LayerError measure_any(const Triple& triple, Range range) {
+  LayerError sums;
+  for (std::size_t i = range.begin; i < range.begin + range.count; ++i) {
+    const double t = element_of(triple.truth, i);
+    const double o = element_of(triple.own, i) - t;
+    const double c = element_of(triple.candidate, i) - t;
+    // What overflows in the reference too, or is a mask of the format's lowest number, says nothing.
+    if (!std::isfinite(o)) continue;
+    sums += std::isfinite(c) ? LayerError{t * t, o * o, c * c, o * t, c * t, 1}
+                             : LayerError{t * t, o * o, INFINITY, o * t, 0, 1};
+  }
+  return sums;
+}
+
+LayerError measure_range(const Triple& triple, Range range) {
+  using enum Array::Type;
+  const Array::Type truth = triple.truth.values->type;
+  if (truth != Int64 && triple.own.values->type == Float32 && triple.candidate.values->type == Float32) {
+    const LayerError sums = vectorised([&] {
+      return truth == Float64 ? measure_finite<double>(triple, range) : measure_finite<float>(triple, range);
+    });
+    if (std::isfinite(sums.own_squares + sums.candidate_squares)) return sums;
+  }
+  return measure_any(triple, range);
+}
+
+std::size_t row_length(const std::vector<std::int64_t>& shape) {
+  if (shape.size() < 2) return 1;
+  if (shape.size() < 4) return shape.back();
+  return std::accumulate(shape.begin() + 2, shape.end(), std::size_t{1}, std::multiplies<>());
+}
+
+}  // namespace
+
+LayerError& LayerError::operator+=(const LayerError& other) {
+  truth_squares += other.truth_squares;
+  own_squares += other.own_squares;
+  candidate_squares += other.candidate_squares;
+  own_along += other.own_along;
+  candidate_along += other.candidate_along;
+  elements += other.elements;
+  return *this;
+}
+
+LayerError total_of(std::span<const LayerError> parts) {
+  LayerError sums;
+  for (const LayerError& part : parts) sums += part;
+  return sums;
+}
+
+LayerError measure_whole(std::span<const Triple> micro_batches) {
+  LayerError sums;
+  for (const Triple& triple : micro_batches) sums += measure_range(triple, {0, triple.truth.values->size()});
+  return sums;
+}
+
+std::vector<LayerError> measure_rows(std::span<const Triple> micro_batches) {
+  std::vector<LayerError> rows;
+  for (const Triple& triple : micro_batches) {
+    const std::size_t length = row_length(triple.truth.values->shape);
+    const std::size_t size = triple.truth.values->size();
+    for (std::size_t begin = 0; begin < size; begin += length) rows.push_back(measure_range(triple, {begin, length}));
+  }
+  return rows;
+}
+
+Location::Element worst_element(std::span<const Triple> micro_batches) {
+  Location::Element worst;
+  double furthest = -1;
+  std::int64_t earlier = 0;
+  for (const Triple& triple : micro_batches) {
+    const std::vector<std::int64_t>& shape = triple.truth.values->shape;
+    const std::size_t size = triple.truth.values->size();
+    for (std::size_t i = 0; i < size; ++i) {
+      const double expected = element_of(triple.truth, i);
+      const double value = element_of(triple.candidate, i);
+      const double distance = std::isfinite(value) ? std::abs(value - expected) : INFINITY;
+      if (!std::isfinite(expected) || distance <= furthest) continue;
+      furthest = distance;
+      worst = {.index = shape, .value = value, .expected = expected};
+      auto rest = static_cast<std::int64_t>(i);
+      for (std::size_t axis = shape.size(); axis-- > 0; rest /= shape[axis]) worst.index[axis] = rest % shape[axis];
+      if (!shape.empty()) worst.index[0] += earlier;
+    }
+    if (!shape.empty()) earlier += shape[0];
+  }
+  return worst;
+}
+
+}  // namespace lockstep

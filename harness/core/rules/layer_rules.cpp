@@ -1,0 +1,234 @@
+#include "harness/core/rules/layer_rules.hpp"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "harness/core/judge/margins.hpp"
+#include "harness/core/system/shell.hpp"
+#include "harness/core/trace/cut.hpp"
+
+namespace lockstep {
+namespace {
+
+namespace margins = tolerance::layers;
+using State = LayerRow::State;
+
+/// Small tensors of one kind, pass and size.
+struct Peers {
+  LayerError sums;
+  double tensors = 0;
+};
+
+/// What is known of a tensor's rounding, besides its own sums.
+struct Context {
+  Precision format;
+  const Peers* peers = nullptr;
+  double typical = 0;  ///< for a parameter's gradient, the norm that it would have with the whole gradient's elements
+};
+
+/// Distances, and the norm that they are told as shares of.
+struct Bound {
+  double allowed;
+  double scale;
+};
+
+Bound bound_of(const LayerError& sums, const Context& context) {
+  double own = std::sqrt(sums.own_squares);
+  double scale = std::sqrt(sums.truth_squares);
+  auto elements = static_cast<double>(sums.elements);
+  if (const Peers* peers = context.peers) {
+    own = std::max(own, std::sqrt(peers->sums.own_squares / peers->tensors));
+    scale = std::max(scale, std::sqrt(peers->sums.truth_squares / peers->tensors));
+    elements = static_cast<double>(peers->sums.elements);
+  }
+  // A bias before batch norm has a true gradient of zero, so all that is left of it is rounding.
+  if (own > tolerance::kCoarse * scale) scale = std::max(scale, context.typical);
+  return {.allowed = std::max(margins::margin(context.format, elements) * own,
+                              margins::kFloor * margins::unit(context.format) * scale),
+          .scale = scale};
+}
+
+/// Whether the candidate leans further along the truth than the reference does, by more than a constant can.
+bool may_lean(const LayerError& sums, Precision format) {
+  const double bias = sums.candidate_bias();
+  // Nearer to the truth than the reference is no defect.
+  return sums.elements >= tolerance::drift::kFewestToFit && std::abs(bias) > std::abs(sums.own_bias()) / 2 &&
+         std::abs(bias - sums.own_bias()) > margins::kBias * margins::unit(format);
+}
+
+/// Rounding has no direction, so a bias shows far below the noise. The elements of a row share their factors, so
+/// only whole rows count as independent, and large ones for more.
+bool leans(std::span<const LayerError> rows, Precision format) {
+  const LayerError sums = total_of(rows);
+  if (!may_lean(sums, format)) return false;
+  const double shift = sums.candidate_bias() - sums.own_bias();
+  double weights = 0;
+  double own_scatter = 0;
+  double shift_scatter = 0;
+  for (const LayerError& row : rows) {
+    weights += std::pow(row.truth_squares, 2);
+    own_scatter += std::pow(row.own_along - (sums.own_bias() * row.truth_squares), 2);
+    shift_scatter += std::pow(row.candidate_along - row.own_along - (shift * row.truth_squares), 2);
+  }
+  const double count = std::pow(sums.truth_squares, 2) / weights;
+  if (count < tolerance::drift::kFewestToFit) return false;
+  const double if_independent = margins::standard_errors(count) * std::sqrt(2 * own_scatter) / sums.truth_squares;
+  const double of_factors = margins::kStandardErrors * margins::kRowFactor * margins::unit(format) / std::sqrt(count);
+  // Sides that round alike leave less scatter between them, which can only narrow the bound.
+  const double as_seen = margins::standard_errors(count) * std::sqrt(shift_scatter) / sums.truth_squares;
+  return std::abs(shift) > std::min(std::max(if_independent, of_factors), as_seen);
+}
+
+bool exceeds(const LayerError& sums, const Context& context) {
+  return std::sqrt(sums.candidate_squares) > bound_of(sums, context).allowed;
+}
+
+bool agree(std::span<const LayerError> rows, const Context& context) {
+  return !exceeds(total_of(rows), context) && !leans(rows, context.format);
+}
+
+/// The rows of a value whose gradient is not all zeros, on either side. Padded positions are not among them.
+std::vector<LayerError> reaching_the_loss(std::vector<LayerError> rows, const LayerTensor* gradient) {
+  if (gradient == nullptr) return rows;
+  const std::vector<LayerError> slopes = measure_rows(gradient->micro_batches);
+  if (slopes.size() != rows.size()) return rows;
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    if (slopes[row].truth_squares == 0 && slopes[row].candidate_squares == 0) rows[row] = {};
+  }
+  return rows;
+}
+
+/// The worst row, if the others agree without the few that flipped decisions can spoil.
+std::optional<std::size_t> spoilt_row(std::vector<LayerError> rows, const LayerTensor& tensor, const Context& context) {
+  std::size_t samples = 0;
+  for (const Triple& part : tensor.micro_batches)
+    samples += part.truth.values->shape.empty() ? 1 : part.truth.values->shape[0];
+  const std::size_t spared = std::max(
+      rows.size() / samples, static_cast<std::size_t>(margins::kFlippedRows * static_cast<double>(rows.size())));
+  if (2 * spared > rows.size() || !std::isfinite(total_of(rows).candidate_squares)) return std::nullopt;
+  const std::size_t worst = std::ranges::max_element(rows, {}, &LayerError::candidate_squares) - rows.begin();
+  std::ranges::sort(rows, std::greater(), &LayerError::candidate_squares);
+  return agree(std::span(rows).subspan(spared), context) ? std::optional(worst) : std::nullopt;
+}
+
+class LayerComparison {
+ public:
+  LayerComparison(const LayerStep& step, Precision format)
+      : format_(format), tensors_(layer_tensors(step)), decisions_(decisions_in(step.truth)) {
+    for (const LayerTensor& tensor : tensors_) {
+      const LayerError& sums = sums_.emplace_back(measure_whole(tensor.micro_batches));
+      if (tensor.kind == Kind::Gradient) gradient_ += sums;
+      if (sums.elements >= margins::kFewElements || sums.truth_squares == 0) continue;
+      Peers& peers = peers_[{tensor.kind, tensor.backward, sums.elements}];
+      peers.sums += sums;
+      ++peers.tensors;
+    }
+  }
+
+  LayerRows rows(const std::vector<UserTolerance>& tolerances) {
+    LayerRows rows;
+    for (std::size_t place = 0; place < tensors_.size(); ++place) {
+      double tolerated = 0;
+      for (const UserTolerance& given : tolerances) {
+        if (matches(given.keys, tensors_[place].key)) tolerated = std::max(tolerated, given.gap);
+      }
+      if (sums_[place].truth_squares + sums_[place].candidate_squares > 0)
+        rows.push_back(row_of(tensors_[place], sums_[place], tolerated));
+    }
+    return rows;
+  }
+
+ private:
+  [[nodiscard]] Context context_of(const LayerTensor& tensor, const LayerError& sums) const {
+    const auto peers = peers_.find({tensor.kind, tensor.backward, sums.elements});
+    const double share = static_cast<double>(sums.elements) / static_cast<double>(gradient_.elements);
+    return {.format = format_,
+            .peers = peers != peers_.end() ? &peers->second : nullptr,
+            .typical = tensor.kind == Kind::Gradient ? std::sqrt(gradient_.truth_squares * share) : 0};
+  }
+
+  const LayerTensor* gradient_of(const LayerTensor& value) {
+    if (by_key_.empty()) {
+      for (const LayerTensor& tensor : tensors_) by_key_[tensor.key] = &tensor;
+    }
+    const auto found = by_key_.find(value.key + std::string(cut::kGradient));
+    return found != by_key_.end() ? found->second : nullptr;
+  }
+
+  LayerRow row_of(const LayerTensor& tensor, const LayerError& sums, double tolerated) {
+    const Context context = context_of(tensor, sums);
+    const Bound bound = bound_of(sums, context);
+    const double scale = bound.scale > 0 ? bound.scale : std::sqrt(sums.candidate_squares);
+    LayerRow row{.depth = {.key = tensor.key,
+                           .error = std::sqrt(sums.candidate_squares) / scale,
+                           .reference_error = std::sqrt(sums.own_squares) / scale,
+                           .allowance = std::max(bound.allowed / scale, tolerated)},
+                 .kind = tensor.kind,
+                 .layer = tensor.layer,
+                 .backward = tensor.backward,
+                 .elements = sums.elements,
+                 .to_typical = scale / std::max(std::sqrt(sums.truth_squares), context.typical)};
+    const bool can_jump = tensor.backward ? decisions_.slopes : decisions_.routes;
+    if (tensor.far && can_jump) row.state = State::Unjudged;
+    if (row.state == State::Unjudged || row.depth.error <= tolerated ||
+        (!exceeds(sums, context) && !may_lean(sums, format_)))
+      return row;
+
+    std::vector<LayerError> rows = measure_rows(tensor.micro_batches);
+    if (agree(rows, context)) return row;
+    rows = reaching_the_loss(std::move(rows), gradient_of(tensor));
+    if (agree(rows, context)) {
+      row.state = State::ReachesNoLoss;
+      return row;
+    }
+    row.spoilt_row = can_jump ? spoilt_row(rows, tensor, context) : std::nullopt;
+    row.state = row.spoilt_row ? State::Flipped : State::Diverges;
+    row.worst = worst_element(tensor.micro_batches);
+    const double residual = sums.candidate_squares - (sums.candidate_bias() * sums.candidate_along);
+    if (sums.candidate_bias() > -1 && residual <= std::pow(bound.allowed, 2) && leans(rows, format_))
+      row.factor = 1 + sums.candidate_bias() - sums.own_bias();
+    return row;
+  }
+
+  Precision format_;
+  std::vector<LayerTensor> tensors_;
+  Decisions decisions_;
+  std::vector<LayerError> sums_;
+  LayerError gradient_;
+  std::map<std::tuple<Kind, bool, std::size_t>, Peers> peers_;
+  std::unordered_map<std::string, const LayerTensor*> by_key_;
+};
+
+}  // namespace
+
+LayerRows compare_layers(const LayerStep& step, Precision format, const std::vector<UserTolerance>& tolerances) {
+  return LayerComparison(step, format).rows(tolerances);
+}
+
+LayerRows without_other_quantities(LayerRows trusting, const LayerRows& doubting) {
+  std::unordered_map<std::string, const LayerRow*> second;
+  for (const LayerRow& row : doubting) second[row.depth.key] = &row;
+  const auto still_diverges = [&](const LayerRow& row) {
+    return !second.contains(row.depth.key) || second[row.depth.key]->diverges();
+  };
+
+  LayerRows rows = trusting;
+  int since_mended = margins::kMendsWithin + 1;
+  for (std::size_t place = rows.size(); place-- > 0;) {
+    LayerRow& row = rows[place];
+    if (place + 1 < rows.size() && rows[place + 1].backward != row.backward) since_mended = margins::kMendsWithin + 1;
+    if (!still_diverges(row)) {
+      since_mended = row.diverges() ? 0 : since_mended + 1;
+      if (row.diverges()) row = *second[row.depth.key];
+    } else if (row.kind == Kind::Cut && since_mended <= margins::kMendsWithin) {
+      row.state = State::OtherQuantity;
+    }
+  }
+  // Another quantity leaves the outputs and the parameters' gradients as they should be, and a defect does not.
+  const auto is_wrong_result = [](const LayerRow& row) { return row.kind != Kind::Cut && row.diverges(); };
+  const bool explained = std::ranges::none_of(doubting, is_wrong_result);
+  return explained || std::ranges::any_of(rows, &LayerRow::diverges) ? rows : trusting;
+}
+
+}  // namespace lockstep

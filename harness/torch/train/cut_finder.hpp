@@ -1,0 +1,64 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+#include "harness/torch/train/model.hpp"
+
+namespace lockstep {
+
+/// One micro-batch on its way through the model. A leader keeps the tensors at its cuts, and a follower swaps them.
+/// Calls come from the thread of the forward pass and from autograd's, though never at once.
+class CutVisitor {
+ public:
+  CutVisitor() = default;
+  CutVisitor(const CutVisitor&) = delete;
+  CutVisitor& operator=(const CutVisitor&) = delete;
+  virtual ~CutVisitor() = default;
+
+  /// `values` is a float32 copy on the host, without any loss scale. Under vmap, `stacked`, it has a row for each
+  /// member. Returns what the pass is to go on with, or an undefined tensor for its own.
+  virtual at::Tensor visit(const std::string& name, const at::Tensor& values, bool stacked) = 0;
+  /// An operator of the forward pass that takes floating-point numbers.
+  virtual void called(std::string_view /*name*/) {}
+  /// A follower must not write to a tensor that the pass has not made itself.
+  [[nodiscard]] virtual bool writes() const { return false; }
+};
+
+/// Under vmap, the tensor behind a batched one, and the axis of its members.
+using Unbatch = std::function<std::optional<std::pair<at::Tensor, std::int64_t>>(const at::Tensor&)>;
+
+/// Finds the cuts of a step: the operator calls that take a parameter together with an activation. It needs no hooks on
+/// modules, which LibTorch lacks. A tensor that is computed from parameters alone counts as those parameters.
+class CutFinder {
+ public:
+  explicit CutFinder(Unbatch unbatch = nullptr) : unbatch_(std::move(unbatch)) {}
+
+  /// Around one forward pass of this copy of the model. It returns the loss, whose gradient tells the loss scale.
+  void forward(const Model& model, std::shared_ptr<CutVisitor> visitor, const std::function<at::Tensor()>& pass);
+  /// Around the model's own code, in such a pass or in a recomputation of a part of it.
+  void watch(const std::function<void()>& work);
+  /// Within `watch`: a mode's own way to apply a dense layer, which then counts as one operator.
+  static at::Tensor as_dense_layer(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                                   const std::function<at::Tensor()>& apply);
+
+ private:
+  struct Pass;
+  class Watch;
+
+  /// A parameter, or with no name a buffer.
+  struct Owner {
+    std::size_t order = 0;
+    std::string name;
+    std::shared_ptr<Pass> pass;
+  };
+
+  [[nodiscard]] const Owner* owner_of(const at::Tensor& tensor);
+
+  Unbatch unbatch_;
+  std::mutex mutex_;
+  std::unordered_map<const c10::TensorImpl*, Owner> owners_;
+};
+
+}  // namespace lockstep

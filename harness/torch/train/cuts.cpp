@@ -1,0 +1,149 @@
+#include "harness/torch/train/cuts.hpp"
+
+#include <ATen/ATen.h>
+#include <fmt/format.h>
+
+#include <set>
+
+#include "harness/core/trace/cut.hpp"
+
+namespace lockstep {
+namespace {
+
+/// A micro-batch goes by the index of its first sample, which is the same on whatever replica it is.
+std::string part_for(const at::Tensor& samples) { return std::to_string(samples[0].item<std::int64_t>()); }
+
+class CutKeeper final : public CutVisitor {
+ public:
+  explicit CutKeeper(const at::Tensor& samples) : part_(part_for(samples)) {
+    kept.set(cut::key_of(cut::kSamples, part_), samples.cpu().clone());
+  }
+
+  at::Tensor visit(const std::string& name, const at::Tensor& values, bool stacked) override {
+    if (!stacked) kept.set(cut::key_of(name, part_), values);
+    // The first member's module stands for all.
+    for (std::int64_t member = 0; stacked && member < values.size(0); ++member)
+      kept.set(cut::key_of(fmt::format("{}{}", member, name.substr(name.find('.'))), part_), values[member]);
+    return {};
+  }
+
+  Tensors kept;
+
+ private:
+  std::string part_;
+};
+
+class CutLeader final : public WatchedLoop {
+ public:
+  explicit CutLeader(std::unique_ptr<Loop> watched) : WatchedLoop(std::move(watched)), finder_(loop().unbatch) {
+    loop().forward.wrap([this](const auto& forward, const MicroBatch& micro_batch) {
+      const auto keeper = std::make_shared<CutKeeper>(micro_batch.batch["sample"]);
+      {
+        const std::scoped_lock lock(mutex_);
+        keepers_.push_back(keeper);
+      }
+      Pass pass;
+      finder_.forward(*micro_batch.model, keeper, [&] { return (pass = forward(micro_batch)).loss; });
+      return pass;
+    });
+    loop().compute.wrap(
+        [this](const auto& compute, const std::function<void()>& work) { compute([&] { finder_.watch(work); }); });
+    if (auto& linear = loop().overrides.linear) {
+      linear = [own = linear](const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+        return CutFinder::as_dense_layer(x, weight, bias, [&] { return own(x, weight, bias); });
+      };
+    }
+  }
+
+  Tensors step() override {
+    Tensors record = loop().step();
+    for (const auto& keeper : std::exchange(keepers_, {})) record.merge(std::exchange(keeper->kept, {}));
+    return record;
+  }
+
+ private:
+  CutFinder finder_;
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<CutKeeper>> keepers_;
+};
+
+/// The axis along which the parts make up the whole, if there is one.
+std::optional<std::int64_t> joining_axis(const std::vector<at::Tensor>& parts, at::IntArrayRef whole) {
+  for (std::int64_t axis = 0; axis < std::ssize(whole); ++axis) {
+    std::int64_t length = 0;
+    const auto fits = [&](const at::Tensor& part) {
+      std::vector<std::int64_t> shape = part.sizes().vec();
+      if (shape.size() == whole.size()) length += std::exchange(shape[axis], whole[axis]);
+      return whole == shape;
+    };
+    if (std::ranges::all_of(parts, fits) && length == whole[axis]) return axis;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::unique_ptr<Training> with_cuts(std::unique_ptr<Loop> loop) {
+  // A replay calls no operator, and a recording must not read values back.
+  if (loop->config.has(Feature::CapturesGraph)) return loop;
+  return std::make_unique<CutLeader>(std::move(loop));
+}
+
+class CutFollower::Visitor final : public CutVisitor {
+ public:
+  /// It shares nothing, unless its samples are some of the leader's micro-batches in a row.
+  Visitor(std::shared_ptr<Shared> shared, at::Tensor samples) : shared_(std::move(shared)) {
+    while (samples.size(0) > 0) {
+      const at::Tensor* led = shared_->leader.find(cut::key_of(cut::kSamples, parts_.emplace_back(part_for(samples))));
+      if (led == nullptr || !led->equal(samples.slice(0, 0, led->size(0)))) {
+        parts_.clear();
+        return;
+      }
+      samples = samples.slice(0, led->size(0));
+    }
+  }
+
+  at::Tensor visit(const std::string& name, const at::Tensor& values, bool /*stacked*/) override {
+    Tensors& own = shared_->own;
+    if (const std::string place = cut::key_of(name, cut::kOrder); own.find(place) == nullptr)
+      own.set(place, at::scalar_tensor(std::ssize(own), at::kLong));
+
+    std::vector<at::Tensor> led;
+    for (const std::string& part : parts_) {
+      if (const at::Tensor* found = shared_->leader.find(cut::key_of(name, part))) led.push_back(*found);
+    }
+    const auto axis = !led.empty() && led.size() == parts_.size() ? joining_axis(led, values.sizes()) : std::nullopt;
+    if (!axis) return {};
+    for (std::int64_t start = 0, part = 0; part < std::ssize(led); start += led[part++].size(*axis))
+      own.set(cut::key_of(name, parts_[part]),
+              led.size() == 1 ? values : values.narrow(*axis, start, led[part].size(*axis)));
+    const at::Tensor whole = led.size() == 1 ? led.front() : at::cat(led, *axis);
+    const bool taken = shared_->reach == 0 || ((whole - values).norm() <= shared_->reach * values.norm()).item<bool>();
+    return taken ? whole : at::Tensor();
+  }
+
+  void called(std::string_view name) override {
+    if (called_.emplace(name).second) shared_->own.set(cut::key_of(name, cut::kCalled), at::ones({}, at::kLong));
+  }
+
+  [[nodiscard]] bool writes() const override { return true; }
+
+ private:
+  std::shared_ptr<Shared> shared_;
+  std::vector<std::string> parts_;
+  std::set<std::string> called_;
+};
+
+CutFollower::CutFollower(const Tensors& leader, double reach)
+    : shared_(std::make_shared<Shared>(Shared{.leader = leader, .reach = reach})) {}
+
+Pass CutFollower::forward(const Model& model, const Batch& samples, const std::function<Pass()>& pass) {
+  Pass made;
+  finder_.forward(model, std::make_shared<Visitor>(shared_, samples["sample"].cpu()), [&] {
+    finder_.watch([&] { made = pass(); });
+    return made.loss;
+  });
+  return made;
+}
+
+}  // namespace lockstep

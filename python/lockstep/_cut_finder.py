@@ -1,0 +1,189 @@
+"""Finds the cuts of a forward pass: the calls that take a parameter together with an activation."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ._files import Tensors
+
+PRODUCTS = ("linear", "addmm", "mm", "bmm", "baddbmm", "rmatmul")
+ELEMENTWISE = ("add", "sub", "mul", "div", "addcmul", "cat")  # what goes into these depends on how a formula is written
+SPELLINGS = {"radd": "add", "iadd": "add", "rsub": "sub", "isub": "sub", "rmul": "mul", "imul": "mul", "truediv": "div"}
+Owners = tuple[tuple[int, str], ...]  # parameters, with their places in the model
+
+
+class Visitor(Protocol):
+    """A leader keeps the tensors at its cuts, and a follower swaps them."""
+
+    writes: bool
+
+    def visit(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
+        """Gets a copy on the host, without any loss scale. Returns what the pass is to go on with, if not its own."""
+
+    def called(self, operator: str) -> None: ...
+
+
+@dataclasses.dataclass
+class _Site:
+    """One version of one tensor. It has several names if it is one layer's output and the next one's input."""
+
+    version: int
+    values: torch.Tensor
+    names: list[str] = dataclasses.field(default_factory=list)
+    replaced: bool = False
+    gradients: int = 0
+
+
+def _family_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", "call").split(".")[0].strip("_")
+    return "matmul" if name in PRODUCTS else SPELLINGS.get(name, name)
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_floating_point()
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def _on_host(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
+    dtype = tensor.dtype if tensor.element_size() == 2 and scale == 1 else torch.float32
+    values = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    return values if scale == 1 else values.div_(scale)
+
+
+class CutFinder(TorchFunctionMode):
+    """Watches one call of the model. A tensor that is computed from parameters alone counts as those parameters.
+
+    `loss_scale` gives the factor that is in a gradient at the time. With `casts`, activations take the dtype of the
+    parameter that they meet.
+    """
+
+    def __init__(
+        self,
+        parameters: Tensors,
+        buffers: Iterable[torch.Tensor],
+        visitor: Visitor,
+        loss_scale: Callable[[], float],
+        casts: bool,
+    ) -> None:
+        super().__init__()
+        self._visitor = visitor
+        self._loss_scale = loss_scale
+        self._casts = casts
+        self._calls: Counter[str] = Counter()
+        self._sites = WeakIdKeyDictionary()
+        self._owners = WeakIdKeyDictionary()
+        for buffer in buffers:
+            self._owners[buffer] = ()
+        for place, (name, parameter) in enumerate(parameters.items()):
+            self._owners[parameter] = ((place, name),)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # compiled code stays as its user has it
+            return func(*args, **kwargs)
+        family = _family_of(func)
+        takes_only_form = family == "to" or family.endswith("_as")
+        operands = _tensors_in(args[:1] if takes_only_form else (args, kwargs))
+        with torch._C.DisableTorchFunction():
+            constants = [each for each in operands if each in self._owners]
+            activations = [each for each in operands if each not in self._owners and (each.dim() or each.requires_grad)]
+            if any(each.is_floating_point() for each in operands):
+                self._visitor.called(family)
+        owners: Owners = tuple(sorted({owner for each in constants for owner in self._owners[each]}))
+        if owners and activations:
+            return self._cut_around(f"{owners[0][1]}/{family}", len(owners), constants, activations, func, args, kwargs)
+        result = func(*args, **kwargs)
+        for each in _tensors_in(result):
+            if constants and not activations:
+                self._owners.setdefault(each, owners)
+            elif operands and each is operands[0] and not takes_only_form and each.grad_fn is not None:
+                self._owners.pop(each, None)
+        return result
+
+    def _cut_around(
+        self,
+        layer: str,
+        owners: int,
+        constants: list[torch.Tensor],
+        activations: list[torch.Tensor],
+        func: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        name = f"{layer}/{self._calls[layer]}"
+        elementwise = layer.rpartition("/")[2] in ELEMENTWISE
+        if not elementwise:
+            self._visit_all(f"{name}/in", activations, lambda tensor: tensor.grad_fn is not None)
+        if self._casts and not elementwise:
+            dtype = next(each.dtype for each in constants if self._owners[each])
+            args, kwargs = tree_map_only(
+                torch.Tensor,
+                lambda each: each.to(dtype) if each.is_floating_point() and each not in self._owners else each,
+                (args, kwargs),
+            )
+        result = func(*args, **kwargs)
+        results = _tensors_in(result)
+        self._calls[layer] += bool(results)
+        for each in results:
+            if not isinstance(each, torch.nn.Parameter):
+                self._owners.pop(each, None)
+        # With a bias, it is another tensor than without.
+        self._visit_all(
+            f"{name}/out" if owners == 1 else f"{name}/out+{owners - 1}",
+            results,
+            lambda tensor: not any(torch._C._is_alias_of(tensor, constant) for constant in constants),
+        )
+        return result
+
+    def _visit_all(self, name: str, tensors: list[torch.Tensor], may_write: Callable[[torch.Tensor], bool]) -> None:
+        """A follower must not write to a tensor that the pass has not made itself."""
+        with torch._C.DisableTorchFunction():
+            for place, tensor in enumerate(filter(_is_plain, tensors)):
+                if not self._visitor.writes or (may_write(tensor) and torch._debug_has_internal_overlap(tensor) != 1):
+                    self._visit(f"{name}-{place}" if place else name, tensor)
+
+    def _visit(self, name: str, tensor: torch.Tensor) -> None:
+        site = self._sites.get(tensor)
+        if site is None or site.version != tensor._version:
+            site = self._sites[tensor] = _Site(tensor._version, _on_host(tensor))
+            if tensor.requires_grad:
+                tensor.register_hook(lambda gradient: self._visit_gradient(site, gradient))
+        site.names.append(name)
+        if not site.replaced and (given := self._visitor.visit(name, site.values)) is not None:
+            site.replaced = True
+            # In place and past autograd's count of versions, so that skip connections and saved tensors hold it too.
+            tensor.data.copy_(given)
+
+    def _visit_gradient(self, site: _Site, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        with torch._C.DisableTorchFunction():
+            if gradient is None or not _is_plain(gradient):
+                return None
+            scale = self._loss_scale()
+            values = _on_host(gradient, scale)
+            site.gradients += 1
+            suffix = ".grad" if site.gradients == 1 else f".grad{site.gradients}"
+            # The layer that took the tensor has made its gradient, and so comes first.
+            offered = [self._visitor.visit(name + suffix, values) for name in reversed(site.names)]
+            given = next((each for each in offered if each is not None), None)
+            if given is None:
+                return None
+            theirs = torch.empty_like(gradient).copy_(given.float() * scale)
+            # A second derivative needs the graph behind it.
+            return theirs + (gradient - gradient.detach()) if gradient.requires_grad else theirs

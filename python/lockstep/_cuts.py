@@ -1,0 +1,131 @@
+"""The two sides of judging layer by layer. docs/traces.md describes the keys."""
+
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from ._cut_finder import CutFinder, Visitor
+from ._files import Tensors
+from ._lowering import Lowering
+from ._micro_batches import LeaderBatch, MicroBatch
+
+
+class _Keeper:
+    writes = False
+
+    def __init__(self, kept: Tensors) -> None:
+        self._kept = kept
+
+    def visit(self, name: str, values: torch.Tensor) -> None:
+        self._kept[name] = values
+
+    def called(self, operator: str) -> None:
+        """A leader's operators are not asked for."""
+
+
+class _Follower:
+    """Keeps its own tensors under the leader's keys. It shares none, unless it has whole micro-batches of the leader's."""
+
+    writes = True
+
+    def __init__(self, own: Tensors, leader: LeaderBatch, places: torch.Tensor | None, reach: float) -> None:
+        self._own = own
+        self._step = leader.step
+        self._reach = reach
+        self._parts: list[int] = []
+        self._order: torch.Tensor | None = None  # for each own row, its place among those of the parts
+        if places is None:
+            return
+        parts = torch.repeat_interleave(torch.tensor(leader.rows))[places].unique().tolist()
+        if sum(leader.rows[part] for part in parts) == len(places):
+            self._parts = parts
+            self._order = None if bool((places.diff() > 0).all()) else places.argsort().argsort()
+
+    def visit(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
+        self._own.setdefault(f"cut/{name}@order", torch.tensor(len(self._own), device="cpu"))
+        keys = [f"cut/{name}@{part}" for part in self._parts]
+        if not keys or not all(key in self._step for key in keys):
+            return None
+        led = [self._step[key] for key in keys]
+        axis = self._joining_axis(led, values.shape)
+        if axis is None:
+            return None
+        whole, in_its_order = led[0] if len(led) == 1 else torch.cat(led, axis), values
+        if self._order is not None:
+            whole, in_its_order = _rows_at(whole, axis, self._order), _rows_at(values, axis, self._order.argsort())
+        parts = in_its_order.split([each.shape[axis] for each in led], axis)
+        self._own.update({key: part.contiguous() for key, part in zip(keys, parts, strict=True)})
+        if self._reach and not (whole.float() - values.float()).norm() <= self._reach * values.float().norm():
+            return None
+        return whole
+
+    def called(self, operator: str) -> None:
+        if (key := f"cut/{operator}@called") not in self._own:
+            self._own[key] = torch.tensor(1, device="cpu")
+
+    def _joining_axis(self, parts: list[torch.Tensor], whole: torch.Size) -> int | None:
+        for axis, length in enumerate(whole):
+            rest = {(part.dim(), *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts}
+            if (
+                rest == {(len(whole), *whole[:axis], *whole[axis + 1 :])}
+                and sum(part.shape[axis] for part in parts) == length
+                and (self._order is None or length % len(self._order) == 0)
+            ):
+                return axis
+        return None
+
+
+def _rows_at(tensor: torch.Tensor, axis: int, rows: torch.Tensor) -> torch.Tensor:
+    return tensor.unflatten(axis, (len(rows), -1)).index_select(axis, rows).flatten(axis, axis + 1)
+
+
+class Cuts:
+    """Hears from the passes of a run with cuts."""
+
+    def __init__(self, parameters: Tensors, ranks: int, reach: float, lowering: Lowering | None) -> None:
+        self._parameters = parameters
+        self._ranks = ranks
+        self._reach = reach
+        self._lowering = lowering
+        self._forward = ExitStack()
+        self._loss_scale = 1.0
+        self._keyed: Tensors = {}
+
+    def begin(
+        self, model: nn.Module, micro_batch: MicroBatch, leader: LeaderBatch | None, places: torch.Tensor | None
+    ) -> None:
+        if self._lowering is not None and leader is not None:
+            self._lowering.begin(leader.step)
+        if any(hasattr(each, "_orig_mod") or each._compiled_call_impl is not None for each in model.modules()):
+            return
+        visitor: Visitor = (
+            _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._reach)
+        )
+        casts = self._lowering is not None and self._lowering.casts
+        self._forward.enter_context(
+            CutFinder(self._parameters, model.buffers(), visitor, lambda: self._loss_scale, casts)
+        )
+
+    def end(self) -> None:
+        self._forward.close()
+        if self._lowering is not None:
+            self._lowering.after_model()
+
+    def before_backward(self, losses: list[torch.Tensor], loss_scale: float, decides: bool) -> float:
+        """Returns a further factor for the losses."""
+        further = self._lowering.before_backward(loss_scale) if self._lowering is not None else 1.0
+        # DDP averages the parameters' gradients, and those of the activations must match them.
+        self._loss_scale = loss_scale * further * self._ranks
+        self._keyed |= Lowering.needs(losses, loss_scale)
+        if decides:
+            self._keyed["cut/piecewise@called"] = torch.tensor(1, device="cpu")
+        return further
+
+    def after_backward(self) -> None:
+        self._loss_scale = 1.0
+
+    def take(self) -> Tensors:
+        """What belongs to no micro-batch of this run's own."""
+        keyed, self._keyed = self._keyed, {}
+        return keyed
