@@ -9,6 +9,7 @@ from ._cut_finder import CutFinder, Visitor
 from ._files import Tensors
 from ._lowering import Lowering
 from ._micro_batches import LeaderBatch, MicroBatch
+from ._rerun import Rerun, make_in_float64
 
 
 class _Keeper:
@@ -83,10 +84,10 @@ def _rows_at(tensor: torch.Tensor, axis: int, rows: torch.Tensor) -> torch.Tenso
 class Cuts:
     """Hears from the passes of a run with cuts."""
 
-    def __init__(self, parameters: Tensors, ranks: int, reach: float, lowering: Lowering | None) -> None:
+    def __init__(self, parameters: Tensors, ranks: int, rerun: Rerun, lowering: Lowering | None) -> None:
         self._parameters = parameters
         self._ranks = ranks
-        self._reach = reach
+        self._rerun = rerun
         self._lowering = lowering
         self._forward = ExitStack()
         self._loss_scale = 1.0
@@ -97,10 +98,12 @@ class Cuts:
     ) -> None:
         if self._lowering is not None and leader is not None:
             self._lowering.begin(leader.step)
+        if self._rerun.float64:
+            make_in_float64(self._forward)
         if any(hasattr(each, "_orig_mod") or each._compiled_call_impl is not None for each in model.modules()):
             return
         visitor: Visitor = (
-            _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._reach)
+            _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._rerun.reach)
         )
         casts = self._lowering is not None and self._lowering.casts
         self._forward.enter_context(

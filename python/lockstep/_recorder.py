@@ -97,7 +97,7 @@ def record(
 
     with ExitStack() as undo:
         if rerun is not None and rerun.float64:
-            widen(undo, state.holders())
+            widen(undo, state.holders(), with_data=not rerun.cuts)
         storage = coarsest(format_of(parameter.dtype) for parameter in state.parameters.values())
         setup = {"storage": storage, "memory": state.memory(), "own_loop": True, "replicas": _replicas(model, ranks)}
         fixed = {
@@ -135,7 +135,7 @@ def _cuts(rerun: Rerun, leader: Leader | None, model: Model, state: ModelState, 
     lowering = None
     if rerun.lowered and leader is not None and isinstance(model, nn.Module):
         lowering = Lowering(leader, state.parameters, model.buffers(), next(iter(state.parameters.values())).device)
-    return Cuts(state.parameters, ranks.size, rerun.reach, lowering)
+    return Cuts(state.parameters, ranks.size, rerun, lowering)
 
 
 def _replicas(model: Model, ranks: Ranks) -> int:

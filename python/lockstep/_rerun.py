@@ -16,6 +16,7 @@ from ._hooks import replace
 
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
 NARROWING = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+WITHOUT_FLOAT64 = ("grouped_mm",)  # these run in float32, which the trace's precision then shows
 MEASURED = ("output/", "loss", "grad/", "grad_norm", "buffer/", "eval/")  # all that a probe is asked for
 STATE = ("param/", "buffer/", "optim/", "ema/")
 
@@ -60,24 +61,36 @@ class Rerun:
             os._exit(0)
 
 
-def widen(undo: ExitStack, tensors: Iterable[torch.Tensor]) -> None:
-    """Turns these tensors into float64, and with them all that is computed from them."""
+def widen(undo: ExitStack, tensors: Iterable[torch.Tensor], with_data: bool) -> None:
+    """Turns these tensors into float64, and with them all that is computed from them.
+
+    Other data is drawn in float64 than in float32, so a run that follows one in float32 must go without.
+    """
     for tensor in tensors:
         if tensor.dtype in NARROW:
             gradient, tensor.grad = tensor.grad, None
             tensor.data = tensor.data.double()
             tensor.grad = None if gradient is None else gradient.double()
-    undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-    torch.set_default_dtype(torch.float64)
+    if with_data:
+        make_in_float64(undo)
     # Nothing overflows now, and the scaler's own kernels want float32.
     replace(undo, torch.amp.GradScaler, "_enabled", property(lambda _: False, lambda *_: None))
     undo.enter_context(_StayWide())
+
+
+def make_in_float64(undo: ExitStack) -> None:
+    undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+    torch.set_default_dtype(torch.float64)
 
 
 def _widened(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.double() if value.dtype in NARROW else value
     return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
+
+
+def _narrowed(value: Any) -> Any:
+    return value.float() if isinstance(value, torch.Tensor) and value.dtype == torch.float64 else value
 
 
 class _StayWide(TorchFunctionMode):
@@ -98,4 +111,7 @@ class _StayWide(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in NARROWING:
             return args[0]
+        if name.strip("_") in WITHOUT_FLOAT64:
+            args, kwargs = tree_map(_narrowed, (args, kwargs))
+            return func(*args, **kwargs).double()
         return func(*tree_map(_widened, args), **tree_map(_widened, kwargs))

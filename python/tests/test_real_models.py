@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torchvision
 import transformers
+from libraries import Images, Text, channels_last
 from support import ScaleGradients, Training, compare, outcome
 from torch.nn.parallel import DistributedDataParallel
 
@@ -35,33 +36,12 @@ def llama():
 
 
 @dataclass
-class Images(Training):
-    def data(self, generator):
-        x = torch.randn(self.batch, 3, 32, 32, generator=generator)
-        return x.to(self.dtype), x[:, 0, 0, :4].argmax(1)
-
-
-@dataclass
-class Text(Training):
-    def data(self, generator):
-        tokens = torch.randint(64, (self.batch, 12), generator=generator)
-        return tokens, tokens
-
-    def loss(self, model, x, y):
-        return model(input_ids=x, labels=y).loss
-
-
-@dataclass
 class Twins(Training):
     """Neighbours have the same input and other labels."""
 
     def data(self, generator):
         x, _ = super().data(generator)
         return x[torch.arange(self.batch) // 3], torch.randint(4, (self.batch,), generator=generator)
-
-
-def channels_last(model):
-    return model.to(memory_format=torch.channels_last)
 
 
 def on_rank(rank, folder, trainings):
@@ -108,7 +88,9 @@ def test_a_late_fault_in_resnet50_is_found_at_its_step(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "plain", [Text(llama, "adam", steps=3), Images(resnet18, "sgd", steps=1, batch=16)], ids=["llama", "resnet"]
+    "plain",
+    [Text(llama, "adam", steps=3, vocabulary=64), Images(resnet18, "sgd", steps=1, batch=16)],
+    ids=["llama", "resnet"],
 )
 def test_ddp_accumulation_and_autocast(tmp_path, plain):
     fast = replace(plain, micro_batches=2)

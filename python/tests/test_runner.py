@@ -50,7 +50,7 @@ def test_the_founding_flow_is_named(tmp_path):
 
 def test_a_float32_script_is_judged_in_float64_and_its_altered_runs_save_nothing(tmp_path):
     result = changed(tmp_path, "conv", "reordered=True")
-    assert [check["name"] for check in result["checks"]] == ["logic", "traces", "end to end"]
+    assert [check["name"] for check in result["checks"]] == ["logic", "traces", "end to end", "layers"]
     assert result["resolution"] < 1e-8
     assert (tmp_path / "finished").read_text() == "torch.float32" * 2
 

@@ -105,7 +105,6 @@ class LayerWalk {
     const CheckContext::Overhead overhead(*context_);
     Record in_order;
     if (pair_) {
-      why_skipped_ = pair_->why_forward_may_differ(truth, led);
       in_order = aligned({.reference = truth, .candidate = led}, pair_->reference, pair_->candidate).candidate;
       in_order.merge(led.under("cut/"), "cut/");
       if (runs_.own.variation.lowered && own_->narrowed().to < context_->setup.formats.arithmetic)
@@ -113,7 +112,11 @@ class LayerWalk {
     }
     const LayerStep step{.truth = truth, .own = own, .candidate = pair_ ? in_order : led};
     also(step);
-    return compare_layers(step, format_, context_->tolerances);
+    LayerRows rows = compare_layers(step, format_, context_->tolerances);
+    // Noise that could not be replayed spoils nothing, as long as both sides happen to draw the same.
+    if (pair_ && why_skipped_.empty() && std::ranges::any_of(rows, &LayerRow::diverges))
+      why_skipped_ = pair_->why_forward_may_differ(truth, led);
+    return rows;
   }
 
   void note_lost_updates() {

@@ -46,6 +46,8 @@ inline constexpr double kChaos = 0.5;
 /// A decision that rounding flipped on one side is flipped by about every second probe, so this many rarely all miss
 /// it.
 inline constexpr int kMostProbes = 24;
+/// A running mean near zero still rounds as its terms do, so it counts as this share of their deviation at least.
+inline constexpr double kLeastMean = 0.02;
 /// No power of two, so that a loss scaled by it makes the backward pass round another way, and nothing else.
 inline constexpr double kOddScale = 0.73;
 /// The eps by which storing a result may move it: an update rounds a few times.
@@ -176,6 +178,11 @@ inline double usual_jump(Precision precision, double feed) {
   return std::min(margin * std::sqrt(std::max(feed, eps(precision))), 0.9 * kCoarsestResolution);
 }
 
+/// A mean near zero still rounds as its terms do. It is allowed this share of their running deviation.
+inline double of_deviation(Precision precision) {
+  return eps(precision) * (precision <= Precision::Float32 ? 4 : 0.25);
+}
+
 /// One factor that fits is a divergence, if it is at least so far from 1.
 inline double least_scale(Precision precision, double feed) {
   return std::max(std::sqrt(eps(precision)), (precision <= Precision::Float32 ? kFactorMargin : kCoarseMargin) * feed);
@@ -205,8 +212,9 @@ inline double margin(Precision format, double elements) {
   return std::max(format == Precision::Float32 ? 16.0 : 4.0, std::pow(10, 5 / elements));
 }
 
-/// The units by which all elements may lean one way. A constant that is rounded to the format gives up to a half.
-inline constexpr double kBias = 0.55;
+/// The units by which all elements may lean one way. A constant that is rounded to the format stays below a half,
+/// and the next number up is at least that far.
+inline constexpr double kBias = 0.49;
 /// The standard errors past which a bias is no chance.
 inline constexpr double kStandardErrors = 6;
 /// The units by which a whole row leans when each side rounds two of its factors, such as a softmax's denominator.
@@ -216,6 +224,8 @@ inline double standard_errors(double rows) { return kStandardErrors * (1 + std::
 
 /// A decision that rounding flipped spoils one sample or token. So many of the rows may be left out for that.
 inline constexpr double kFlippedRows = 0.1;
+/// The other rows must then have at most this share of the relative error, or it was spread over them too.
+inline constexpr double kLeftByFlips = 0.5;
 /// A tensor that needs this in so many steps has a defect there, if it was always the same row.
 inline constexpr int kMostFlips = 3;
 /// A float32 tensor below this size hardly ever has a flip, so there the rows need not be the same.

@@ -72,6 +72,13 @@ double typical_element(std::span<const Comparison> rows) {
   return whole.elements > 0 ? whole.reference() / std::sqrt(static_cast<double>(whole.elements)) : 0;
 }
 
+double deviation_around(const std::string& key, const Record& state) {
+  const Array* variance = key.ends_with("running_mean") ? state.find(key.substr(0, key.rfind('_')) + "_var") : nullptr;
+  double sum = 0;
+  for (std::size_t i = 0; variance != nullptr && i < variance->size(); ++i) sum += variance->element(i);
+  return sum > 0 && std::isfinite(sum) ? std::sqrt(sum) : 0;
+}
+
 std::set<std::string> equate_zeros_with_none(std::span<Comparison> gradients) {
   std::set<std::string> unused;
   for (Comparison& row : gradients) {

@@ -26,6 +26,9 @@ std::span<Comparison> rows_of(Comparisons& rows, Kind first, Kind last);
 /// The root mean square of the whole gradient.
 double typical_element(std::span<const Comparison> rows);
 
+/// For a running mean, the norm of the running deviation. Zero for any other buffer.
+double deviation_around(const std::string& key, const Record& state);
+
 /// Zeros and no gradient mean the same. Returns the names of the parameters that have one on each side.
 std::set<std::string> equate_zeros_with_none(std::span<Comparison> gradients);
 

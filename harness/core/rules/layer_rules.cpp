@@ -109,7 +109,10 @@ std::optional<std::size_t> spoilt_row(std::vector<LayerError> rows, const LayerT
   if (2 * spared > rows.size() || !std::isfinite(total_of(rows).candidate_squares)) return std::nullopt;
   const std::size_t worst = std::ranges::max_element(rows, {}, &LayerError::candidate_squares) - rows.begin();
   std::ranges::sort(rows, std::greater(), &LayerError::candidate_squares);
-  return agree(std::span(rows).subspan(spared), context) ? std::optional(worst) : std::nullopt;
+  const auto others = std::span(rows).subspan(spared);
+  const auto relative = [](const LayerError& sums) { return std::sqrt(sums.candidate_squares / sums.truth_squares); };
+  const bool confined = !(relative(total_of(others)) > margins::kLeftByFlips * relative(total_of(rows)));
+  return confined && agree(others, context) ? std::optional(worst) : std::nullopt;
 }
 
 class LayerComparison {

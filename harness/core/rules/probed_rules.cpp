@@ -32,6 +32,7 @@ double rescale(Comparison& row, const Step& step, double typical) {
   double scale = moved.reference();
   // A bias before batch norm has a true gradient of zero, so its own norm is no scale.
   if (row.kind == Kind::Gradient) scale = std::max(scale, typical * std::sqrt(static_cast<double>(moved.elements)));
+  scale = std::max(scale, tolerance::kLeastMean * deviation_around(row.key, step.reference));
   if (scale == 0) return moved.relative();
   row.relative = row.gap.distance() / scale;
   return moved.distance() / scale;

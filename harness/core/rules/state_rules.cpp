@@ -26,8 +26,9 @@ void TensorRules::OneStep::judge_buffer(Comparison& row) const {
   if (row.standing != Standing::Differs || is_counter(row.key)) return;
   // A running mean follows the bias before it, which Adam moves by the sign of mere rounding.
   const auto biases = drift_by_size_.find(row.gap.elements);
-  const double inherited =
-      (limit::kInheritedMargin * incoming(row.key).distance()) + (biases != drift_by_size_.end() ? biases->second : 0);
+  const double inherited = (limit::kInheritedMargin * incoming(row.key).distance()) +
+                           (biases != drift_by_size_.end() ? biases->second : 0) +
+                           (limit::of_deviation(precision_) * deviation_around(row.key, after_->reference));
   const double length = row.gap.distance() / row.relative;
   const double agreement = limit::agreement(precision_, noise()) + (inherited / length);
   const double proof = limit::proof(precision_, noise()) + (inherited / length);

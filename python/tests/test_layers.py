@@ -1,0 +1,150 @@
+"""Judging layer by layer, through the runner."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from libraries import Images, Text, channels_last, language_model
+from reruns import rerun
+from support import OPTIMIZERS, Training, outcome
+from torch import nn
+from torchvision.models import shufflenet_v2_x0_5
+
+BFLOAT16 = {"autocast": torch.bfloat16}
+
+
+def place(result):
+    return outcome(result), result["first"].get("layer")
+
+
+def only_in_16_bits(change, tensor):
+    return change(tensor) if tensor.dtype == torch.bfloat16 else tensor
+
+
+def spoil_gradient(layer, change):
+    def wrap(model):
+        def hook(module, inputs, output):
+            output = output.clone()
+            output.register_hook(partial(only_in_16_bits, change))
+            return output
+
+        model.get_submodule(layer).register_forward_hook(hook)
+        return model
+
+    return wrap
+
+
+def llama(**changes):
+    plain = Text(partial(language_model, "llama"), "adamw", steps=2, batch=4)
+    return plain, replace(plain, model=partial(language_model, "llama", "sdpa"), **BFLOAT16, **changes)
+
+
+@pytest.mark.parametrize(("model", "changes", "sharpness"), [("llama", BFLOAT16, 0.03), ("mixtral", {}, 1e-4)])
+def test_fused_attention_in_micro_batches_passes_sharply(tmp_path, model, changes, sharpness):
+    plain = Text(partial(language_model, model), "adamw", steps=2, batch=4)
+    fast = replace(plain, model=partial(language_model, model, "sdpa"), micro_batches=2, **changes)
+    result = rerun(tmp_path, plain, fast)
+    assert outcome(result) == "pass"
+    assert result["working_resolution"] <= sharpness
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(lambda g: g + 0.05 * g.roll(1, -1), "gradient-differs"), (lambda g: g * 1.005, "gradient-scale")],
+    ids=["direction", "scale"],
+)
+def test_a_small_error_in_the_gradient_of_the_queries_is_located(tmp_path, change, cause):
+    layer = "model.layers.1.self_attn.q_proj"
+    assert place(rerun(tmp_path, *llama(wrap=spoil_gradient(layer, change)))) == (f"{cause} at step 0", layer)
+
+
+def test_a_wrong_scale_of_attention_is_located(tmp_path):
+    def wrap(model):
+        projection = model.model.layers[1].self_attn.v_proj
+        projection.register_forward_hook(lambda _, __, output: only_in_16_bits(lambda y: y * 1.02, output))
+        return model
+
+    result = rerun(tmp_path, *llama(wrap=wrap))
+    assert place(result) == ("forward-differs at step 0", "model.layers.1.self_attn.o_proj")
+
+
+def test_a_running_mean_near_zero_raises_no_alarm(tmp_path):
+    plain = Images(partial(shufflenet_v2_x0_5, num_classes=4), "sgd", steps=1, batch=8)
+    assert outcome(rerun(tmp_path, plain, replace(plain, wrap=channels_last, **BFLOAT16))) == "pass"
+
+
+class Scaled(nn.Module):
+    """With `reordered`, a factor stands before a layer that it otherwise follows."""
+
+    def __init__(self, leak=0):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(64, 32), nn.Linear(32, 32, bias=False), nn.Linear(32, 4)
+        self.leak = leak
+
+    def forward(self, x):
+        x = self.first(x).tanh()
+        given = only_in_16_bits(lambda each: each + self.leak * each.roll(1, 1), x)
+        return self.last(x + (self.middle(given * 0.8) if self.reordered else self.middle(given) * 0.8))
+
+
+def test_a_factor_that_moves_across_a_layer_is_no_divergence(tmp_path):
+    plain = Training(Scaled, steps=2)
+    result = rerun(tmp_path, plain, replace(plain, reordered=True, **BFLOAT16))
+    assert outcome(result) == "pass"
+    assert any(note.startswith("At middle, the two sides hold different quantities") for note in result["notes"])
+
+
+def test_a_wrong_input_beside_a_skip_connection_is_not_taken_for_that(tmp_path):
+    plain = Training(Scaled, steps=2)
+    result = rerun(tmp_path, plain, replace(plain, model=partial(Scaled, 0.06), **BFLOAT16))
+    assert place(result) == ("forward-differs at step 0", "middle")
+
+
+class Padded(nn.Module):
+    """With `reordered`, it does not compute the last two of the eight positions, which the loss ignores."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 16), nn.Linear(16, 4)
+
+    def forward(self, x):
+        hidden = self.first(x.unflatten(1, (8, 8))).tanh()
+        return self.last(F.pad(hidden[:, :6], (0, 0, 0, 2)) if self.reordered else hidden)[:, :6].mean(1)
+
+
+def test_padded_positions_may_differ(tmp_path):
+    plain = Training(Padded, steps=2)
+    result = rerun(tmp_path, plain, replace(plain, reordered=True))
+    assert outcome(result) == "pass"
+    assert any("reach no loss" in note for note in result["notes"])
+
+
+@dataclass
+class CastWeights(Training):
+    """Both sides begin from weights and data that bfloat16 holds exactly."""
+
+    def data(self, generator):
+        x, y = super().data(generator)
+        return x.bfloat16().to(self.dtype), y
+
+
+def rounded(model):
+    dtype = next(model.parameters()).dtype
+    return model.bfloat16().to(dtype)
+
+
+@pytest.mark.parametrize(("rate", "expected"), [(1e-2, "pass"), (1e-5, "no-update at step 0")])
+def test_an_update_that_rounds_away_in_bfloat16_is_found(tmp_path, monkeypatch, rate, expected):
+    monkeypatch.setitem(OPTIMIZERS, "adam", lambda parameters: torch.optim.Adam(parameters, rate))
+    plain = CastWeights("tanh", steps=2, wrap=rounded)
+    assert outcome(rerun(tmp_path, plain, replace(plain, dtype=torch.bfloat16))) == expected
+
+
+def test_a_compiled_model_stays_compiled_and_its_pass_is_coarser(tmp_path):
+    plain = Training("relu", steps=2)
+    fast = replace(plain, wrap=partial(torch.compile, backend="aot_eager", fullgraph=True), **BFLOAT16)
+    result = rerun(tmp_path, plain, fast, "--max-resolution", "0.1")
+    assert result["checks"][-1]["verdict"] == "skipped"
+    assert outcome(result).startswith("inconclusive: Nothing diverged, but in bfloat16")
