@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import cast
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import handle_torch_function, has_torch_function
 
 from ._cuda_graphs import refuse_capture
 from ._hooks import replace
@@ -49,6 +51,12 @@ class BatchNormByMicroBatch:
             if len(self._groups) < 2 or not layer.training:
                 return real(input)
             refuse_capture("batch norm that follows a leader's")
+            return batch_norm(input, layer.weight, layer.bias)
+
+        def batch_norm(input: torch.Tensor, *parameters: torch.Tensor | None) -> torch.Tensor:
+            # Whoever looks for cuts must see one call, as it does in the leader.
+            if has_torch_function((input,)):
+                return cast(torch.Tensor, handle_torch_function(batch_norm, (input,), input, *parameters))
             order = torch.cat([rows for rows, _ in self._groups])
             if len(input) % len(order) != 0:
                 return real(input)

@@ -70,9 +70,11 @@ def test_a_wrong_scale_of_attention_is_located(tmp_path):
     assert place(result) == ("forward-differs at step 0", "model.layers.1.self_attn.o_proj")
 
 
-def test_a_running_mean_near_zero_raises_no_alarm(tmp_path):
-    plain = Images(partial(shufflenet_v2_x0_5, num_classes=4), "sgd", steps=1, batch=8)
-    assert outcome(rerun(tmp_path, plain, replace(plain, wrap=channels_last, **BFLOAT16))) == "pass"
+def test_batch_norm_in_micro_batches_passes_sharply_with_running_means_near_zero(tmp_path):
+    plain = Images(partial(shufflenet_v2_x0_5, num_classes=4), "sgd", steps=1, batch=16)
+    result = rerun(tmp_path, plain, replace(plain, wrap=channels_last, micro_batches=2, **BFLOAT16))
+    assert outcome(result) == "pass"
+    assert result["working_resolution"] <= 0.05
 
 
 class Scaled(nn.Module):

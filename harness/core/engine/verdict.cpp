@@ -138,8 +138,7 @@ void suggest_no_float64(Finding& finding, const Checks& checks) {
   const Judgement* layers = passed(checks, kLayersCheck);
   const Kind phase = phase_of(finding);
   if (logic.check != kLogicCheck || !logic.finding || layers == nullptr || passed(checks, kEndToEndCheck) == nullptr ||
-      phase < Kind::Output || phase > Kind::Gradient ||
-      finding.error < std::max(tolerance::kCoarse, 2 * *layers->usual_resolution))
+      (phase != Kind::Output && phase != Kind::Gradient) || finding.error < 4 * *layers->usual_resolution)
     return;
   finding.evidence.push_back(fmt::format("That is in float64. In {}, every layer agrees.", name_of(layers->precision)));
   finding.advice =

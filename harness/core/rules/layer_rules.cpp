@@ -73,11 +73,12 @@ bool leans(std::span<const LayerError> rows, Precision format) {
   }
   const double count = std::pow(sums.truth_squares, 2) / weights;
   if (count < tolerance::drift::kFewestToFit) return false;
-  const double if_independent = margins::standard_errors(count) * std::sqrt(2 * own_scatter) / sums.truth_squares;
-  const double of_factors = margins::kStandardErrors * margins::kRowFactor * margins::unit(format) / std::sqrt(count);
-  // Sides that round alike leave less scatter between them, which can only narrow the bound.
+  // The scatter between the two sides is the best estimate, but a defect must not raise it past what is allowed.
   const double as_seen = margins::standard_errors(count) * std::sqrt(shift_scatter) / sums.truth_squares;
-  return std::abs(shift) > std::min(std::max(if_independent, of_factors), as_seen);
+  const double at_most = margins::standard_errors(count) * margins::margin(format, static_cast<double>(sums.elements)) *
+                         std::sqrt(own_scatter) / sums.truth_squares;
+  const double of_factors = margins::kStandardErrors * margins::kRowFactor * margins::unit(format) / std::sqrt(count);
+  return std::abs(shift) > std::min(as_seen, std::max(at_most, of_factors));
 }
 
 bool exceeds(const LayerError& sums, const Context& context) {
