@@ -7,7 +7,7 @@ from torch import nn
 
 from ._cut_finder import CutFinder, Visitor
 from ._files import Tensors
-from ._lowering import Lowering
+from ._lowering import Lowering, RoundedSoftmaxSums
 from ._micro_batches import LeaderBatch, MicroBatch
 from ._rerun import Rerun, make_in_float64
 
@@ -102,6 +102,8 @@ class Cuts:
             make_in_float64(self._forward)
         if any(hasattr(each, "_orig_mod") or each._compiled_call_impl is not None for each in model.modules()):
             return
+        if leader is not None:
+            self._forward.enter_context(RoundedSoftmaxSums())
         visitor: Visitor = (
             _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._rerun.reach)
         )

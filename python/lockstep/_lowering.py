@@ -1,8 +1,10 @@
 """Runs a plain training in its leader's format, to show how much the plain code itself rounds there."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ._files import Leader, Tensors
 
@@ -57,3 +59,35 @@ class Lowering:
         torch.set_autocast_enabled(self._device, False)
         self._further = float(self._step.get(LOSS_SCALE, own_scale)) / own_scale
         return self._further
+
+
+class RoundedSoftmaxSums(TorchFunctionMode):
+    """In 16 bits, rounds the sum that the backward pass of a softmax subtracts from each row.
+
+    Fused attention takes that sum from its rounded output. A row's gradients then no longer add up to zero, and keys
+    with a large mean magnify what is left. Plain code would not show that error, however large it may rightly be.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or getattr(func, "__name__", "") != "softmax" or not args:
+            return func(*args, **kwargs)
+        scores, device = args[0], args[0].device.type
+        autocast = scores.dtype == torch.float32 and torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if autocast else scores.dtype
+        last = kwargs.get("dim", args[1] if len(args) > 1 else None) in (-1, scores.dim() - 1)
+        if dtype.itemsize != 2 or scores.dim() < 3 or not last or not scores.requires_grad:
+            return func(*args, **kwargs)
+        scores = scores.view_as(scores)
+        result = func(scores, *args[1:], **kwargs)
+        weights, errors = result.detach(), []
+
+        def note(gradient: torch.Tensor) -> None:
+            sums = (weights.float() * gradient.detach()).sum(-1, keepdim=True)
+            errors.append(weights * (sums - sums.to(dtype)))
+
+        result.register_hook(note)
+        scores.register_hook(lambda gradient: (gradient + errors.pop()).to(gradient.dtype))
+        return result

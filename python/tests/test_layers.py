@@ -60,7 +60,19 @@ def test_a_small_error_in_the_gradient_of_the_queries_is_located(tmp_path, chang
     assert place(rerun(tmp_path, *llama(wrap=spoil_gradient(layer, change)))) == (f"{cause} at step 0", layer)
 
 
-def test_a_wrong_scale_of_attention_is_located(tmp_path):
+def test_fused_attention_may_magnify_its_rounding_by_a_large_mean_of_the_keys(tmp_path):
+    def shift(model):
+        for layer in model.model.decoder.layers:
+            nn.init.normal_(layer.self_attn.k_proj.bias, std=0.3)
+            nn.init.normal_(layer.self_attn.v_proj.bias, std=0.3)
+        return model
+
+    plain = Text(partial(language_model, "opt"), "sgd", steps=1, batch=4, wrap=shift)
+    result = rerun(tmp_path, plain, replace(plain, model=partial(language_model, "opt", "sdpa"), **BFLOAT16))
+    assert (outcome(result), result["working_resolution"] <= 0.05) == ("pass", True)
+
+
+def test_values_that_are_2_percent_too_large_are_located(tmp_path):
     def wrap(model):
         projection = model.model.layers[1].self_attn.v_proj
         projection.register_forward_hook(lambda _, __, output: only_in_16_bits(lambda y: y * 1.02, output))

@@ -217,6 +217,10 @@ LayerRows without_other_quantities(LayerRows trusting, const LayerRows& doubting
     return !second.contains(row.depth.key) || second[row.depth.key]->diverges();
   };
 
+  // Another quantity leaves the outputs and the parameters' gradients as they should be, and a defect does not.
+  const auto is_wrong_result = [](const LayerRow& row) { return row.kind != Kind::Cut && row.diverges(); };
+  const bool explained = std::ranges::none_of(doubting, is_wrong_result);
+
   LayerRows rows = trusting;
   int since_mended = margins::kMendsWithin + 1;
   for (std::size_t place = rows.size(); place-- > 0;) {
@@ -224,14 +228,11 @@ LayerRows without_other_quantities(LayerRows trusting, const LayerRows& doubting
     if (place + 1 < rows.size() && rows[place + 1].backward != row.backward) since_mended = margins::kMendsWithin + 1;
     if (!still_diverges(row)) {
       since_mended = row.diverges() ? 0 : since_mended + 1;
-      if (row.diverges()) row = *second[row.depth.key];
+      if (row.diverges() || explained) row = *second[row.depth.key];
     } else if (row.kind == Kind::Cut && since_mended <= margins::kMendsWithin) {
       row.state = State::OtherQuantity;
     }
   }
-  // Another quantity leaves the outputs and the parameters' gradients as they should be, and a defect does not.
-  const auto is_wrong_result = [](const LayerRow& row) { return row.kind != Kind::Cut && row.diverges(); };
-  const bool explained = std::ranges::none_of(doubting, is_wrong_result);
   return explained || std::ranges::any_of(rows, &LayerRow::diverges) ? rows : trusting;
 }
 

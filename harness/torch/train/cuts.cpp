@@ -6,6 +6,7 @@
 #include <set>
 
 #include "harness/core/trace/cut.hpp"
+#include "harness/torch/train/softmax_sums.hpp"
 
 namespace lockstep {
 namespace {
@@ -140,6 +141,7 @@ CutFollower::CutFollower(const Tensors& leader, double reach)
 Pass CutFollower::forward(const Model& model, const Batch& samples, const std::function<Pass()>& pass) {
   Pass made;
   finder_.forward(model, std::make_shared<Visitor>(shared_, samples["sample"].cpu()), [&] {
+    const Interceptor as_fused_kernels_round(round_softmax_sums);
     finder_.watch([&] { made = pass(); });
     return made.loss;
   });
