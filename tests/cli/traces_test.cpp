@@ -55,6 +55,15 @@ TEST(Upgrade, FollowsEveryWayOfHoldingState) {
   EXPECT_GT(outcome.first_case()["upgrade"]["to"]["samples_per_second"], 0);
 }
 
+TEST(Upgrade, SkipsAScenarioThatTheOldBuildLacks) {
+  const Exited outcome =
+      Shell(
+          R"(printf '#!/bin/sh\ncase $* in list) echo "  ensemble/vmap";; *--help) exec ./lockstep "$@";; *) exit 2;; esac' >old &&
+      chmod +x old && ./lockstep upgrade --from ./old --to ./lockstep --steps 1 canary-long-softmax ensemble/vmap)")
+          .wait();
+  EXPECT_SAYS(outcome.out, "1 error, 1 skipped");
+}
+
 /// An upgrade between two scripts that wrap the program. In place of timing it, each notes its turns and gives rates.
 nlohmann::json upgrade_with_rates(const std::string& old_timing, const char* turns) {
   const auto side = [](const std::string& name, const std::string& timing) {

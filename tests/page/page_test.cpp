@@ -49,11 +49,13 @@ TEST(Page, ThePinnedFieldsAreEnoughAndAnythingElseIsNamed) {
 
 TEST(Page, NamesStayText) {
   const std::string name = "<img src=x>\"`|\n# [a](b)";
-  const Finding finding{.tensor = name,
-                        .phase = name,
-                        .evidence = {name},
-                        .advice = name,
-                        .map = {.steps = {0}, .tensors = {{.key = name, .cells = {HeatMap::Cell()}}}}};
+  const Finding finding{
+      .tensor = name,
+      .phase = name,
+      .evidence = {name},
+      .advice = name,
+      .map = {.steps = {0}, .tensors = {{.key = name, .cells = {HeatMap::Cell()}}}},
+      .location = Location{.layer = name, .first = {.key = name}, .depths = {{.key = name, .error = 1}}}};
   Contents contents{.trends = find_trends({.series = {{.name = name, .machine = name, .runs = {{.rate = 1}}}}})};
   contents.add_result(as_json(Result{.environment = {{"machine", name}},
                                      .cases = {{.name = name,

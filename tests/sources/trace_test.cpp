@@ -49,6 +49,13 @@ TEST(Traces, OfVersionTwoGetTheirAnswers) {
   EXPECT_SAYS(outcome_of(fixtures / "python/plain", fixtures / "stale/fast"), "followed another run");
 }
 
+TEST(Traces, OfVersionTwoWithCutsNameTheirLayer) {
+  const fs::path fixtures = kFixtures.parent_path() / "cuts-v2";
+  const CaseResult result = compare_traces(fixtures / "plain", fixtures / "fast");
+  EXPECT_EQ(result.finding.value().cause, Cause::ForwardDiffers);
+  EXPECT_EQ(result.finding->location.value().layer, "last");
+}
+
 std::string file_with(const std::string& header, const std::string& data) {
   const auto length = std::bit_cast<std::array<char, 8>>(std::uint64_t{header.size()});
   return std::string(length.data(), length.size()) + header + data;

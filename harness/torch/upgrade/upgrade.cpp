@@ -140,6 +140,12 @@ class CaseUpgrade {
   TemporaryFolder scratch_;
 };
 
+/// An older build lacks the scenarios that were added since.
+bool lacks_scenario(const Installation& side, const std::string& scenario) {
+  const Finished listed = run_process({side.path, "list"});
+  return listed.status == 0 && listed.output.find(" " + scenario + "/") == std::string::npos;
+}
+
 }  // namespace
 
 CaseResult check_upgrade(const Case& chosen, const Installation& from, const Installation& to,
@@ -148,6 +154,8 @@ CaseResult check_upgrade(const Case& chosen, const Installation& from, const Ins
   CaseResult result =
       reason ? CaseResult{.verdict = Verdict::Skipped, .reason = *reason}
              : result_of_upgrade([&](CaseResult& own) { CaseUpgrade(chosen, from, to, progress).run(own); });
+  if (result.verdict == Verdict::Error && lacks_scenario(from, chosen.scenario()))
+    withdraw(result, Verdict::Skipped, fmt::format("the build {} has no such scenario", from.name));
   result.name = chosen.name;
   result.settings = chosen.settings();
   std::vector<std::string> words = chosen.flags(chosen.options.steps);
