@@ -102,12 +102,14 @@ void synchronise(const Group& group, const SyncBatchNorm& mode, const c10::Opera
                     .running_variance = arguments[4].toOptional<at::Tensor>(),
                     .momentum = arguments[6].toDouble(),
                     .eps = arguments[7].toDouble()};
-  at::Tensor y = Normalise::apply(&layer, arguments[0].toTensor());
+  // Under autocast the input has 16 bits, which are too few for the statistics.
+  const at::Tensor& x = arguments[0].toTensor();
+  at::Tensor y = Normalise::apply(&layer, x.to(at::promote_types(x.scalar_type(), at::kFloat)));
   const auto given = [](const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); };
   // The result must not be the saved tensor itself, since an activation may overwrite it.
   y = given(arguments[1]) ? y * along(arguments[1].toTensor(), y) : y.clone();
   if (given(arguments[2])) y.add_(along(arguments[2].toTensor(), y));
-  torch::jit::push(stack, std::move(y));
+  torch::jit::push(stack, y.to(x.scalar_type()));
 }
 
 void install_sync_batch_norm(Loop& loop) {

@@ -1,6 +1,7 @@
 """The two sides of judging layer by layer. docs/traces.md describes the keys."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import nn
@@ -92,12 +93,18 @@ class Cuts:
         self._forward = ExitStack()
         self._loss_scale = 1.0
         self._keyed: Tensors = {}
+        self._latest: MicroBatch | None = None  # of a leader
 
     def begin(
         self, model: nn.Module, micro_batch: MicroBatch, leader: LeaderBatch | None, places: torch.Tensor | None
     ) -> None:
         if self._lowering is not None and leader is not None:
             self._lowering.begin(leader.step)
+        if leader is None:
+            for name, parameter in self._parameters.items() if self._latest is None else ():
+                if parameter.requires_grad:
+                    parameter.register_hook(partial(self._note_partial_sum, name))
+            self._latest = micro_batch
         if self._rerun.float64:
             make_in_float64(self._forward)
         if any(hasattr(each, "_orig_mod") or each._compiled_call_impl is not None for each in model.modules()):
@@ -129,6 +136,11 @@ class Cuts:
 
     def after_backward(self) -> None:
         self._loss_scale = 1.0
+
+    def _note_partial_sum(self, name: str, gradient: torch.Tensor | None) -> None:
+        """Each micro-batch's share of a gradient is rounded before the others can cancel it."""
+        if self._latest is not None and gradient is not None and gradient.layout == torch.strided:
+            self._latest.cuts[f"{name}/partial"] = gradient.detach().norm().float().cpu() / self._loss_scale
 
     def take(self) -> Tensors:
         """What belongs to no micro-batch of this run's own."""

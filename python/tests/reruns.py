@@ -10,6 +10,7 @@ import subprocess
 import sys
 import traceback
 
+import torch._dynamo  # noqa: F401 (the recorder needs it, and it takes seconds)
 from support import PROGRAM
 
 STAND_IN = """#!/bin/sh
@@ -30,6 +31,8 @@ def forked(training, variables, log):
     sys.stdout = sys.stderr = log.open("w")
     try:
         training.record("unused")
+    except SystemExit as leaving:
+        os._exit(leaving.code or 0)
     except BaseException:
         traceback.print_exc()
         sys.stderr.flush()

@@ -116,6 +116,23 @@ def test_a_wrong_input_beside_a_skip_connection_is_not_taken_for_that(tmp_path):
     assert place(result) == ("forward-differs at step 0", "middle")
 
 
+class Towers(nn.Module):
+    """With `reordered`, the two halves of an input go through the shared layers in the other order."""
+
+    def __init__(self):
+        super().__init__()
+        self.tower, self.last = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 16)), nn.Linear(32, 4)
+
+    def forward(self, x):
+        order = -1 if self.reordered else 1
+        return self.last(torch.cat([self.tower(half.tanh()) for half in x.chunk(2, 1)[::order]][::order], 1))
+
+
+def test_a_shared_layer_may_be_called_in_another_order(tmp_path):
+    plain = Training(Towers, steps=2)
+    assert outcome(rerun(tmp_path, plain, replace(plain, reordered=True))) == "pass"
+
+
 class Padded(nn.Module):
     """With `reordered`, it does not compute the last two of the eight positions, which the loss ignores."""
 
@@ -133,6 +150,23 @@ def test_padded_positions_may_differ(tmp_path):
     result = rerun(tmp_path, plain, replace(plain, reordered=True))
     assert outcome(result) == "pass"
     assert any("reach no loss" in note for note in result["notes"])
+
+
+@dataclass
+class Opposites(Training):
+    """In the gradient of the last bias, the second half of a batch nearly undoes the first."""
+
+    def data(self, generator):
+        targets = torch.randn(self.batch, 40, generator=generator)
+        return super().data(generator)[0], (targets - 0.99 * targets.mean(0)).to(self.dtype)
+
+    def loss(self, model, x, y):
+        return (model(x) * y).mean()
+
+
+def test_micro_batches_whose_gradients_cancel_raise_no_alarm(tmp_path):
+    plain = Opposites(lambda: nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 40)), "sgd", steps=1)
+    assert outcome(rerun(tmp_path, plain, replace(plain, micro_batches=2, **BFLOAT16))) == "pass"
 
 
 @dataclass

@@ -5,22 +5,15 @@ import subprocess
 import sys
 
 import pytest
-from support import PROGRAM, ROOT, outcome
+from reruns import rerun
+from support import PROGRAM, ROOT, Training, outcome
 
 SCRIPT = """
 import os, sys, torch
 sys.path.insert(0, {tests!r})
 from support import *
 
-def tilt(step, model, optimizer):
-    if step == 2:
-        next(model.parameters()).grad[0] *= 1.01
-
-def clamp_afterwards(step, model, optimizer):
-    return lambda: step == 1 and next(model.parameters()).detach().clamp_(-0.1, 0.1)
-
-changes = eval(os.environ.get("CHANGES", "dict()"))
-Training(sys.argv[1], steps=3, **changes).record("unused")
+Training(sys.argv[1], steps=3, reordered="REORDERED" in os.environ).record("unused")
 open("finished", "a").write(str(torch.get_default_dtype()))
 """
 
@@ -35,10 +28,17 @@ def upgrade(folder, to, script, *arguments):
     return json.loads(done.stdout)["cases"][0]
 
 
-def changed(folder, model, changes):
-    script = folder / "train.py"
-    script.write_text(SCRIPT.format(tests=str(ROOT / "python/tests")))
-    return upgrade(folder, f'CHANGES="dict({changes})" exec "{sys.executable}" "$@"', script, model)
+def tilt(step, model, optimizer):
+    if step == 2:
+        next(model.parameters()).grad[0] *= 1.01
+
+
+def clamp_afterwards(step, model, optimizer):
+    return lambda: step == 1 and next(model.parameters()).detach().clamp_(-0.1, 0.1)
+
+
+def changed(folder, model, **changes):
+    return rerun(folder, Training(model, steps=3), Training(model, steps=3, **changes))
 
 
 def test_the_founding_flow_is_named(tmp_path):
@@ -49,19 +49,21 @@ def test_the_founding_flow_is_named(tmp_path):
 
 
 def test_a_float32_script_is_judged_in_float64_and_its_altered_runs_save_nothing(tmp_path):
-    result = changed(tmp_path, "conv", "reordered=True")
+    script = tmp_path / "train.py"
+    script.write_text(SCRIPT.format(tests=str(ROOT / "python/tests")))
+    result = upgrade(tmp_path, f'REORDERED=1 exec "{sys.executable}" "$@"', script, "conv")
     assert [check["name"] for check in result["checks"]] == ["logic", "traces", "end to end", "layers"]
     assert result["resolution"] < 1e-8
     assert (tmp_path / "finished").read_text() == "torch.float32" * 2
 
 
 @pytest.mark.parametrize(
-    ("fault", "expected"), [("tilt", "gradient-differs at step 2"), ("clamp_afterwards", "stale-state at step 2")]
+    ("fault", "expected"), [(tilt, "gradient-differs at step 2"), (clamp_afterwards, "stale-state at step 2")]
 )
 def test_what_one_pair_of_float32_traces_cannot_show(tmp_path, fault, expected):
-    assert outcome(changed(tmp_path, "relu", f"reordered=True, fault={fault}")) == expected
+    assert outcome(changed(tmp_path, "relu", reordered=True, fault=fault)) == expected
 
 
 def test_a_script_that_quits_early_on_one_side_is_no_pass(tmp_path):
-    result = changed(tmp_path, "tanh", "fault=lambda step, *_: step == 1 and sys.exit(0), options=dict(only='grad/*')")
+    result = changed(tmp_path, "tanh", fault=lambda step, *_: step == 1 and sys.exit(0), options={"only": "grad/*"})
     assert outcome(result) == "inconclusive: The script takes 1 step under one side and 3 under the other."

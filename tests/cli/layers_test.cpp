@@ -45,6 +45,17 @@ TEST(Layers, ADivergenceNamesItsLayerAndThePagePlotsTheDepths) {
   EXPECT_SAYS(shell.folder.read("p.html"), "<figure class=depths><svg");
 }
 
+TEST(Layers, PartialSumsThatCancelRaiseNoAlarm) {
+  // The flow starts with outputs whose mean is zero, and so with biases whose gradients are.
+  EXPECT_EQ(run("check flow/accumulate+amp-bf16 --steps 1").status, 0);
+  for (const std::string mode : {"accumulate", "data-parallel", "ddp", "vmap+accumulate"})
+    EXPECT_EQ(run("check --seed 12 ensemble/amp-bf16+" + mode).status, 0) << mode;
+}
+
+TEST(Layers, SynchronisedBatchNormRunsUnderAutocast) {
+  EXPECT_LE(run("check vgg16-bn/ddp-sync-bn+amp-bf16 --steps 1 --json -").first_case()["working_resolution"], 0.03);
+}
+
 TEST(Layers, ALeaderThatHasLostItsCutsIsNoPass) {
   const Exited outcome =
       Shell(

@@ -67,7 +67,8 @@ TEST(Tf32, TenBitProductsPassAtTheResolutionOfTheirOwnCheck) {
     const CaseResult result = check_changed(Case::make(name, {.device = "cpu"}).config, round_operands_to(at::kHalf));
     ASSERT_EQ(outcome_of(result), "pass") << name;
     EXPECT_GT(result.checks[1].worst_gap, 1e-5);
-    EXPECT_EQ(result.resolution, result.checks[1].resolution);
+    EXPECT_EQ(result.resolution, result.checks.back().resolution);
+    EXPECT_EQ(result.working.value().precision, Precision::Tf32);
   }
 }
 

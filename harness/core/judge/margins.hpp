@@ -206,6 +206,9 @@ inline constexpr double kFloor = 1.5;
 /// Fewer elements than this give no steady measure of the error, so such tensors share it with those of their size.
 inline constexpr std::size_t kFewElements = 32;
 
+/// The partial sums of the whole gradient are taken to be at most so many times as long as their total.
+inline constexpr double kMostCancelled = 2;
+
 /// The times that the candidate may err as much as the reference. If that was measured on very few elements, it may
 /// have been small by chance, and the margin keeps that chance near 1e-5.
 inline double margin(Precision format, double elements) {

@@ -25,6 +25,7 @@ struct Context {
   Precision format;
   const Peers* peers = nullptr;
   double typical = 0;  ///< for a parameter's gradient, the norm that it would have with the whole gradient's elements
+  double partial = 0;  ///< and that of its partial sums
 };
 
 /// Distances, and the norm that they are told as shares of.
@@ -35,7 +36,7 @@ struct Bound {
 
 Bound bound_of(const LayerError& sums, const Context& context) {
   double own = std::sqrt(sums.own_squares);
-  double scale = std::sqrt(sums.truth_squares);
+  double scale = std::max(std::sqrt(sums.truth_squares), context.partial);
   auto elements = static_cast<double>(sums.elements);
   if (const Peers* peers = context.peers) {
     own = std::max(own, std::sqrt(peers->sums.own_squares / peers->tensors));
@@ -50,18 +51,20 @@ Bound bound_of(const LayerError& sums, const Context& context) {
 }
 
 /// Whether the candidate leans further along the truth than the reference does, by more than a constant can.
-bool may_lean(const LayerError& sums, Precision format) {
+bool may_lean(const LayerError& sums, const Context& context) {
+  const double cancelled = std::max(1.0, context.partial / std::sqrt(sums.truth_squares));
   const double bias = sums.candidate_bias();
   // Nearer to the truth than the reference is no defect.
   return sums.elements >= tolerance::drift::kFewestToFit && std::abs(bias) > std::abs(sums.own_bias()) / 2 &&
-         std::abs(bias - sums.own_bias()) > margins::kBias * margins::unit(format);
+         std::abs(bias - sums.own_bias()) > margins::kBias * margins::unit(context.format) * cancelled;
 }
 
 /// Rounding has no direction, so a bias shows far below the noise. The elements of a row share their factors, so
 /// only whole rows count as independent, and large ones for more.
-bool leans(std::span<const LayerError> rows, Precision format) {
+bool leans(std::span<const LayerError> rows, const Context& context) {
+  const Precision format = context.format;
   const LayerError sums = total_of(rows);
-  if (!may_lean(sums, format)) return false;
+  if (!may_lean(sums, context)) return false;
   const double shift = sums.candidate_bias() - sums.own_bias();
   double weights = 0;
   double own_scatter = 0;
@@ -86,7 +89,7 @@ bool exceeds(const LayerError& sums, const Context& context) {
 }
 
 bool agree(std::span<const LayerError> rows, const Context& context) {
-  return !exceeds(total_of(rows), context) && !leans(rows, context.format);
+  return !exceeds(total_of(rows), context) && !leans(rows, context);
 }
 
 /// The rows of a value whose gradient is not all zeros, on either side. Padded positions are not among them.
@@ -149,7 +152,8 @@ class LayerComparison {
     const double share = static_cast<double>(sums.elements) / static_cast<double>(gradient_.elements);
     return {.format = format_,
             .peers = peers != peers_.end() ? &peers->second : nullptr,
-            .typical = tensor.kind == Kind::Gradient ? std::sqrt(gradient_.truth_squares * share) : 0};
+            .typical = tensor.kind == Kind::Gradient ? std::sqrt(gradient_.truth_squares * share) : 0,
+            .partial = tensor.partial};
   }
 
   const LayerTensor* gradient_of(const LayerTensor& value) {
@@ -176,7 +180,7 @@ class LayerComparison {
     const bool can_jump = tensor.backward ? decisions_.slopes : decisions_.routes;
     if (tensor.far && can_jump) row.state = State::Unjudged;
     if (row.state == State::Unjudged || row.depth.error <= tolerated ||
-        (!exceeds(sums, context) && !may_lean(sums, format_)))
+        (!exceeds(sums, context) && !may_lean(sums, context)))
       return row;
 
     std::vector<LayerError> rows = measure_rows(tensor.micro_batches);
@@ -190,7 +194,7 @@ class LayerComparison {
     row.state = row.spoilt_row ? State::Flipped : State::Diverges;
     row.worst = worst_element(tensor.micro_batches);
     const double residual = sums.candidate_squares - (sums.candidate_bias() * sums.candidate_along);
-    if (sums.candidate_bias() > -1 && residual <= std::pow(bound.allowed, 2) && leans(rows, format_))
+    if (sums.candidate_bias() > -1 && residual <= std::pow(bound.allowed, 2) && leans(rows, context))
       row.factor = 1 + sums.candidate_bias() - sums.own_bias();
     return row;
   }
@@ -232,6 +236,17 @@ LayerRows without_other_quantities(LayerRows trusting, const LayerRows& doubting
     } else if (row.kind == Kind::Cut && since_mended <= margins::kMendsWithin) {
       row.state = State::OtherQuantity;
     }
+  }
+  // A value and its gradient stand for the same thing.
+  const auto value_of = [](const LayerRow& row) {
+    return row.depth.key.substr(0, row.backward ? row.depth.key.rfind(cut::kGradient) : std::string::npos);
+  };
+  std::set<std::string> others;
+  for (const LayerRow& row : rows) {
+    if (row.state == State::OtherQuantity && explained) others.insert(value_of(row));
+  }
+  for (LayerRow& row : rows) {
+    if (row.kind == Kind::Cut && others.contains(value_of(row))) row.state = State::OtherQuantity;
   }
   return explained || std::ranges::any_of(rows, &LayerRow::diverges) ? rows : trusting;
 }

@@ -48,14 +48,37 @@ std::vector<LayerTensor> cuts_of(const LayerStep& step) {
   return cuts;
 }
 
-/// What undoes the clipping, through which one wrong gradient would scale all the others.
-double unclipping(const Record& record) {
+double gradient_norm_of(const Record& record) {
   Gap whole;
   for (const auto& [key, array] : record) {
     if (kind_of(key) == Kind::Gradient) whole += measure(array, array);
   }
-  const double factor = record["grad_norm"].element(0) / whole.reference();
+  return whole.reference();
+}
+
+/// What undoes the clipping, through which one wrong gradient would scale all the others.
+double unclipping(const Record& record) {
+  const double factor = record["grad_norm"].element(0) / gradient_norm_of(record);
   return std::isnormal(factor) ? factor : 1;
+}
+
+/// By parameter.
+std::unordered_map<std::string_view, double> partial_norms(const Record& candidate, double unclipped) {
+  std::unordered_map<std::string_view, double> norms;
+  double all = 0;
+  for (const auto& [text, array] : candidate) {
+    const std::string_view name = kind_of(text) == Kind::Cut ? cut::Key(text).name : "";
+    if (!name.ends_with(cut::kPartial) || array.size() != 1 || !std::isfinite(array.element(0))) continue;
+    double& norm = norms[name.substr(0, name.size() - cut::kPartial.size())];
+    norm = std::hypot(norm, array.element(0));
+    all = std::hypot(all, array.element(0));
+  }
+  if (all == 0) return {};
+  // A loop may divide the gradients after it has added them up.
+  const double factor =
+      std::min(1.0, tolerance::layers::kMostCancelled * unclipped * gradient_norm_of(candidate) / all);
+  for (auto& item : norms) item.second *= factor;
+  return norms;
 }
 
 bool is_far_after(const LayerTensor& cut) { return cut.micro_batches.empty() && cut.far; }
@@ -81,6 +104,8 @@ std::vector<LayerTensor> layer_tensors(const LayerStep& step) {
   const auto factors = clips ? std::array{unclipping(step.truth), unclipping(step.own), unclipping(step.candidate)}
                              : std::array{1.0, 1.0, 1.0};
 
+  const auto partials = partial_norms(step.candidate, factors.back());
+
   std::vector<std::vector<LayerTensor>> after(cuts.size() + 1);
   for (const auto& [key, array] : step.truth) {
     const Kind kind = kind_of(key);
@@ -90,6 +115,8 @@ std::vector<LayerTensor> layer_tensors(const LayerStep& step) {
     std::optional<std::size_t> place = last_forward;
     if (tensor.backward) {
       tensor.layer = cut::layer_of(Key::parse(key).name);
+      if (const auto partial = partials.find(Key::parse(key).name); partial != partials.end())
+        tensor.partial = partial->second;
       // One operator may take the parameters of a module and of its children, as attention does.
       auto found = last_backward.find(tensor.layer);
       if (found == last_backward.end()) found = last_backward.find(cut::layer_of(tensor.layer));

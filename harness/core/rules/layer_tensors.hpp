@@ -23,6 +23,8 @@ struct LayerTensor {
   bool backward = false;
   bool far = false;  ///< from the last tensor that the reference took over
   std::vector<Triple> micro_batches;
+  /// Of a parameter's gradient: the norm of the partial sums, which the candidate rounds before they can cancel.
+  double partial = 0;
 };
 
 /// In the order in which they are computed. Gradients are as they were before clipping.

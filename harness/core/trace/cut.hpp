@@ -14,6 +14,8 @@ inline constexpr std::string_view kCalled = "called";  ///< the follower called 
 inline constexpr std::string_view kSamples = "samples";
 /// After the name of a tensor, for its gradient. Where autograd passes it more than once, a count follows.
 inline constexpr std::string_view kGradient = ".grad";
+/// After the name of a parameter, for the norm of what one micro-batch adds to its gradient.
+inline constexpr std::string_view kPartial = "/partial";
 
 inline std::string key_of(std::string_view name, std::string_view part) {
   return std::string("cut/").append(name).append("@").append(part);

@@ -48,7 +48,7 @@ struct Site {
 
 }  // namespace
 
-struct CutFinder::Pass {
+struct CutFinder::Pass : std::enable_shared_from_this<Pass> {
   std::shared_ptr<CutVisitor> visitor;
   std::unordered_map<std::string, int> calls;
   /// For each parameter and operator, the calls without a graph and their results. A recomputation has one of them.
@@ -238,7 +238,8 @@ const CutFinder::Owner* CutFinder::owner_of(const at::Tensor& tensor) {
 
 void CutFinder::forward(const Model& model, std::shared_ptr<CutVisitor> visitor,
                         const std::function<at::Tensor()>& pass) {
-  const auto own = std::make_shared<Pass>(Pass{.visitor = std::move(visitor)});
+  const auto own = std::make_shared<Pass>();
+  own->visitor = std::move(visitor);
   {
     const std::scoped_lock lock(mutex_);
     for (std::size_t order = 0; const auto& [name, parameter] : model.parameters)
@@ -251,6 +252,26 @@ void CutFinder::forward(const Model& model, std::shared_ptr<CutVisitor> visitor,
   own->finished = true;
   if (loss.requires_grad())
     loss.register_hook([own](const at::Tensor& gradient) { own->loss_scale = gradient.item<double>(); });
+}
+
+void CutFinder::watch_partial_sums(const Tensors& parameters, bool stacks) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [name, parameter] : parameters) {
+    if (!parameter.requires_grad() || !parameter.is_floating_point()) continue;
+    auto& latest = hooked_[parameter.unsafeGetTensorImpl()];
+    if (!latest) {
+      latest = std::make_shared<std::weak_ptr<Pass>>();
+      parameter.register_hook([latest, stacks, key = fmt::format("{}{}{}", stacks ? "0." : "", name, cut::kPartial)](
+                                  const at::Tensor& gradient) {
+        const std::shared_ptr<Pass> pass = latest->lock();
+        if (!pass || !pass->finished || !gradient.defined() || gradient.layout() != at::kStrided) return;
+        const Unwatched unwatched;
+        const at::Tensor rows = gradient.detach().reshape({stacks ? gradient.size(0) : 1, -1});
+        pass->visitor->visit(key, rows.to(at::kFloat).norm(2, 1).cpu() / std::abs(pass->loss_scale), stacks);
+      });
+    }
+    *latest = Watch::running->weak_from_this();
+  }
 }
 
 void CutFinder::watch(const std::function<void()>& work) {

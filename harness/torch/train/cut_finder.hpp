@@ -37,6 +37,9 @@ class CutFinder {
 
   /// Around one forward pass of this copy of the model. It returns the loss, whose gradient tells the loss scale.
   void forward(const Model& model, std::shared_ptr<CutVisitor> visitor, const std::function<at::Tensor()>& pass);
+  /// Within `forward`: the visitor will also get the norm of what this pass adds to each gradient. Stacks have a row
+  /// for each member.
+  void watch_partial_sums(const Tensors& parameters, bool stacks);
   /// Around the model's own code, in such a pass or in a recomputation of a part of it.
   void watch(const std::function<void()>& work);
   /// Within `watch`: a mode's own way to apply a dense layer, which then counts as one operator.
@@ -59,6 +62,8 @@ class CutFinder {
   Unbatch unbatch_;
   std::mutex mutex_;
   std::unordered_map<const c10::TensorImpl*, Owner> owners_;
+  /// For each parameter that has a hook, the pass that it reports to.
+  std::unordered_map<const c10::TensorImpl*, std::shared_ptr<std::weak_ptr<Pass>>> hooked_;
 };
 
 }  // namespace lockstep

@@ -39,12 +39,18 @@ class CutLeader final : public WatchedLoop {
   explicit CutLeader(std::unique_ptr<Loop> watched) : WatchedLoop(std::move(watched)), finder_(loop().unbatch) {
     loop().forward.wrap([this](const auto& forward, const MicroBatch& micro_batch) {
       const auto keeper = std::make_shared<CutKeeper>(micro_batch.batch["sample"]);
+      bool whole = micro_batch.last && loop().config.replicas == 1;
       {
         const std::scoped_lock lock(mutex_);
+        whole = whole && keepers_.empty();
         keepers_.push_back(keeper);
       }
       Pass pass;
-      finder_.forward(*micro_batch.model, keeper, [&] { return (pass = forward(micro_batch)).loss; });
+      finder_.forward(*micro_batch.model, keeper, [&] {
+        const bool stacks = loop().config.has(Feature::StacksMembers);
+        if (!whole) finder_.watch_partial_sums(stacks ? loop().parameters : micro_batch.model->parameters, stacks);
+        return (pass = forward(micro_batch)).loss;
+      });
       return pass;
     });
     loop().compute.wrap(
