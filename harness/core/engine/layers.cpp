@@ -6,6 +6,7 @@
 #include "harness/core/judge/margins.hpp"
 #include "harness/core/rules/alignment.hpp"
 #include "harness/core/rules/layer_rules.hpp"
+#include "harness/core/rules/other_quantities.hpp"
 #include "harness/core/rules/rounded_updates.hpp"
 #include "harness/core/rules/trace_pair.hpp"
 #include "harness/core/system/shell.hpp"

@@ -26,7 +26,7 @@ const Finding* finding_of_layers(const Checks& checks) {
 
 /// The earliest finding. Within a step a wrong kernel explains all else, then a run that does not repeat; after those
 /// the earlier phase wins, and then the sharper check. The layers see only the two passes, so they give way to any
-/// finding in float64, and to any other cause than a pass that differs.
+/// finding in float64, and to any that a wrong pass cannot have caused.
 const Finding* first_finding(const Checks& checks) {
   const auto order = [](const Finding& finding) {
     return std::tuple{finding.step, finding.cause != Cause::KernelError, finding.cause != Cause::NotRepeatable,
@@ -42,9 +42,9 @@ const Finding* first_finding(const Checks& checks) {
   if (first == nullptr || layers == nullptr) return first != nullptr ? &*first->finding : layers;
   const Finding& other = *first->finding;
   if (layers->step != other.step) return layers->step < other.step ? layers : &other;
-  const bool vague = other.cause == Cause::ForwardDiffers || other.cause == Cause::GradientDiffers;
-  return first->precision != Precision::Float64 && vague && layers->location && order(*layers) <= order(other) ? layers
-                                                                                                               : &other;
+  const bool may_follow =
+      other.cause == Cause::GradientDiffers || other.cause == Cause::UpdateDiffers || other.cause == Cause::UpdateScale;
+  return first->precision != Precision::Float64 && may_follow && order(*layers) < order(other) ? layers : &other;
 }
 
 /// Adds the layer to a finding about a whole pass.
@@ -57,7 +57,8 @@ void locate(Finding& finding, const Finding& layers) {
     return;
   finding.location = layers.location;
   finding.phase = layers.phase;
-  std::ranges::copy(layers.evidence, std::back_inserter(finding.evidence));
+  finding.evidence.insert(kernel ? finding.evidence.end() : finding.evidence.begin(), layers.evidence.begin(),
+                          layers.evidence.end());
   if (!kernel) finding.advice = layers.advice + " " + finding.advice;
 }
 
