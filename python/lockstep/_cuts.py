@@ -2,13 +2,14 @@
 
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from ._cut_finder import CutFinder, Visitor
 from ._files import Tensors
-from ._lowering import Lowering, RoundedSoftmaxSums
+from ._lowering import Lowering, RoundedSoftmaxSums, like_the_leaders
 from ._micro_batches import LeaderBatch, MicroBatch
 from ._rerun import Rerun, make_in_float64
 
@@ -94,6 +95,9 @@ class Cuts:
         self._loss_scale = 1.0
         self._keyed: Tensors = {}
         self._latest: MicroBatch | None = None  # of a leader
+
+    def inputs_for(self, inputs: Any, leader: LeaderBatch | None) -> Any:
+        return inputs if leader is None else like_the_leaders(inputs, leader.step, self._lowering is not None)
 
     def begin(
         self, model: nn.Module, micro_batch: MicroBatch, leader: LeaderBatch | None, places: torch.Tensor | None

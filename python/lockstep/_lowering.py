@@ -1,10 +1,12 @@
 """Runs a plain training in its leader's format, to show how much the plain code itself rounds there."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._files import Leader, Tensors
 
@@ -23,6 +25,9 @@ class Lowering:
         self._precision: str = leader.header["precision"]
         self._step: Tensors = {}
         self._further = 1.0
+        self._targets = _NarrowTargets()
+        if leader.step(0).get(LOSS_BITS) == 16:
+            self._targets.__enter__()  # a mode cannot be left from within the call of backward, so it is only switched
         state = leader.step(-1)
         dtypes = [state.get(f"param/{name}", parameter).dtype for name, parameter in parameters.items()]
         self.casts = all(dtype.itemsize == 2 for dtype in dtypes)
@@ -53,12 +58,47 @@ class Lowering:
         """A loss of 16 bits was computed outside the leader's autocast."""
         if self._step.get(LOSS_BITS) == 16:
             torch.set_autocast_enabled(self._device, False)
+            self._targets.on = True
 
     def before_backward(self, own_scale: float) -> float:
         """Returns the factor that gives this pass the leader's loss scale, so that the same gradients underflow."""
         torch.set_autocast_enabled(self._device, False)
+        self._targets.on = False
         self._further = float(self._step.get(LOSS_SCALE, own_scale)) / own_scale
         return self._further
+
+
+def like_the_leaders(inputs: Any, step: Tensors, narrow: bool) -> Any:
+    """If the leader's inputs have 16 bits, these get the same values; with `narrow`, the same dtype too."""
+    dtypes = {each.dtype for key, each in step.items() if key.startswith("input/") and each.is_floating_point()}
+    if len(dtypes) != 1 or (dtype := dtypes.pop()).itemsize != 2:
+        return inputs
+    return tree_map_only(
+        torch.Tensor,
+        lambda each: each.to(dtype).to(dtype if narrow else each.dtype) if each.is_floating_point() else each,
+        inputs,
+    )
+
+
+class _NarrowTargets(TorchFunctionMode):
+    """Where a result of 16 bits meets float32 data, the data is rounded, as the leader's was."""
+
+    on = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not self.on:
+            return func(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        dtype = next((each.dtype for each in tensors if each.requires_grad and each.element_size() == 2), None)
+        if dtype is not None and not re.fullmatch(r"__(i|set).*|.*[^_]_", getattr(func, "__name__", "")):  # in place
+            args, kwargs = tree_map_only(
+                torch.Tensor,
+                lambda each: each.to(dtype) if each.dtype == torch.float32 and not each.requires_grad else each,
+                (args, kwargs),
+            )
+        return func(*args, **(kwargs or {}))
 
 
 class RoundedSoftmaxSums(TorchFunctionMode):

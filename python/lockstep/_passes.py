@@ -152,10 +152,14 @@ class Passes:
         self._seen.hidden_noise |= not torch.equal(before, generator_state(self._device))
 
     @eager
-    def _before_forward(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_forward(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Any] | None:
         if not self._dropout.watching or self.running() or not torch.is_grad_enabled():
             self._open.append(None)
-            return
+            return None
+        if self._cuts:
+            args, kwargs = self._cuts.inputs_for((args, kwargs), self._leader)
         refuse_capture("a forward pass")
         if not self._seen.micro_batches:
             self._on_entering()
@@ -170,6 +174,7 @@ class Passes:
             self._batch_norm.begin(self._leader, places)
         if self._cuts:
             self._cuts.begin(model, micro_batch, self._leader, places)
+        return (args, kwargs) if self._cuts else None
 
     @eager
     def _after_forward(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> None:

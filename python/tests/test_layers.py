@@ -169,25 +169,49 @@ def test_micro_batches_whose_gradients_cancel_raise_no_alarm(tmp_path):
     assert outcome(rerun(tmp_path, plain, replace(plain, micro_batches=2, **BFLOAT16))) == "pass"
 
 
-@dataclass
-class CastWeights(Training):
-    """Both sides begin from weights and data that bfloat16 holds exactly."""
-
-    def data(self, generator):
-        x, y = super().data(generator)
-        return x.bfloat16().to(self.dtype), y
-
-
-def rounded(model):
-    dtype = next(model.parameters()).dtype
-    return model.bfloat16().to(dtype)
-
-
 @pytest.mark.parametrize(("rate", "expected"), [(1e-2, "pass"), (1e-5, "no-update at step 0")])
 def test_an_update_that_rounds_away_in_bfloat16_is_found(tmp_path, monkeypatch, rate, expected):
     monkeypatch.setitem(OPTIMIZERS, "adam", lambda parameters: torch.optim.Adam(parameters, rate))
-    plain = CastWeights("tanh", steps=2, wrap=rounded)
+    plain = Training("tanh", steps=2)
     assert outcome(rerun(tmp_path, plain, replace(plain, dtype=torch.bfloat16))) == expected
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + 0.1 * super().forward((x * 10).sin())
+
+
+@dataclass
+class Denoising(Training):
+    def data(self, generator):
+        x = torch.randn(self.batch, 64, generator=generator)
+        return x.to(self.dtype), (x + 0.1 * torch.randn(x.shape, generator=generator)).to(self.dtype)
+
+    def loss(self, model, x, y):
+        return F.l1_loss(model(x), y)
+
+
+def test_a_cast_model_rounds_its_data_too(tmp_path):
+    plain = Denoising(lambda: Residual(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 64)), "adamw", steps=2)
+    result = rerun(tmp_path, plain, replace(plain, dtype=torch.bfloat16))
+    assert (outcome(result), result["checks"][-1]["verdict"]) == ("pass", "equivalent")
+
+
+class Recurrent(nn.Module):
+    """With `reordered`, it stops after the positions that count, and so has another last state, which it drops."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.last = nn.GRU(8, 16, batch_first=True), nn.Linear(16, 4)
+
+    def forward(self, x):
+        x = x.unflatten(1, (8, 8))
+        return self.last(self.cell(x[:, :6] if self.reordered else x)[0][:, :6].mean(1))
+
+
+def test_a_result_that_is_dropped_may_differ(tmp_path):
+    plain = Training(Recurrent, steps=2)
+    assert outcome(rerun(tmp_path, plain, replace(plain, reordered=True))) == "pass"
 
 
 def test_a_compiled_model_stays_compiled_and_its_pass_is_coarser(tmp_path):

@@ -96,6 +96,13 @@ TEST(LayerRules, AfterADecisionOneWrongRowDivergesOnlyIfItRecurs) {
   for (int step = 0; step < 3; ++step) EXPECT_EQ(defect.step(without_row(7)).done(), step == 2);
 }
 
+TEST(LayerRules, SeveralWrongRowsRecurWhicheverIsTheWorst) {
+  OneLayer defect("relu");
+  const auto without_tails = [](std::size_t row, double value) { return row % 10 == 9 ? 0 : value; };
+  for (int step = 0; step < 2; ++step) EXPECT_EQ(defect.step(without_tails).judgement().usual_resolution > 0.2, true);
+  EXPECT_TRUE(defect.step(without_tails).done());
+}
+
 TEST(LayerRules, FarFromASharedCutOnlyASmoothModelIsJudged) {
   EXPECT_TRUE(OneLayer("softmax", 4).step(times(1.1)).done());
   const Judgement decides = OneLayer("max_pool2d", 4).step(times(1.1)).judgement();

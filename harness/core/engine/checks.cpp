@@ -32,13 +32,21 @@ TracePair pair_of(const CheckContext& context, bool float64) {
           .strict = context.strict};
 }
 
+/// The coarser format of the weights, if the two sides differ in that.
+Precision cast_of(const CheckContext& context) {
+  const TracePair pair = pair_of(context, /*float64=*/false);
+  const bool same = pair.reference.setup.formats.storage == pair.candidate.setup.formats.storage;
+  return same ? Precision::Float64 : context.setup.formats.storage;
+}
+
 Judgement under_probes(CheckContext& context, const Walk& walk) {
   const Setup& setup = context.setup;
   Formats formats = setup.formats;
   if (walk.float64) formats.storage = Precision::Float64;
   if (formats.storage == Precision::Float64) formats.arithmetic = Precision::Float64;
-  const std::shared_ptr<Rules> rules = setup.own_loop ? std::make_shared<OwnLoopRules>(pair_of(context, walk.float64))
-                                                      : std::make_shared<ProbedRules>(setup.statistics_per_replica);
+  const std::shared_ptr<Rules> rules =
+      setup.own_loop ? std::make_shared<OwnLoopRules>(pair_of(context, walk.float64), cast_of(context))
+                     : std::make_shared<ProbedRules>(setup.statistics_per_replica);
   return drive(context, walk,
                Judge(walk.check, formats, rules, {.tolerances = context.tolerances, .replicas = setup.replicas}));
 }
@@ -72,8 +80,8 @@ Judgement if_it_can(const CheckContext& context, const char* check, const std::f
   if (!context.setup.own_loop) return work();
   try {
     Judgement found = work();
-    const std::optional<double> resolution = found.usual_resolution ? found.usual_resolution : found.resolution;
-    if (!found.finding && !(resolution && *resolution < tolerance::kCoarsestResolution))
+    if (!found.finding && !found.usual_resolution &&
+        !(found.resolution && *found.resolution < tolerance::kCoarsestResolution))
       withdraw(found, Verdict::Skipped, found.reason.empty() ? "rounding could hide any error" : found.reason);
     return found;
   } catch (const std::runtime_error& error) {

@@ -109,7 +109,8 @@ class LayerWalk {
       in_order = aligned({.reference = truth, .candidate = led}, pair_->reference, pair_->candidate).candidate;
       in_order.merge(led.under("cut/"), "cut/");
       if (runs_.own.variation.lowered && own_->narrowed().to < context_->setup.formats.arithmetic)
-        why_skipped_ = "the plain run could not be made to compute in " + std::string(name_of(format_));
+        why_skipped_ = fmt::format("the plain run did not compute in {}; does its loop call the recorded module?",
+                                   name_of(format_));
     }
     const LayerStep step{.truth = truth, .own = own, .candidate = pair_ ? in_order : led};
     also(step);

@@ -58,7 +58,8 @@ std::string where_to_look(const LayerRows& rows, Place first) {
 std::string layers_that_agree(const LayerRows& rows, Place first) {
   std::set<std::string> layers;
   for (const LayerRow& row : std::span(rows.begin(), first)) {
-    if (row.backward == first->backward && row.layer != first->layer) layers.insert(row.layer);
+    if (row.backward == first->backward && row.layer != first->layer && row.state == LayerRow::State::Agrees)
+      layers.insert(row.layer);
   }
   if (layers.empty()) return "";
   return fmt::format(" The {} {} it {}.", layers.size() == 1 ? "layer" : so_many(std::ssize(layers), "layer"),

@@ -12,7 +12,11 @@ namespace lockstep {
 
 bool LayerJudge::flips_again(const LayerRow& row) {
   const bool rare = tally_.precision == Precision::Float32 && row.elements < tolerance::layers::kRarelyFlips;
-  return ++flips_[{row.depth.key, rare ? 0 : row.spoilt_row.value()}] >= tolerance::layers::kMostFlips;
+  const std::vector<std::size_t> places = rare ? std::vector<std::size_t>{0} : row.spoilt_rows;
+  std::size_t again = 0;
+  for (const std::size_t place : places)
+    again += ++flips_[{row.depth.key, place}] >= tolerance::layers::kMostFlips ? 1 : 0;
+  return 2 * again > places.size();
 }
 
 void LayerJudge::step(std::int64_t index, LayerRows rows) {
@@ -21,12 +25,15 @@ void LayerJudge::step(std::int64_t index, LayerRows rows) {
   for (LayerRow& row : rows) {
     const Location::Depth& depth = row.depth;
     if (row.state == Flipped && flips_again(row)) row.state = Diverges;
-    if (row.state == ReachesNoLoss || row.state == OtherQuantity) remarks_[row.state].insert(row.layer);
+    if (row.state == ReachesNoLoss || row.state == OtherQuantity || row.state == Flipped)
+      remarks_[row.state].insert(row.layer);
     if (row.state == Unjudged || row.state == Flipped) {
       unjudged_.insert(depth.key);
       gradients_unjudged_ = gradients_unjudged_ || row.kind == Kind::Gradient;
     }
     if (row.state == Unjudged) resolutions_[depth.key] = INFINITY;
+    if (row.state == Flipped)
+      resolutions_[depth.key] = std::max(resolutions_[depth.key], depth.allowance + depth.error);
     if (row.state != Agrees && row.state != ReachesNoLoss) continue;
 
     ++tally_.tensors;
@@ -64,7 +71,7 @@ Judgement LayerJudge::judgement() const {
     return {.check = result.check,
             .precision = result.precision,
             .verdict = Verdict::Skipped,
-            .reason = "the candidate shows too few of the reference's layers, as a compiled or fused step does"};
+            .reason = "the two sides share too few layers, as when one is compiled, fused or batched another way"};
   }
   result.verdict = Verdict::Equivalent;
   if (gradients_unjudged_) result.resolution.reset();
@@ -81,13 +88,16 @@ Judgement LayerJudge::judgement() const {
 std::vector<std::string> LayerJudge::notes() const {
   std::vector<std::string> notes;
   if (done()) return notes;
-  for (const auto& [state, layers] : remarks_) {
-    notes.push_back(fmt::format(
-        "At {}, the two sides {}.", first_few({layers.begin(), layers.end()}),
-        state == LayerRow::State::ReachesNoLoss
-            ? "differ only in positions that reach no loss, such as padding"
-            : "hold different quantities that lead to the same results, so the code around is judged as a whole"));
-  }
+  const std::map<LayerRow::State, const char*> remarks{
+      {LayerRow::State::ReachesNoLoss, "differ only in values that reach no loss, such as padding"},
+      {LayerRow::State::OtherQuantity,
+       "hold different quantities that lead to the same results, so the code around is judged as a whole"},
+      {LayerRow::State::Flipped,
+       "differ in a few rows, as they do where rounding flips a decision. A defect would recur there, which more steps "
+       "would show"}};
+  for (const auto& [state, layers] : remarks_)
+    notes.push_back(
+        fmt::format("At {}, the two sides {}.", first_few({layers.begin(), layers.end()}), remarks.at(state)));
   return notes;
 }
 

@@ -26,7 +26,7 @@ struct LayerRow {
   std::size_t elements = 0;
   double to_typical = 1;  ///< turns its shares into those that a check's `resolution` is told in
   State state = State::Agrees;
-  std::optional<std::size_t> spoilt_row;
+  std::vector<std::size_t> spoilt_rows;
   std::optional<double> factor;  ///< if that is all that is wrong with it
   Location::Element worst;
 

@@ -52,9 +52,9 @@ inline constexpr double kLeastMean = 0.02;
 inline constexpr double kOddScale = 0.73;
 /// The eps by which storing a result may move it: an update rounds a few times.
 inline constexpr double kStorageMargin = 4;
-/// A user's loop that is rerun in float64 may still round to float32 where no hook sees it, as in its data. An error up
-/// to the root of that eps is therefore no divergence.
-inline constexpr double kUnseenRounding = 3.5e-4;
+/// A user's loop that is rerun in float64 may still round where no hook sees it, as in its data: to float32, or to the
+/// format that one side has cast its model to. An error up to the root of that eps is therefore no divergence.
+inline double unseen_rounding(Precision cast_to) { return std::sqrt(eps(std::max(cast_to, Precision::Float32))); }
 
 inline double jitter(Precision arithmetic) {
   return eps(arithmetic) * (arithmetic <= Precision::Float32 ? kJitter : kCoarseJitter);
@@ -229,7 +229,7 @@ inline double standard_errors(double rows) { return kStandardErrors * (1 + std::
 inline constexpr double kFlippedRows = 0.1;
 /// The other rows must then have at most this share of the relative error, or it was spread over them too.
 inline constexpr double kLeftByFlips = 0.5;
-/// A tensor that needs this in so many steps has a defect there, if it was always the same row.
+/// A tensor that needs this in so many steps has a defect there, if most of the rows were the same.
 inline constexpr int kMostFlips = 3;
 /// A float32 tensor below this size hardly ever has a flip, so there the rows need not be the same.
 inline constexpr std::size_t kRarelyFlips = 100'000;
@@ -240,6 +240,8 @@ inline constexpr int kFar = 4;
 constexpr double reach(Precision format) { return format == Precision::Float32 ? 1e-3 : 4 * unit(format); }
 /// A cut holds another quantity only if doubting it mends a tensor, with at most so many that agree in between.
 inline constexpr int kMendsWithin = 8;
+/// A value that is off by this much, has no gradient and changes no result when it is doubted, is never used.
+inline constexpr double kUnusedError = 0.3;
 /// The share of the tensors that the working resolution speaks for.
 inline constexpr double kUsual = 0.95;
 

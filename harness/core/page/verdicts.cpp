@@ -71,13 +71,14 @@ Markup heat_map(const Json& map, const std::string& first) {
       rows, left_out > 0 ? fmt::format(", without {} more like them", left_out) : "");
 }
 
-/// The error of each tensor against its place in the two passes.
+/// The error of each tensor against its place in the two passes. One far below its allowance would take up the scale.
 Markup depth_chart(const Json& depths, const Json& first) {
   Chart chart(Chart::Scale::Logarithmic);
   for (const auto& [field, style] :
        {std::pair{"reference_error", "reference"}, {"allowance", "runs"}, {"error", "candidate"}}) {
     std::vector<double> values;
-    for (const Json& depth : depths) values.push_back(number_in(depth.at(field)));
+    for (const Json& depth : depths)
+      values.push_back(std::max(number_in(depth.at(field)), number_in(depth.at("allowance")) / 100));
     chart.line(values, style);
   }
   const auto is_first = [&](const Json& depth) { return depth.at("key") == first.at("cut").at("key"); };
@@ -85,7 +86,7 @@ Markup depth_chart(const Json& depths, const Json& first) {
   return markup(
       "<figure class=depths>{}</figure><p class=faint>The relative error of each layer, given the same inputs, through "
       "the forward pass and back. The candidate is orange, the reference in the same format blue, and the allowance "
-      "grey. The red line marks <code>{}</code>.</p>",
+      "grey. Errors below a hundredth of it are drawn at that. The red line marks <code>{}</code>.</p>",
       chart.svg("forward", "backward"), first.at("layer"));
 }
 

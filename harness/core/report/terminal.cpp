@@ -57,11 +57,14 @@ std::string headline(const CaseResult& result) {
 
 std::string check_line(const Judgement& check) {
   std::string line = fmt::format("  {:<14} {:<9} ", check.check, name_of(check.precision));
+  if (check.verdict == Verdict::Inconclusive) return line + "left to the other checks\n";
   if (!passes(check.verdict)) return line + fmt::format("{}: {}\n", name_of(check.verdict), check.reason);
   const bool audit = check.check == kKernelCheck;
   line += fmt::format("{}, {}", so_many(check.steps, "step"), so_many(check.tensors, audit ? "call" : "tensor"));
   if (!check.skipped_steps.empty()) line += fmt::format(", {} skipped for overflow", check.skipped_steps.size());
-  if (check.usual_resolution) {
+  if (check.usual_resolution >= tolerance::kCoarsestResolution) {
+    line += "; over 5% of them could hardly be judged";
+  } else if (check.usual_resolution) {
     line += fmt::format("; resolution {:.1e} in 95% of them", *check.usual_resolution);
   } else if (check.resolution) {
     line += fmt::format("; gradients within {:.0e}, resolution {:.1e}", check.worst_gap, *check.resolution);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <unordered_map>
 
 #include "harness/core/judge/margins.hpp"
@@ -103,20 +104,29 @@ std::vector<LayerError> reaching_the_loss(std::vector<LayerError> rows, const La
   return rows;
 }
 
-/// The worst row, if the others agree without the few that flipped decisions can spoil.
-std::optional<std::size_t> spoilt_row(std::vector<LayerError> rows, const LayerTensor& tensor, const Context& context) {
+/// The rows that hold most of the error, if the others agree without the few that flipped decisions can spoil.
+std::vector<std::size_t> spoilt_rows(std::vector<LayerError> rows, const LayerTensor& tensor, const Context& context) {
   std::size_t samples = 0;
   for (const Triple& part : tensor.micro_batches)
     samples += part.truth.values->shape.empty() ? 1 : part.truth.values->shape[0];
   const std::size_t spared = std::max(
       rows.size() / samples, static_cast<std::size_t>(margins::kFlippedRows * static_cast<double>(rows.size())));
-  if (2 * spared > rows.size() || !std::isfinite(total_of(rows).candidate_squares)) return std::nullopt;
-  const std::size_t worst = std::ranges::max_element(rows, {}, &LayerError::candidate_squares) - rows.begin();
+  const double whole = total_of(rows).candidate_squares;
+  if (2 * spared > rows.size() || !std::isfinite(whole)) return {};
+  std::vector<std::size_t> worst(rows.size());
+  std::iota(worst.begin(), worst.end(), 0);
+  std::ranges::sort(worst, std::greater(), [&](std::size_t row) { return rows[row].candidate_squares; });
   std::ranges::sort(rows, std::greater(), &LayerError::candidate_squares);
   const auto others = std::span(rows).subspan(spared);
   const auto relative = [](const LayerError& sums) { return std::sqrt(sums.candidate_squares / sums.truth_squares); };
   const bool confined = !(relative(total_of(others)) > margins::kLeftByFlips * relative(total_of(rows)));
-  return confined && agree(others, context) ? std::optional(worst) : std::nullopt;
+  if (!confined || !agree(others, context)) return {};
+  const double allowed = bound_of(total_of(rows), context).allowed;
+  std::size_t count = 0;
+  for (double rest = whole; count < spared && (count == 0 || rest > allowed * allowed); ++count)
+    rest -= rows[count].candidate_squares;
+  worst.resize(count);
+  return worst;
 }
 
 class LayerComparison {
@@ -190,8 +200,8 @@ class LayerComparison {
       row.state = State::ReachesNoLoss;
       return row;
     }
-    row.spoilt_row = can_jump ? spoilt_row(rows, tensor, context) : std::nullopt;
-    row.state = row.spoilt_row ? State::Flipped : State::Diverges;
+    if (can_jump) row.spoilt_rows = spoilt_rows(rows, tensor, context);
+    row.state = row.spoilt_rows.empty() ? State::Diverges : State::Flipped;
     row.worst = worst_element(tensor.micro_batches);
     const double residual = sums.candidate_squares - (sums.candidate_bias() * sums.candidate_along);
     if (sums.candidate_bias() > -1 && residual <= std::pow(bound.allowed, 2) && leans(rows, context))

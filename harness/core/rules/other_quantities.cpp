@@ -42,6 +42,12 @@ LayerRows without_other_quantities(LayerRows trusting, const LayerRows& doubting
   for (LayerRow& row : rows) {
     if (row.kind == Kind::Cut && others.contains(value_of(row))) row.state = LayerRow::State::OtherQuantity;
   }
+  for (LayerRow& row : rows) {
+    if (explained && row.diverges() && row.kind == Kind::Cut && !row.backward &&
+        row.depth.error > tolerance::layers::kUnusedError &&
+        !second.contains(row.depth.key + std::string(cut::kGradient)))
+      row.state = LayerRow::State::ReachesNoLoss;
+  }
   return explained || std::ranges::any_of(rows, &LayerRow::diverges) ? rows : trusting;
 }
 

@@ -30,7 +30,7 @@ void OwnLoopRules::doubt(Comparisons& rows, Formats formats) const {
   for (Comparison& row : rows) {
     if (!row.parts()) continue;
     const bool measured = row.standing == Standing::Differs;
-    const bool unseen_rounding = wide && measured && row.relative <= tolerance::kUnseenRounding;
+    const bool unseen_rounding = wide && measured && row.relative <= tolerance::unseen_rounding(cast_to_);
     // An optimizer may evaluate the loss again, or compute in fewer bits than it stores.
     const bool update = !wide && measured && is_state(row.kind) && row.kind != Kind::Buffer;
     if (forward_in_doubt || unseen_rounding || update) row.standing = Standing::Open;
@@ -42,8 +42,8 @@ Comparisons OwnLoopRules::start(const Record& reference, const Record& candidate
   const Sides sides = probed_part(reference, candidate, pair_);
   Comparisons rows = ProbedRules::start(sides.reference, sides.candidate, formats);
   // The follower takes the leader's state for the first step too, so rounding here does no harm.
-  std::erase_if(rows, [](const Comparison& row) {
-    return row.standing == Standing::Differs && row.relative <= tolerance::kUnseenRounding;
+  std::erase_if(rows, [this](const Comparison& row) {
+    return row.standing == Standing::Differs && row.relative <= tolerance::unseen_rounding(cast_to_);
   });
   return rows;
 }

@@ -9,7 +9,8 @@ namespace lockstep {
 /// which judge the same traces: the inputs, the learning rates, the replicas and the dropout masks.
 class OwnLoopRules final : public ProbedRules {
  public:
-  explicit OwnLoopRules(TracePair pair) : pair_(std::move(pair)) {}
+  /// `cast_to` is the coarser format of the weights, if the two scripts differ in that.
+  OwnLoopRules(TracePair pair, Precision cast_to) : pair_(std::move(pair)), cast_to_(cast_to) {}
 
   Comparisons start(const Record& reference, const Record& candidate, Formats formats) override;
   Compared step(std::int64_t index, const Step& step, Formats formats) override;
@@ -20,6 +21,7 @@ class OwnLoopRules final : public ProbedRules {
   void doubt(Comparisons& rows, Formats formats) const;
 
   TracePair pair_;
+  Precision cast_to_;
   bool excused_ = false;
 };
 
