@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import cast
 
 import torch
 from torch import nn
@@ -56,7 +55,7 @@ class BatchNormByMicroBatch:
         def batch_norm(input: torch.Tensor, *parameters: torch.Tensor | None) -> torch.Tensor:
             # Whoever looks for cuts must see one call, as it does in the leader.
             if has_torch_function((input,)):
-                return cast(torch.Tensor, handle_torch_function(batch_norm, (input,), input, *parameters))
+                return handle_torch_function(batch_norm, (input,), input, *parameters)
             order = torch.cat([rows for rows, _ in self._groups])
             if len(input) % len(order) != 0:
                 return real(input)

@@ -59,6 +59,10 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def _shares_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
+
+
 def _on_host(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
     dtype = tensor.dtype if tensor.element_size() == 2 and scale == 1 else torch.float32
     values = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
@@ -148,7 +152,7 @@ class CutFinder(TorchFunctionMode):
         self._visit_all(
             f"{name}/out" if owners == 1 else f"{name}/out+{owners - 1}",
             results,
-            lambda tensor: not any(torch._C._is_alias_of(tensor, constant) for constant in constants),
+            lambda tensor: not any(_shares_memory(tensor, constant) for constant in constants),
         )
         return result
 

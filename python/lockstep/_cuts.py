@@ -28,7 +28,7 @@ class _Keeper:
 
 
 class _Follower:
-    """Keeps its own tensors under the leader's keys. It shares none, unless it has whole micro-batches of the leader's."""
+    """Keeps its own tensors under the leader's keys. It shares none, unless it has whole micro-batches."""
 
     writes = True
 
@@ -80,7 +80,7 @@ class _Follower:
 
 
 def _rows_at(tensor: torch.Tensor, axis: int, rows: torch.Tensor) -> torch.Tensor:
-    return tensor.unflatten(axis, (len(rows), -1)).index_select(axis, rows).flatten(axis, axis + 1)
+    return torch.unflatten(tensor, axis, (len(rows), -1)).index_select(axis, rows).flatten(axis, axis + 1)
 
 
 class Cuts:

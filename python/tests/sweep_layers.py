@@ -74,7 +74,8 @@ def main(seeds=2, first=0, glob="*"):
             result = rerun(Path(folder), plain, fast)
         tally["pass" if outcome(result) == "pass" else result["verdict"]] += 1
         layers = result["checks"][-1] if result["checks"] else {}
-        figures = f"working resolution {result.get('working_resolution', 0):.2g}, allowance used {layers.get('allowance_used', 0):.2f}"
+        figures = f"working resolution {result.get('working_resolution', 0):.2g}"
+        figures += f", allowance used {layers.get('allowance_used', 0):.2f}"
         remarks = [
             *result.get("cause", {}).get("evidence", []),
             result.get("first", {}).get("tensor", ""),

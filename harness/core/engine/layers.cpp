@@ -82,7 +82,7 @@ class LayerWalk {
       if (context_->tolerances.empty()) updates = judge_rounded_updates(state_.record(), step);
     });
     if (why_skipped_.empty() && std::ranges::any_of(rows, &LayerRow::diverges)) {
-      rows = without_other_quantities(std::move(rows),
+      rows = without_other_quantities(rows,
                                       compare(index, led, tolerance::layers::reach(format_), [](const LayerStep&) {}));
     }
     judge_.step(number, std::move(rows));

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-LayerRows without_other_quantities(LayerRows trusting, const LayerRows& doubting) {
+LayerRows without_other_quantities(const LayerRows& trusting, const LayerRows& doubting) {
   std::unordered_map<std::string, const LayerRow*> second;
   for (const LayerRow& row : doubting) second[row.depth.key] = &row;
   const auto still_diverges = [&](const LayerRow& row) {
