@@ -51,7 +51,7 @@ class OneLayer {
 
   const char* calls_;
   int unshared_;
-  std::mt19937_64 random_{1};
+  std::mt19937_64 random_{1};  // NOLINT(bugprone-random-generator-seed): the test must repeat
   std::normal_distribution<double> normal_;
   LayerJudge judge_{Precision::BFloat16};
   std::int64_t steps_ = 0;
