@@ -18,6 +18,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
+include(cmake/recorder.cmake)
 
 # Each layer may include only those that it uses, and those that they use. The core has no LibTorch.
 lockstep_layer(system harness/core/system)
@@ -27,7 +28,9 @@ lockstep_layer(rules harness/core/rules USES lockstep_judge Threads::Threads)
 lockstep_layer(report harness/core/report USES lockstep_judge)
 lockstep_layer(engine harness/core/engine USES lockstep_report lockstep_rules)
 lockstep_layer(sources harness/core/sources USES lockstep_engine)
-lockstep_layer(installations harness/core/upgrade USES lockstep_sources)
+lockstep_layer(diff harness/core/diff USES lockstep_sources)
+lockstep_embed_recorder(lockstep_diff)
+lockstep_layer(installations harness/core/upgrade USES lockstep_diff)
 lockstep_layer(history harness/core/history USES lockstep_trace lockstep_uses_date)
 lockstep_layer(page harness/core/page USES lockstep_history lockstep_report)
 lockstep_layer(command harness/core/cli USES lockstep_installations lockstep_page CLI11::CLI11)

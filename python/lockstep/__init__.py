@@ -1,5 +1,19 @@
-"""Records a PyTorch training as a trace that `lockstep compare` can judge."""
+"""Holds a fast PyTorch training to a plain one."""
 
-from ._recorder import record
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["record"]
+from ._diff import Result, diff
+
+if TYPE_CHECKING:
+    from ._recorder import record
+
+__all__ = ["Result", "diff", "record"]
+
+
+def __getattr__(name: str) -> Any:
+    """Only recording needs torch, which takes seconds to import."""
+    if name != "record":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._recorder import record
+
+    return record

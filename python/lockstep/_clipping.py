@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils import clip_grad
 
 from ._hooks import eager, replace
+from ._sharding import whole
 
 GUARD = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
@@ -35,7 +36,7 @@ class Clipping:
         gradients = list(gradients)
         if len(calls) != 1 or not gradients:
             return None
-        limit, total = float(calls[0][0]), float(calls[0][1])
+        limit, total = float(calls[0][0]), float(whole(calls[0][1]))
         factor = min(1.0, limit / (total + GUARD))
         norm = math.hypot(*(float(torch.linalg.vector_norm(each, dtype=torch.float64)) for each in gradients))
         return norm / factor if factor > 0 else None

@@ -7,6 +7,7 @@ import torch
 
 from ._files import digest
 from ._hooks import eager, replace
+from ._sharding import own_part
 
 
 def refuse_capture(what: str) -> None:
@@ -31,4 +32,4 @@ def around_replays(undo: ExitStack, scope: Callable[[], AbstractContextManager[N
 
 def fingerprint(parameters: Iterable[torch.Tensor]) -> list[int]:
     """A replay does not count up the version of a tensor that it writes to, so only the values can show an update."""
-    return [digest(each.detach().sum(dtype=torch.promote_types(each.dtype, torch.float32))) for each in parameters]
+    return [digest(own_part(each).detach().sum(dtype=torch.promote_types(each.dtype, torch.float32))) for each in parameters]

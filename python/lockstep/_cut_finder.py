@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._files import Tensors
+from ._model_state import ModelState
 
 PRODUCTS = ("linear", "addmm", "mm", "bmm", "baddbmm", "rmatmul")
 ELEMENTWISE = ("add", "sub", "mul", "div", "addcmul", "cat")  # what goes into these depends on how a formula is written
@@ -76,23 +77,22 @@ class CutFinder(TorchFunctionMode):
     parameter that they meet.
     """
 
-    def __init__(
-        self,
-        parameters: Tensors,
-        buffers: Iterable[torch.Tensor],
-        visitor: Visitor,
-        loss_scale: Callable[[], float],
-        casts: bool,
-    ) -> None:
+    def __init__(self, state: ModelState, visitor: Visitor, loss_scale: Callable[[], float], casts: bool) -> None:
         super().__init__()
+        self.weight_dtypes: set[torch.dtype] = set()  # of the parameters that the pass has used
+        self._state = state
+        self._gathers = state.sharded
         self._visitor = visitor
         self._loss_scale = loss_scale
         self._casts = casts
         self._calls: Counter[str] = Counter()
         self._sites = WeakIdKeyDictionary()
         self._owners = WeakIdKeyDictionary()
-        for buffer in buffers:
+        for buffer in state.all_buffers():
             self._owners[buffer] = ()
+        self._know(state.parameters)
+
+    def _know(self, parameters: Tensors) -> None:
         for place, (name, parameter) in enumerate(parameters.items()):
             self._owners[parameter] = ((place, name),)
 
@@ -106,7 +106,10 @@ class CutFinder(TorchFunctionMode):
         takes_only_form = family == "to" or family.endswith("_as")
         operands = _tensors_in(args[:1] if takes_only_form else (args, kwargs))
         with torch._C.DisableTorchFunction():
+            if self._gathers and any(isinstance(each, torch.nn.Parameter) and each not in self._owners for each in operands):
+                self._know(self._state.shown_parameters())
             constants = [each for each in operands if each in self._owners]
+            self.weight_dtypes |= {each.dtype for each in constants if type(each) is torch.nn.Parameter}
             activations = [each for each in operands if each not in self._owners and (each.dim() or each.requires_grad)]
             if any(each.is_floating_point() for each in operands):
                 self._visitor.called(family)

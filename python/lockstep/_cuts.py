@@ -11,7 +11,9 @@ from ._cut_finder import CutFinder, Visitor
 from ._files import Tensors
 from ._lowering import Lowering, RoundedSoftmaxSums, like_the_leaders
 from ._micro_batches import LeaderBatch, MicroBatch
-from ._rerun import Rerun, make_in_float64
+from ._model_state import ModelState
+from ._request import Request
+from ._widening import make_in_float64
 
 
 class _Keeper:
@@ -86,10 +88,11 @@ def _rows_at(tensor: torch.Tensor, axis: int, rows: torch.Tensor) -> torch.Tenso
 class Cuts:
     """Hears from the passes of a run with cuts."""
 
-    def __init__(self, parameters: Tensors, ranks: int, rerun: Rerun, lowering: Lowering | None) -> None:
-        self._parameters = parameters
-        self._ranks = ranks
-        self._rerun = rerun
+    def __init__(self, state: ModelState, shards: int, request: Request, lowering: Lowering | None) -> None:
+        self._state = state
+        self._shards = shards
+        self._request = request
+        self._finder: tuple[MicroBatch, CutFinder] | None = None
         self._lowering = lowering
         self._forward = ExitStack()
         self._loss_scale = 1.0
@@ -105,23 +108,23 @@ class Cuts:
         if self._lowering is not None and leader is not None:
             self._lowering.begin(leader.step)
         if leader is None:
-            for name, parameter in self._parameters.items() if self._latest is None else ():
+            for name, parameter in self._state.parameters.items() if self._latest is None else ():
                 if parameter.requires_grad:
                     parameter.register_hook(partial(self._note_partial_sum, name))
             self._latest = micro_batch
-        if self._rerun.float64:
+        if self._request.float64:
             make_in_float64(self._forward)
         if any(hasattr(each, "_orig_mod") or each._compiled_call_impl is not None for each in model.modules()):
             return
         if leader is not None:
             self._forward.enter_context(RoundedSoftmaxSums())
-        visitor: Visitor = (
-            _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._rerun.reach)
-        )
-        casts = self._lowering is not None and self._lowering.casts
-        self._forward.enter_context(
-            CutFinder(self._parameters, model.buffers(), visitor, lambda: self._loss_scale, casts)
-        )
+        if self._finder is None or self._finder[0] is not micro_batch:
+            visitor: Visitor = (
+                _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._request.reach)
+            )
+            casts = self._lowering is not None and self._lowering.casts
+            self._finder = micro_batch, CutFinder(self._state, visitor, lambda: self._loss_scale, casts)
+        self._forward.enter_context(self._finder[1])
 
     def end(self) -> None:
         self._forward.close()
@@ -132,8 +135,8 @@ class Cuts:
         """Returns a further factor for the losses."""
         further = self._lowering.before_backward(loss_scale) if self._lowering is not None else 1.0
         # DDP averages the parameters' gradients, and those of the activations must match them.
-        self._loss_scale = loss_scale * further * self._ranks
-        self._keyed |= Lowering.needs(losses, loss_scale)
+        self._loss_scale = loss_scale * further * self._shards
+        self._keyed |= Lowering.needs(losses, loss_scale, self._finder[1].weight_dtypes if self._finder else set())
         if decides:
             self._keyed["cut/piecewise@called"] = torch.tensor(1, device="cpu")
         return further
@@ -143,10 +146,10 @@ class Cuts:
 
     def _note_partial_sum(self, name: str, gradient: torch.Tensor | None) -> None:
         """Each micro-batch's share of a gradient is rounded before the others can cancel it."""
-        if self._latest is not None and gradient is not None and gradient.layout == torch.strided:
+        if self._latest is not None and type(gradient) is torch.Tensor and gradient.layout == torch.strided:
             self._latest.cuts[f"{name}/partial"] = gradient.detach().norm().float().cpu() / self._loss_scale
 
     def take(self) -> Tensors:
         """What belongs to no micro-batch of this run's own."""
-        keyed, self._keyed = self._keyed, {}
+        keyed, self._keyed, self._finder = self._keyed, {}, None
         return keyed

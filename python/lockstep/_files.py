@@ -15,6 +15,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from ._sharding import whole
+
 Tensors = dict[str, torch.Tensor]
 
 FORMAT = "lockstep-trace"
@@ -27,7 +29,7 @@ FEWEST_SHARED_BYTES = 256  # a smaller tensor takes no more room than the refere
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """A dense copy that later steps cannot change."""
-    dense = tensor.detach().to_dense()
+    dense = whole(tensor.detach()).to_dense()
     return (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).to(
         "cpu", memory_format=torch.contiguous_format, copy=True
     )
@@ -48,10 +50,17 @@ def content_of(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype} {tuple(tensor.shape)} {digest(tensor)}"
 
 
+def same_bits(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
+    if other is None or (tensor.dtype, tensor.shape) != (other.dtype, other.shape):
+        return False
+    bits = torch.int32 if tensor.element_size() == 4 else torch.uint8
+    return torch.equal(tensor.reshape(-1).view(bits), other.reshape(-1).view(bits))
+
+
 class Writer:
     """Each file appears whole, and trace.json lists only steps that are there, so a kill leaves a readable trace."""
 
-    def __init__(self, folder: Path, steps: int, overwrite: bool) -> None:
+    def __init__(self, folder: Path, steps: int, overwrite: bool, quiet: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         files = sorted(folder.rglob("*"), key=lambda file: (file != folder / "trace.json", -len(file.parts)))
         for file in files:
@@ -64,6 +73,7 @@ class Writer:
             file.rmdir() if file.is_dir() and not file.is_symlink() else file.unlink()
         self._folder = folder.resolve()
         self._steps = steps
+        self._quiet = quiet
         self._next = -1
         self._header: dict[str, Any] = {}
         self._held: dict[str, tuple[str, int, str]] = {}  # of the last file's keys: the content, and where it is
@@ -119,8 +129,10 @@ class Writer:
         sizes = f"{self._steps} steps need about {max(needed / 1e6, 0.1):,.1f} MB in {self._folder}"
         sizes += f", and {free / 1e6:,.0f} MB are free"
         if needed > free:
-            raise OSError(f"{sizes}; record fewer steps, or keep fewer tensors with only=")
-        print(f"lockstep: {sizes}", file=sys.stderr)
+            remedy = "set TMPDIR to a larger disk" if self._quiet else "keep fewer tensors with only="
+            raise OSError(f"{sizes}; record fewer steps, or {remedy}")
+        if not self._quiet:
+            print(f"lockstep: {sizes}", file=sys.stderr)
 
 
 class Leader:
@@ -141,6 +153,7 @@ class Leader:
             raise ValueError(f"{file} has version {self.header.get('version')}; this recorder reads up to {VERSION}")
         if self.header.get("only"):
             raise ValueError(f"follow={folder} was recorded with only=, so it lacks the state to follow")
+        self._twin = Leader(Path(self.header["twin"])) if "twin" in self.header else None
         self._loaded: tuple[int, Tensors] | None = None
         self._mapped = functools.lru_cache(maxsize=8)(self._open)
 
@@ -149,6 +162,8 @@ class Leader:
             tensors = load_file(file_of(self.folder, step))
             for key, (earlier, there) in json.loads(self._metadata(step).get("unchanged", "{}")).items():
                 tensors[key] = self._mapped(earlier).get_tensor(there)
+            for key in json.loads(self._metadata(step).get("as_leader", "[]")) if self._twin else ():
+                tensors[key] = self._twin.step(step)[key]
             self._loaded = step, {unwrapped(key): tensor for key, tensor in tensors.items()}
         return self._loaded[1]
 
@@ -163,5 +178,5 @@ class Leader:
 
 
 def unwrapped(name: str) -> str:
-    """Without what DistributedDataParallel and torch.compile put into it."""
-    return re.sub(r"(?<![^./])(module|_orig_mod)\.", "", name)
+    """Without what DistributedDataParallel, torch.compile and checkpointing put into it."""
+    return re.sub(r"(?<![^./])(module|_orig_mod|_checkpoint_wrapped_module)\.", "", name)

@@ -11,6 +11,8 @@ from ._precision import coarsest
 
 LOCAL_BATCH_NORM = "batch-norm-per-piece"
 OWN_NOISE = "own-noise"
+RERUN = "rerun"
+DISCOVERED = "discovered"
 FEW_SAMPLES = 4
 USUAL_KINDS = ("input", "draw", "output", "loss", "grad", "grad_norm", "lr", "param", "buffer", "optim")
 PLACEMENTS = {"input": "sharded:0", "output": "sharded:0", "loss": "partial", "grad": "owned", "lr": "owned"}
@@ -20,6 +22,9 @@ class Header:
     def __init__(
         self, fixed: dict[str, Any], optional_kinds: list[str], leader: Leader | None, declares: set[str]
     ) -> None:
+        self.sets_fallback_random = False
+        self.opens_attention = False
+        self._draws = False
         self._fixed = fixed
         self._records = [*USUAL_KINDS, *optional_kinds]
         self._placements: dict[str, str] = {}
@@ -34,7 +39,12 @@ class Header:
         self._omitted |= omitted
         self._skipped += [step] * skipped
         micro_batches = sum(len(seen.micro_batches) for seen in ranks)
+        facts = self._fixed["env"]
+        facts.setdefault("samples", sum(each.rows for seen in ranks for each in seen.micro_batches))
+        facts.setdefault("loss_scale", ranks[0].loss_scale if ranks else 1)
         for seen in ranks:
+            self._declares |= {"compiled"} if seen.compiled else set()
+            self._draws |= bool(seen.draws) or any(each.draws for each in seen.micro_batches)
             self._formats |= seen.formats
             if seen.hidden_tf32 and "float32" in self._formats:
                 self._formats.add("tf32")
@@ -57,6 +67,15 @@ class Header:
             if not seen.all_claimed:
                 self._declares.discard("adopted-batch-norm")
 
+    def set_names(self, ranks: Sequence[dict[str, list[str]]]) -> None:
+        """Each stage of a pipeline has its own."""
+        for field in ranks[0] if ranks else ():
+            self._fixed[field] = list({name: None for names in ranks for name in names[field]})
+
+    def set_weights(self, weights: str) -> None:
+        if not self._skipped:  # a timed run cannot count those
+            self._fixed["env"]["weights"] = weights
+
     def place(self, keys: Iterable[str]) -> None:
         """For a run on several ranks. The state is replicated."""
         kinds = {key: key.split("/")[0] for key in keys}
@@ -71,8 +90,18 @@ class Header:
             "omitted": sorted(self._omitted),
             "skipped": self._skipped,
             "declares": sorted(self._declares),
+            "notes": self._notes(),
         }
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if self.sets_fallback_random and self._draws and "compiled" in self._declares:
+            notes.append("While it was judged, Inductor's fallback_random was set, so that its draws could be replayed.")
+        if self.opens_attention:
+            notes.append("While it was judged, attention with dropout ran without its fused kernel, which hides the mask.")
+        return notes
 
 
 def environment(device: torch.device, ranks: int) -> dict[str, Any]:
-    return {"torch": str(torch.__version__), "device": str(device), "threads": torch.get_num_threads(), "ranks": ranks}
+    facts = {"torch": str(torch.__version__), "device": str(device), "threads": torch.get_num_threads(), "ranks": ranks}
+    return facts | ({"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" and torch.cuda.is_initialized() else {})

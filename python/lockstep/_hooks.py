@@ -1,5 +1,7 @@
 """Ways into a loop that the user does not change. Each is undone when its ExitStack closes."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar, cast
@@ -10,8 +12,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def eager(function: Function) -> Function:
-    """Keeps torch.compile from tracing a function that has side effects."""
-    return cast(Function, torch.compiler.disable(function))
+    """Keeps torch.compile from tracing a function that has side effects. It imports Dynamo only when it is called."""
+    return cast(Function, torch._disable_dynamo(functools.partial(function) if inspect.ismethod(function) else function))
+
+
+def outside_graphs(hook: Function) -> Function:
+    """A hook that does nothing where it would be traced, and so leaves compiled code whole."""
+    in_eager = eager(hook)
+
+    def call(*args: Any) -> Any:
+        return None if torch.compiler.is_compiling() else in_eager(*args)
+
+    return cast(Function, call)
 
 
 def replace(undo: ExitStack, owner: object, name: str, stand_in: object) -> None:

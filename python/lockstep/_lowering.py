@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ._files import Leader, Tensors
 
 LOSS_SCALE = "cut/loss-scale@step"
+GATHERED = "cut/weight-bits@step"
 LOSS_BITS = "cut/loss-bits@step"
 
 
@@ -30,6 +31,8 @@ class Lowering:
             self._targets.__enter__()  # a mode cannot be left from within the call of backward, so it is only switched
         state = leader.step(-1)
         dtypes = [state.get(f"param/{name}", parameter).dtype for name, parameter in parameters.items()]
+        if leader.step(0).get(GATHERED) == 16:  # FSDP computes with narrow copies
+            dtypes = [each if each.itemsize == 2 else getattr(torch, self._precision) for each in dtypes]
         self.casts = all(dtype.itemsize == 2 for dtype in dtypes)
         for parameter, dtype in zip(parameters.values(), dtypes, strict=True):
             parameter.grad = None
@@ -40,10 +43,11 @@ class Lowering:
             buffer.data = buffer.data.to(dtypes[0]) if buffer.is_floating_point() else buffer.data
 
     @staticmethod
-    def needs(losses: list[torch.Tensor], loss_scale: float) -> Tensors:
+    def needs(losses: list[torch.Tensor], loss_scale: float, weights: set[torch.dtype]) -> Tensors:
         """What a lowered follower must know of this backward pass."""
         bits = min((8 * loss.element_size() for loss in losses), default=32)
-        return {LOSS_SCALE: torch.tensor(loss_scale, device="cpu"), LOSS_BITS: torch.tensor(bits, device="cpu")}
+        facts = {LOSS_SCALE: loss_scale, LOSS_BITS: bits, GATHERED: max((8 * each.itemsize for each in weights), default=32)}
+        return {key: torch.tensor(value, device="cpu") for key, value in facts.items()}
 
     def begin(self, step: Tensors) -> None:
         self._step = step

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,36 @@ import torch
 from torch import nn
 
 from ._files import Tensors, digest, on_host
+
+
+UNIQUE_BITS = 60  # with fewer, two draws may be equal by chance
+NEAR = 0.05  # inputs that the loop has computed in 16 bits are this close to the plain loop's
+
+
+@dataclasses.dataclass
+class Draw:
+    kind: str
+    law: tuple[float, ...]  # the distribution's parameters
+    values: torch.Tensor  # in a kind that ends in -given, the last axis adds the tensors that decide the distribution
+    rank: int
+    group: int  # changes with each call of the model, and after each backward pass
+
+    def is_unique(self, elements: int | None = None) -> bool:
+        bits = 0.0 if self.kind.endswith("-given") or self.kind == "geometric" else 8.0
+        if self.kind == "bernoulli":
+            bits = -math.log2(self.law[0] ** 2 + (1 - self.law[0]) ** 2) if self.law else 0
+        elif self.kind in ("random", "randperm"):
+            choices = self.law[1] - self.law[0] if len(self.law) == 2 else self.law[0] / math.e if self.law else 2**63
+            bits = math.log2(max(choices, 1))
+        return bits * (elements or self.values.numel()) >= UNIQUE_BITS
+
+    def key(self, number: int, piece: int) -> str:
+        return f"drawn/{number}/{piece}/{self.rank}/{self.group}/{self.kind}/{' '.join(map(repr, self.law))}"
+
+    @staticmethod
+    def from_key(key: str, values: torch.Tensor) -> tuple[int, int, "Draw"]:
+        _, number, piece, rank, group, kind, law = key.split("/")
+        return int(number), int(piece), Draw(kind, tuple(map(float, law.split())), values, int(rank), int(group))
 
 
 @dataclasses.dataclass
@@ -21,7 +52,7 @@ class MicroBatch:
     rows: int = 0
     tensors: Tensors = dataclasses.field(default_factory=dict)  # with a row a sample
     omitted: set[str] = dataclasses.field(default_factory=set)  # keys of those that have no such rows
-    masks: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    draws: list[Draw] = dataclasses.field(default_factory=list)
     digests: list[int] = dataclasses.field(default_factory=list)
     cuts: Tensors = dataclasses.field(default_factory=dict)  # of a leader
 
@@ -60,7 +91,7 @@ def arguments_by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str,
     return named | dict(sorted(kwargs.items()))
 
 
-def join(micro_batches: list[MicroBatch]) -> tuple[Tensors, set[str]]:
+def join(micro_batches: list[MicroBatch], outside: list[Draw]) -> tuple[Tensors, set[str]]:
     """The whole batch, and the keys that could not be joined. The rest is for a run that follows this one."""
     joined: Tensors = {}
     omitted = {key for micro_batch in micro_batches for key in micro_batch.omitted}
@@ -79,8 +110,10 @@ def join(micro_batches: list[MicroBatch]) -> tuple[Tensors, set[str]]:
         joined["piece/rows"] = torch.tensor([micro_batch.rows for micro_batch in micro_batches])
         joined["piece/replica"] = torch.tensor([micro_batch.replica for micro_batch in micro_batches])
     for place, micro_batch in enumerate(micro_batches):
-        joined.update({f"mask/{place}.{draw}": mask for draw, mask in enumerate(micro_batch.masks)})
         joined.update({f"cut/{name}@{place}": values for name, values in micro_batch.cuts.items()})
+    draws = [(place, draw) for place, micro_batch in enumerate(micro_batches) for draw in micro_batch.draws]
+    draws = sorted([*draws, *((-1, draw) for draw in outside)], key=lambda each: (each[1].rank, each[1].group))
+    joined.update({draw.key(number, place): draw.values for number, (place, draw) in enumerate(draws)})
     return joined, omitted
 
 
@@ -99,15 +132,17 @@ class LeaderBatch:
         self.ambiguous = False  # whether a sample was taken for one of several with equal inputs
         self._claimed: list[int] = []
 
-    def claim(self, micro_batch: MicroBatch) -> torch.Tensor | None:
+    def claim(self, micro_batch: MicroBatch, loosely: bool) -> torch.Tensor | None:
         """The leader's row for each of the micro-batch's, or None unless it had them all."""
-        keys = [key for key in micro_batch.tensors if key in self.step]
+        keys = [key for key, own in micro_batch.tensors.items() if key in self.step and own.shape[1:] == self.step[key].shape[1:]]
         if not self.rows or not keys:
             return None
         own, leaders = _samples(micro_batch.tensors, keys), _samples(self.step, keys)
         for order in self._usual_orders(micro_batch.replica):
             places = order[len(self._claimed) : len(self._claimed) + len(own)]
-            if order[: len(self._claimed)] == self._claimed and [leaders[place] for place in places] == own:
+            if order[: len(self._claimed)] == self._claimed and (
+                [leaders[place] for place in places] == own or (loosely and self._is_near(micro_batch, keys, places))
+            ):
                 break
         else:
             unclaimed = defaultdict(list)
@@ -119,6 +154,12 @@ class LeaderBatch:
             places = [unclaimed[sample].pop(0) for sample in own]
         self._claimed += places
         return torch.tensor(places)
+
+    def _is_near(self, micro_batch: MicroBatch, keys: list[str], places: list[int]) -> bool:
+        pairs = [(micro_batch.tensors[key], self.step[key][places]) for key in keys]
+        return len(places) == micro_batch.rows and all(
+            (own.float() - led.float()).norm() <= NEAR * own.float().norm() * own.is_floating_point() for own, led in pairs
+        )
 
     def _usual_orders(self, replica: int) -> list[list[int]]:
         """The leader's rows as they are, from this replica's on; and as a sampler had them before it dealt them out."""

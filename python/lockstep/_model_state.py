@@ -1,6 +1,7 @@
 """What is trained: its tensors under trace keys."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, cycle
 from typing import Any
 
 import torch
@@ -8,9 +9,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._cuda_graphs import fingerprint
-from ._files import Tensors, on_host, unwrapped
+from ._files import Tensors, digest, on_host, unwrapped
+from ._sharding import assign, is_sharded, own_part
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor]
+
+
+class Parts(list[nn.Module]):
+    """Modules whose names do not collide, and so need no number before them."""
 
 
 def _named(model: Model) -> tuple[Tensors, Tensors]:
@@ -18,6 +24,9 @@ def _named(model: Model) -> tuple[Tensors, Tensors]:
     if isinstance(model, Mapping):
         trained = {name: tensor for name, tensor in model.items() if tensor.requires_grad}
         return trained, {name: tensor for name, tensor in model.items() if name not in trained}
+    if isinstance(model, Parts):
+        parameters, buffers = zip(*map(_named, model), strict=True)
+        return dict(chain(*(each.items() for each in parameters))), dict(chain(*(each.items() for each in buffers)))
     root = model if isinstance(model, nn.Module) else nn.ModuleList(model)
     passing = {id(getattr(each, name)) for each in root.modules() for name in each._non_persistent_buffers_set}
     return (
@@ -33,26 +42,68 @@ def tensors_of(model: Model) -> Tensors:
 
 
 class ModelState:
-    def __init__(self, model: Model, optimizers: Sequence[Optimizer], ema: Model | None, stacked: bool) -> None:
+    def __init__(self, model: Model, optimizers: Sequence[Optimizer], ema: Any, stacked: bool) -> None:
         self._model = model
         self._ema = ema
         self._stacked = stacked
         self._optimizers = optimizers
+        self._renamed: dict[str, str] = {}  # the modules and parameters that the leader calls otherwise
         self.parameters = _named(model)[0]
         if not self.parameters:
             raise ValueError("the model has no parameters")
         for name, parameter in self.parameters.items():
-            if hasattr(parameter, "to_local") or "_flat_param" in name:
-                raise ValueError(f"{name} is sharded, as under FSDP, and the recorder needs whole parameters")
+            if "_flat_param" in name or "_fsdp_wrapped_module" in name:
+                raise ValueError(f"{name} is flattened by FullyShardedDataParallel; use fully_shard, or DDP")
             if stacked and (parameter.dim() == 0 or len(parameter) != len(next(iter(self.parameters.values())))):
                 raise ValueError(f"stacked=True needs one row for each member in every tensor, and {name} has not")
 
         # A criterion may have parameters of its own.
         known = {id(parameter) for parameter in self.parameters.values()}
-        held = [parameter for optimizer in optimizers for parameter in _held_by(optimizer)]
+        held = [parameter for optimizer in optimizers for parameter in held_by(optimizer)]
         if not stacked and any(id(parameter) in known for parameter in held):
             others = [parameter for parameter in held if id(parameter) not in known]
             self.parameters.update({f"outside_the_model.{i}": parameter for i, parameter in enumerate(others)})
+
+    @property
+    def has_average(self) -> bool:
+        return self._ema is not None
+
+    @property
+    def sharded(self) -> bool:
+        return any(map(is_sharded, self.parameters.values()))
+
+    def take_names_of(self, order: list[str], state: Tensors) -> None:
+        """Two scripts may hold one model under other names. Its parameters then come in the same order."""
+        shapes = [state.get(f"param/{name}", torch.empty(0)).shape for name in order]
+        if self._stacked or set(order) == set(self.parameters) or shapes != [each.shape for each in self.parameters.values()]:
+            return
+        for own, theirs in zip(self.parameters, order, strict=True):
+            while own and theirs:
+                self._renamed.setdefault(own, theirs)
+                own, theirs = own.rpartition(".")[0], theirs.rpartition(".")[0]
+            self._renamed.setdefault(own, theirs)
+        self.parameters = dict(zip(order, self.parameters.values(), strict=True))
+
+    def shown_parameters(self) -> Tensors:
+        """Those that the modules hold right now. During a pass, FSDP shows gathered ones."""
+        return self._as_leader_names(_named(self._model)[0])
+
+    def all_buffers(self) -> list[torch.Tensor]:
+        if isinstance(self._model, Mapping):
+            return list(_named(self._model)[1].values())
+        return list((self._model if isinstance(self._model, nn.Module) else nn.ModuleList(self._model)).buffers())
+
+    def has_all(self, tensors: Iterable[torch.Tensor]) -> bool:
+        return {id(each) for each in tensors} <= {id(each) for each in self.parameters.values()}
+
+    def names(self) -> dict[str, list[str]]:
+        """As trace.json lists them."""
+        held = {id(each) for optimizer in self._optimizers for each in held_by(optimizer)}
+        found: dict[str, list[str]] = {"order": self.order(), "frozen": [], "unheld": []}
+        for name, parameter in zip(found["order"], cycle(self.parameters.values())):
+            if not parameter.requires_grad or id(parameter) not in held:
+                found["unheld" if parameter.requires_grad else "frozen"].append(name)
+        return found
 
     def order(self) -> list[str]:
         members = len(next(iter(self.parameters.values()))) if self._stacked else 1
@@ -60,7 +111,7 @@ class ModelState:
 
     def gradients(self, optimizer: Optimizer, scale: float) -> Tensors:
         """Those of this optimizer's parameters, and of any that no optimizer holds."""
-        elsewhere = {id(held) for other in self._optimizers if other is not optimizer for held in _held_by(other)}
+        elsewhere = {id(held) for other in self._optimizers for held in held_by(other)} - set(map(id, held_by(optimizer)))
         found: Tensors = {}
         for name, parameter in self.parameters.items():
             if parameter.grad is not None and id(parameter) not in elsewhere:
@@ -69,7 +120,7 @@ class ModelState:
 
     def load_gradients(self, optimizer: Optimizer, values: Tensors, scale: float) -> None:
         """In place, since a wrapper may hold views of them."""
-        held = {id(parameter) for parameter in _held_by(optimizer)}
+        held = {id(parameter) for parameter in held_by(optimizer)}
         scaled = values if scale == 1 else {key: gradient * scale for key, gradient in values.items()}
         for name, parameter in self.parameters.items():
             if parameter.grad is not None and id(parameter) in held:
@@ -82,13 +133,13 @@ class ModelState:
 
     def weights(self) -> list[torch.Tensor]:
         """The parameters and buffers, to be changed in place."""
-        return [tensor for key, tensor in self._live_state() if not key.startswith("optim/")]
+        return [own_part(tensor) for key, tensor in self._live_state() if not key.startswith("optim/")]
 
     def holders(self) -> list[torch.Tensor]:
         """The very tensors of the state and the average. A count of steps is left out: kernels want it as it is."""
-        roots = [each for each in (self._model, self._ema) if each is not None]
         slots = [value for _, slots in self._slots() for slot, value in slots.items() if slot != "step"]
-        own = [tensor for root in roots for named in _named(root) for tensor in named.values()]
+        own = [*_named(self._model)[1].values(), *self._averages().values()]
+        own += list(self._ema.buffers()) if isinstance(self._ema, nn.Module) else []
         return [each for each in [*self.parameters.values(), *own, *slots] if isinstance(each, torch.Tensor)]
 
     def memory(self) -> float:
@@ -137,7 +188,7 @@ class ModelState:
                     yield name, optimizer.state[parameter]
 
     def _live_state(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for kind, tensors in (("param", self.parameters), ("buffer", _named(self._model)[1])):
+        for kind, tensors in (("param", self.parameters), ("buffer", self._as_leader_names(_named(self._model)[1]))):
             for name, tensor in tensors.items():
                 yield from self._each(kind, name, tensor)
         for name, slots in self._slots():
@@ -148,12 +199,32 @@ class ModelState:
                     yield from self._each("optim", name, value, f"/{slot}")
 
     def _live_average(self) -> Iterator[tuple[str, torch.Tensor]]:
-        if self._ema is not None:
-            for name, tensor in tensors_of(self._ema).items():
-                yield from self._each("ema", name, tensor)
+        for name, tensor in self._averages().items():
+            yield from self._each("ema", name, tensor)
+
+    def _averages(self) -> Tensors:
+        if not hasattr(self._ema, "shadow_params"):
+            return {} if self._ema is None else self._as_leader_names(tensors_of(self._ema))
+        shadows = self._ema.shadow_params
+        names = [name for name, each in self.parameters.items() if each.requires_grad or len(shadows) == len(self.parameters)]
+        return dict(zip(names if len(names) == len(shadows) else map(str, range(len(shadows))), shadows, strict=True))
+
+    def _as_leader_names(self, tensors: Tensors) -> Tensors:
+        def renamed(name: str) -> str:
+            if name in self._renamed or not name:
+                return self._renamed.get(name, "")
+            parent, _, last = name.rpartition(".")
+            return f"{renamed(parent)}.{last}".removeprefix(".")
+
+        return {renamed(name): tensor for name, tensor in tensors.items()} if self._renamed else tensors
 
 
-def _held_by(optimizer: Optimizer) -> list[torch.Tensor]:
+def sum_of_weights(optimizer: Optimizer) -> str:
+    """Tells whether two runs have come to the same weights."""
+    return str(digest(torch.tensor(fingerprint(held_by(optimizer)), device="cpu")))
+
+
+def held_by(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -161,4 +232,4 @@ def _assign(targets: Iterator[tuple[str, torch.Tensor]], values: Tensors) -> Non
     for key, target in targets:
         own = torch.view_as_real(target) if target.is_complex() else target
         if key in values and values[key].shape == own.shape and not own.is_sparse:
-            own.copy_(values[key])
+            assign(own, values[key])

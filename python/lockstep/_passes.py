@@ -12,11 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 from ._batch_norm import BatchNormByMicroBatch, local_batch_norms
 from ._cuda_graphs import around_replays, refuse_capture
 from ._cuts import Cuts
-from ._dropout import Dropout, generator_state
+from ._draws import Draws, generator_state
 from ._files import Tensors
-from ._hooks import eager, replace
-from ._micro_batches import LeaderBatch, MicroBatch, arguments_by_name
+from ._hooks import eager, outside_graphs, replace
+from ._micro_batches import Draw, LeaderBatch, MicroBatch, arguments_by_name
 from ._precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, formats_of, nodes_behind
+from ._replay import Replay
+from ._unused_outputs import adopt_unused_rows
 
 
 @dataclasses.dataclass
@@ -34,7 +36,11 @@ class Seen:
     decides: bool = False  # whether rounding could flip a ReLU, a maximum or the like
     unseen_noise: bool = False
     unmatched_noise: bool = False
-    cuts: Tensors = dataclasses.field(default_factory=dict)  # besides those of its micro-batches
+    compiled: bool = False
+    loss_scale: float = 1.0
+    draws: list[Draw] = dataclasses.field(default_factory=list)  # besides those of its micro-batches
+    keyed: Tensors = dataclasses.field(default_factory=dict)  # a follower's cuts, and its remarks on the draws
+    stage: str = ""  # tells the stages of a pipeline apart
 
 
 def _innermost(model: nn.Module) -> nn.Module:
@@ -45,16 +51,20 @@ def _innermost(model: nn.Module) -> nn.Module:
 
 class Passes:
     def __init__(
-        self, model: object, device: torch.device, rank: int, batch_dim: int, keeps_masks: bool, cuts: Cuts | None
+        self, model: nn.Module | None, parts: list[nn.Module], draws: Draws, batch_dim: int, cuts: Cuts | None, loosely: bool
     ) -> None:
+        """Each call of `model` is a micro-batch, which the calls of the other `parts` go on with. `loosely` allows for
+        a leader that calls its model in another way."""
         self._cuts = cuts
         self._leader: LeaderBatch | None = None
         # A loop may call the module inside DDP, but inside torch.compile a hook would be traced.
         self._model = model.module if isinstance(model, DistributedDataParallel) else model
-        self._device = device
-        self._rank = rank
+        self._parts = parts
+        self._device = draws.device
         self._batch_dim = batch_dim
-        self._dropout = Dropout(device, keeps_masks)
+        self._loosely = loosely
+        self._draws = draws
+        self._latest: tuple[MicroBatch, torch.Tensor | None] | None = None  # with the leader's rows for its own
         self._batch_norm: BatchNormByMicroBatch | None = None
         self._seen = Seen()
         self._open: list[MicroBatch | None] = []  # the calls of the model that have not returned
@@ -64,50 +74,53 @@ class Passes:
     def install(self, undo: ExitStack, adopt_batch_norm: bool, on_entering: Callable[[], None]) -> None:
         """`on_entering` is called before the first forward pass of each step that is watched."""
         self._on_entering = on_entering
-        if isinstance(self._model, nn.Module):
-            undo.enter_context(
-                self._model.register_forward_pre_hook(self._before_forward, with_kwargs=True, prepend=True)
-            )
-            undo.enter_context(self._model.register_forward_hook(self._after_forward, always_call=True))
-            self._batch_norm = BatchNormByMicroBatch(undo, self._model) if adopt_batch_norm else None
-        self._dropout.install(undo)
+        for module in [self._model, *self._parts] if self._model is not None else []:
+            before, after = outside_graphs(self._before_forward), outside_graphs(self._after_forward)
+            undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+            undo.enter_context(module.register_forward_hook(after, always_call=True))
+        if self._model is not None and adopt_batch_norm:
+            self._batch_norm = BatchNormByMicroBatch(undo, nn.ModuleList([self._model, *self._parts]))
         around_replays(undo, self._replay)
         real_backward, real_scale = torch.autograd.backward, torch.amp.GradScaler.scale
 
         @eager
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            nested = self._dropout.in_backward  # as a reentrant checkpoint's is
-            cuts = self._cuts if self._dropout.watching and not nested else None
-            if self._dropout.watching:
+            nested = self._draws.in_backward  # as a reentrant checkpoint's is
+            cuts = self._cuts if self._draws.watching and not nested else None
+            if self._draws.watching:
                 given = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
                 roots, loss_scale = [root for root in given if isinstance(root, torch.Tensor)], self._loss_scale
                 self._note_backward(roots, nested)
                 if cuts and (further := cuts.before_backward(roots, loss_scale, self._seen.decides)) != 1:
                     tensors = [root * further for root in roots]
-            self._dropout.in_backward = True
+            self._draws.in_backward = True
             try:
                 real_backward(tensors, *args, **kwargs)
             finally:
-                self._dropout.in_backward = nested
+                self._draws.in_backward = nested
+                self._draws.next_group()
                 if cuts:
                     cuts.after_backward()
 
         def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
             scaled = real_scale(scaler, outputs)
-            if self._dropout.watching:
+            if self._draws.watching:
                 refuse_capture("loss scaling")
-                self._loss_scale = scaler.get_scale()
+                self._loss_scale = self._seen.loss_scale = scaler.get_scale()
             return scaled
 
         replace(undo, torch.autograd, "backward", backward)
         replace(undo, torch.amp.GradScaler, "scale", scale)
 
-    def watch(self, watching: bool, leader: LeaderBatch | None) -> None:
-        self._dropout.watching, self._leader = watching, leader
+    def watch(self, watching: bool, led: Tensors | None, goes_on: bool = False) -> None:
+        """`led` is the leader's step. With `goes_on`, the step's draws have been watched for a while."""
+        self._leader = LeaderBatch(led) if led is not None else None
+        if not (goes_on and self._draws.watching):
+            self._draws.watch(watching, Replay(led) if led is not None else None)
 
     def running(self) -> bool:
         """Whether the loop is inside a forward or a backward pass."""
-        return bool(self._open) or self._dropout.in_backward
+        return bool(self._open) or self._draws.in_backward
 
     def take(self) -> Seen:
         """All that was seen since the last call."""
@@ -118,15 +131,16 @@ class Passes:
                 "cannot record a CUDA graph that draws random numbers and hides the model's outputs; switch dropout "
                 "off, or graph the model with torch.cuda.make_graphed_callables and pass that module to lockstep.record"
             )
-        self._dropout.unseen |= seen.hidden_noise
+        self._draws.unseen |= seen.hidden_noise
         # An evaluation that forgot no_grad is still no part of the step.
         seen.micro_batches = [
             micro_batch for micro_batch in seen.micro_batches if micro_batch.training
         ] or seen.micro_batches
-        seen.unseen_noise, seen.unmatched_noise = self._dropout.unseen, self._dropout.unmatched
+        seen.unseen_noise, seen.unmatched_noise = self._draws.unseen, self._draws.unmatched
         seen.ambiguous = self._leader is not None and self._leader.ambiguous
-        seen.cuts = self._cuts.take() if self._cuts else {}
-        self._dropout.forget()
+        seen.draws, seen.keyed = self._draws.take()
+        seen.keyed |= self._cuts.take() if self._cuts else {}
+        self._latest = None
         return seen
 
     def _note_backward(self, roots: list[torch.Tensor], nested: bool) -> None:
@@ -134,8 +148,9 @@ class Passes:
         for root in roots:
             nodes = nodes_behind(root)
             self._seen.formats |= formats_of(nodes, self._device.type == "cuda" or root.is_cuda)
+            self._seen.compiled |= any(node.name() == "CompiledFunctionBackward" for node in nodes)
             self._seen.decides |= any(map(decides, nodes))
-            self._dropout.unseen |= any(map(draws_unseen, nodes))
+            self._draws.unseen |= any(map(draws_unseen, nodes))
         if not nested:
             refuse_capture("a backward pass")
             self._seen.losses += [root.item() / self._loss_scale for root in roots if root.numel() == 1]
@@ -143,7 +158,7 @@ class Passes:
 
     @contextmanager
     def _replay(self) -> Iterator[None]:
-        if not self._dropout.watching:
+        if not self._draws.watching:
             yield
             return
         self._seen.hidden_tf32 |= any(map(allows_tf32, CUDA_OPERATORS))
@@ -151,43 +166,55 @@ class Passes:
         yield
         self._seen.hidden_noise |= not torch.equal(before, generator_state(self._device))
 
-    @eager
     def _before_forward(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, Any] | None:
-        if not self._dropout.watching or self.running() or not torch.is_grad_enabled():
+        if not self._draws.watching or self.running() or not torch.is_grad_enabled():
             self._open.append(None)
             return None
-        if self._cuts:
-            args, kwargs = self._cuts.inputs_for((args, kwargs), self._leader)
-        refuse_capture("a forward pass")
-        if not self._seen.micro_batches:
-            self._on_entering()
-        micro_batch = MicroBatch(training=_innermost(model).training, replica=self._rank)
-        self._open.append(micro_batch)
-        micro_batch.add("input", arguments_by_name(_innermost(model), args, kwargs), self._batch_dim)
-        places = self._leader.claim(micro_batch) if self._leader else None
-        self._seen.all_claimed &= places is not None or not micro_batch.training
+        if model is self._model:
+            if self._cuts:
+                args, kwargs = self._cuts.inputs_for((args, kwargs), self._leader)
+            self._latest = self._new_micro_batch(model, args, kwargs)
+        self._open.append(self._latest[0] if self._latest else None)
+        if self._latest is None:
+            return None
+        micro_batch, places = self._latest
         self._seen.batch_norm |= any(layer.training for layer in local_batch_norms(model))
-        self._dropout.begin(micro_batch, (self._leader, places) if self._leader and places is not None else None)
+        self._draws.begin(micro_batch, places)
         if self._batch_norm and self._leader and places is not None:
             self._batch_norm.begin(self._leader, places)
         if self._cuts:
             self._cuts.begin(model, micro_batch, self._leader, places)
         return (args, kwargs) if self._cuts else None
 
-    @eager
+    def _new_micro_batch(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[MicroBatch, torch.Tensor | None]:
+        refuse_capture("a forward pass")
+        if not self._seen.micro_batches:
+            self._on_entering()
+        micro_batch = MicroBatch(training=_innermost(model).training, replica=self._draws.rank)
+        micro_batch.add("input", arguments_by_name(_innermost(model), args, kwargs), self._batch_dim)
+        places = self._leader.claim(micro_batch, self._loosely) if self._leader else None
+        self._seen.all_claimed &= places is not None or not micro_batch.training
+        return micro_batch, places
+
     def _after_forward(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         micro_batch = self._open.pop() if self._open else None
         if micro_batch is None:
             return
         if self._cuts:
             self._cuts.end()
-        self._dropout.end()
+        self._draws.end()
         if self._batch_norm:
             self._batch_norm.end()
+        if model is not self._model:
+            return
         micro_batch.add("output", output, self._batch_dim)
         self._seen.micro_batches += _by_replica(micro_batch, model)
+        if self._loosely and self._leader and self._latest and self._latest[1] is not None and self._batch_dim == 0:
+            adopt_unused_rows(micro_batch, output, self._leader.step, self._latest[1])
 
 
 def _by_replica(micro_batch: MicroBatch, model: nn.Module) -> list[MicroBatch]:

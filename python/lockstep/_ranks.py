@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
 
-from ._files import Tensors, digest
+from ._files import Tensors, digest, same_bits
+from ._sharding import is_sharded
 
 Value = TypeVar("Value")
 
@@ -22,18 +24,35 @@ def _wrapper_of(model: object) -> DistributedDataParallel | None:
     return inside[0] if inside else next((each for each in around if model in each.modules()), None)
 
 
+def _data_shards(parameters: list[Any], wrapper: DistributedDataParallel | None, size: int) -> int:
+    """How many ranks take other samples, and average their gradients."""
+    if wrapper is not None and size > 1:
+        return int(dist.get_world_size(wrapper.process_group))
+    for each in gc.get_objects() if size > 1 else ():
+        if type(each).__name__ == "FSDPParamGroup":
+            return int(each.mesh_info.mesh.size())
+    staged = size > 1 and any("PipelineStage" in type(each).__name__ for each in gc.get_objects())
+    return 1 if staged or any(map(is_sharded, parameters)) else size
+
+
 class Ranks:
-    def __init__(self, model: object, parameters: Iterable[torch.Tensor], distributed: bool | None) -> None:
+    def __init__(self, model: object, parameters: Iterable[torch.Tensor], distributed: bool | None, all_train: bool) -> None:
+        """With `all_train`, the processes are one training unless the script says otherwise."""
+        parameters = list(parameters)
         running = dist.is_available() and dist.is_initialized()
         if distributed and not running:
             raise ValueError("distributed=True needs torch.distributed.init_process_group first")
         wrapper = _wrapper_of(model) if running and distributed is not False else None
-        self._group: Any = wrapper.process_group if wrapper is not None else None
+        everyone = running and distributed is not False and (all_train or any(map(is_sharded, parameters)))
+        self._group: Any = wrapper.process_group if wrapper is not None and not everyone else None
+        self._partitioned = everyone  # a rank may lack some of the state
         self._shares_buffers = wrapper is not None and bool(wrapper.broadcast_buffers)
         self._gpu = next((each.device for each in parameters if each.device.type == "cuda"), None)
-        together = wrapper is not None or bool(distributed)
+        together = wrapper is not None or bool(distributed) or everyone
         self.rank: int = dist.get_rank(self._group) if together else 0
         self.size: int = dist.get_world_size(self._group) if together else 1
+        self.shards = _data_shards(parameters, wrapper, self.size)
+        self.deals = self.size > 1 and any(issubclass(type(each), DistributedSampler) for each in gc.get_objects())
 
     def from_first(self, value: Value) -> Value:
         held = [value]
@@ -52,7 +71,7 @@ class Ranks:
         return values or []
 
     def replicas(self, state: Tensors) -> Tensors:
-        """On the first rank, whatever state another has that is not the same bit for bit."""
+        """On the first rank, whatever state another has that is not the same bit for bit, or that the first lacks."""
         if self.size == 1:
             return {}
         # DDP overwrites the other ranks' buffers before it next uses them.
@@ -62,12 +81,29 @@ class Ranks:
             if not (self._shares_buffers and key.startswith("buffer/"))
         }
         first = self.from_first(own)
-        apart = {
-            f"replica/{self.rank}/{key}": state.get(key, torch.empty(0))
-            for key in own | first
-            if own.get(key) != first.get(key)
-        }
-        return {key: tensor for each in self.to_first(apart) for key, tensor in each.items()}
+        apart = {key: state.get(key, torch.empty(0)) for key in own | first if own.get(key) != first.get(key)}
+        if self._partitioned:
+            apart = {key: tensor for key, tensor in apart.items() if key in own}
+            apart |= {key: state[key] for key in self._lacking_on_first(state) if key not in own}
+        found: Tensors = {}
+        for rank, theirs in enumerate(self.to_first(apart)):
+            for key, tensor in theirs.items():
+                if self._partitioned and key not in state and key not in found:
+                    found[key] = tensor
+                elif not same_bits(tensor, found.get(key)):
+                    found[f"replica/{rank}/{key}"] = tensor
+        return found
+
+    def of_other_stages(self, tensors: Tensors) -> Tensors:
+        """On the first rank, those that only others have."""
+        if self.size == 1 or not self._partitioned:
+            return {}
+        theirs = self.to_first({key: tensors[key] for key in self._lacking_on_first(tensors)})
+        return {key: tensor for each in reversed(theirs) for key, tensor in each.items()}
+
+    def _lacking_on_first(self, tensors: Tensors) -> list[str]:
+        first = self.from_first(set(tensors))
+        return [key for key in tensors if key not in first]
 
     def _on_own_gpu(self) -> AbstractContextManager[object]:
         """NCCL sends objects through the current GPU. Without torch.cuda.set_device, that is the first on all ranks."""

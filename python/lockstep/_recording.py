@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch.optim import Optimizer
@@ -11,14 +12,15 @@ from torch.optim import Optimizer
 from ._clipping import Clipping
 from ._cuda_graphs import fingerprint, refuse_capture
 from ._evaluation import Evaluation, is_due
-from ._files import ENTERING, Leader, Tensors, Writer, content_of
+from ._files import ENTERING, Leader, Tensors, Writer, same_bits
 from ._header import Header
-from ._micro_batches import LeaderBatch, join
-from ._model_state import ModelState
+from ._micro_batches import join
+from ._model_state import ModelState, sum_of_weights
 from ._passes import Passes
 from ._plan import Plan
 from ._ranks import Ranks
-from ._rerun import Rerun
+from ._request import STATE, Request
+from ._stages import through_stages, without_twins
 
 
 @dataclass
@@ -32,8 +34,7 @@ class Recording:
     header: Header
     leader: Leader | None
     writer: Writer | None
-    rerun: Rerun | None
-    has_ema: bool
+    request: Request | None
 
     def __post_init__(self) -> None:
         self._index = -self.plan.start  # in the trace, of the step being taken
@@ -43,10 +44,17 @@ class Recording:
         self._left: list[tuple[str, int]] | None = None  # the sums of the state, until the next step is entered
         self._entering: Tensors = {}
         self._pending: Tensors | None = None
+        self._pending_state: Tensors = {}  # this rank's part of that
+        self._pending_average: Tensors | None = None
+        self._first_optimizer: Optimizer | None = None
+        self._twin = Leader(Path(self.request.twin)) if self.request and self.request.twin else None
+        self._over = False
 
     def begin(self) -> None:
         if self._index == 0:
             self._close({})
+        else:
+            self.passes.watch(False, None)
 
     def on_entering(self) -> None:
         left, self._left = self._left, None
@@ -57,6 +65,7 @@ class Recording:
         if self._index < self.plan.steps or self._pending is not None:
             refuse_capture("an optimizer's step")
         self.write_pending()
+        self._first_optimizer = self._first_optimizer or optimizer
         if not 0 <= self._index < self.plan.steps:
             return
         own = self.state.gradients(optimizer, float(scale))
@@ -66,13 +75,19 @@ class Recording:
         if self.leader is not None and not self._skipped and self._index not in self.leader.header.get("skipped", []):
             # From equal gradients the updates must be equal too, and Adam no longer magnifies their rounding.
             led = self.leader.step(self._index)
+            if self.request and any(key.startswith(f"replica/{self.ranks.rank}/param/") for key in led):
+                return  # this rank went its own way in the leader too
             given = {key: led[key] for key in own if key in led and self.plan.keeps(key) and led[key].isfinite().all()}
             self.state.load_gradients(optimizer, given, float(scale))
 
     def after_update(self) -> None:
+        if 0 <= self._index < self.plan.steps:
+            self._gradients |= self.ranks.of_other_stages(self._gradients)
         norm = self.clipping.norm_before(self._gradients.values())
         step = self._step_record(norm) if 0 <= self._index < self.plan.steps else {}
         self._index += 1
+        if self._index == self.plan.steps and self._first_optimizer is not None and self.request is not None:
+            self.header.set_weights(sum_of_weights(self._first_optimizer))
         if 0 <= self._index <= self.plan.steps:
             self._close(step)
 
@@ -98,6 +113,8 @@ class Recording:
 
     def break_off(self, error: BaseException) -> None:
         """The other ranks may be gone, so none is waited for."""
+        if self._over:
+            return
         self.write_pending(alone=True)
         meant = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and error.code in (0, None))
         if meant and self.writer is not None:
@@ -108,56 +125,84 @@ class Recording:
         record, self._pending = self._pending, None
         if record is None:
             return
-        leading = self._leading()
-        if leading is not None and self._index == 0 and self.plan.start > 0:
-            self.state.load_average(leading)
-        average = self.state.average()
-        self._write(record | average | (self.ranks.replicas(average) if average and not alone else {}))
-        if leading is not None:
-            self.state.load_average(leading)
-        if self._index == self.plan.steps and self.rerun is not None and not alone:
+        if self._index == 0:
+            self.header.set_names([self.state.names()] if alone else self.ranks.to_first(self.state.names()))
+        state = self._pending_state | (self._pending_average or self._take_average(record))
+        self._pending_state, self._pending_average = {}, None
+        self._write(record | state | ({} if alone else self.ranks.replicas(state)))
+        if self._index == self.plan.steps and self.request is not None and not alone:
             self._finish()
 
+    def _take_average(self, record: Tensors) -> Tensors:
+        leading = self._leading()
+        if leading is not None and self._starts_late():
+            record |= self._arrival(self.state.average())
+            self.state.load_average(leading)
+        average = self.state.average()
+        if leading is not None:
+            self.state.load_average(leading)
+        return average
+
+    def _starts_late(self) -> bool:
+        return self._index == 0 and self.plan.start > 0
+
+    def _arrival(self, own: Tensors) -> Tensors:
+        """What a follower that starts late had of its own, before it took the leader's."""
+        wanted = self.request is not None and self.state.has_average
+        return {ENTERING + key: each for key, each in own.items() if wanted and key.startswith(("param/", "ema/"))}
+
     def _finish(self) -> None:
+        if self._over:
+            return
         if self.writer is not None:
             self.writer.close()
         self.ranks.from_first(None)  # so that no rank goes on to read a trace that is still being written
-        if self.rerun is not None:
-            self.rerun.leave()
+        self._over = True
+        if (request := self.request) and (request.altered or request.steps is not None or request.discovers):
+            request.leave(tells=self.writer is not None)
 
     def _write(self, record: Tensors) -> None:
         if self.writer is None:
             return
-        if self.leader is None:
-            kept = {key: each for key, each in record.items() if self.plan.keeps(key)}
-            return self.writer.add(kept, self.header.fields(), None, ())
-        led = self.leader.step(self._index - 1)
-        if self.rerun is not None:
-            record = {key: each for key, each in record.items() if self.rerun.keeps(key, led.get(key))}
-        kept = {key: each for key, each in record.items() if self.plan.keeps(key)}
-        extra = {key: each for key, each in record.items() if self.plan.keeps_for_its_gradient(key)}
-        same = {key for key, each in extra.items() if key in led and content_of(each) == content_of(led[key])}
-        kept |= {key: each for key, each in extra.items() if key not in same}
-        return self.writer.add(kept, self.header.fields(), self.leader.fingerprint(self._index - 1), sorted(same))
+        base = self.leader or self._twin
+        led = base.step(self._index - 1) if base is not None and self._index <= base.header["steps"] else {}
+        if self.leader is not None and self.request is not None:
+            record = {key: each for key, each in record.items() if self.request.keeps(key, led.get(key))}
+        extra = {key for key in record if self.leader is not None and self.plan.keeps_for_its_gradient(key)}
+        kept = {key: each for key, each in record.items() if self.plan.keeps(key) or key in extra}
+        shareable = extra if self.request is None else {key for key in kept if key.startswith((*STATE, "grad/", "output/"))}
+        same = {key for key in shareable if same_bits(kept[key], led.get(key))}
+        stored = {key: each for key, each in kept.items() if key not in same}
+        fingerprint = self.leader.fingerprint(self._index - 1) if self.leader is not None else None
+        self.writer.add(stored, self.header.fields(), fingerprint, sorted(same))
 
     def _leading(self) -> Tensors | None:
         """The leader's state before the next step. Each run records its own first, so that the two are compared, and
         takes the first step from that too, unless it is to be probed."""
-        if self.leader is None or (self._index + self.plan.start == 0 and self.rerun is None):
+        if self.leader is None or (self._index + self.plan.start == 0 and self.request is None):
             return None
-        return self.leader.step(self._index - 1)
+        led = self.leader.step(self._index - 1)
+        prefix = f"replica/{self.ranks.rank}/"
+        return led | {key.removeprefix(prefix): each for key, each in led.items() if self.request and key.startswith(prefix)}
 
     def _step_record(self, norm: float | None) -> Tensors:
-        ranks = self.ranks.to_first(self.passes.take())
-        record, omitted = join([micro_batch for seen in ranks for micro_batch in seen.micro_batches])
+        own = self.passes.take()
+        own.stage = next(iter(self.state.parameters))
+        ranks = self.ranks.to_first(own)
+        if self.request is not None or self.state.sharded:
+            ranks = through_stages(without_twins(ranks))
+        micro_batches = [micro_batch for seen in ranks for micro_batch in seen.micro_batches]
+        record, omitted = join(micro_batches, [draw for seen in ranks for draw in seen.draws])
+        if self.ranks.deals:
+            record["piece/dealt"] = torch.tensor(True)
         self.header.add_step(self._index, ranks, omitted, self._skipped)
-        record["loss"] = torch.tensor(sum(sum(seen.losses) for seen in ranks) / self.ranks.size, dtype=torch.float64)
+        record["loss"] = torch.tensor(sum(sum(seen.losses) for seen in ranks) / max(len(ranks), 1), dtype=torch.float64)
         record["lr"] = torch.tensor(self._rates, dtype=torch.float64)
         if norm is not None:
             record["grad_norm"] = torch.tensor(norm, dtype=torch.float64)
         record |= self._gradients
         for seen in ranks:
-            record |= seen.cuts
+            record |= seen.keyed
         if self.ranks.size > 1:
             self.header.place(record)
         record |= self._entering
@@ -166,22 +211,27 @@ class Recording:
 
     def _close(self, record: Tensors) -> None:
         """Adds the state to a step's record, or to none for the initial one, and gets ready for the next step."""
-        self.passes.watch(False, None)
+        at_once = self._index + self.plan.start == 0
+        if not at_once:
+            self.passes.watch(False, None)
         leading = self._leading()
-        if leading is not None and self._index == 0 and self.plan.start > 0:
+        if leading is not None and self._starts_late():
+            record |= self._arrival(self.state.state())
             self.state.load_state(leading)
-        state = self.state.state()
-        record = record | state | self.ranks.replicas(state)
+        self._pending_state = self.state.state()
+        if at_once:
+            self._pending_average = self._take_average(record)
         if leading is not None:
             self.state.load_state(leading)
-        if self.rerun is not None:
-            self.rerun.move(self.state.weights(), self._index)
+        if self.request is not None:
+            self.request.move(self.state.weights(), self._index)
         watching = self._index < self.plan.steps
-        if watching and self._index > 0 and self.writer is not None and not self.plan.only:
+        if watching and self._index > 0 and self.writer is not None and not self.plan.only and not self.state.sharded:
             self._left = self.state.sums()
-        if self._index > 0 and is_due(self._index - 1, self.plan.steps) and not (self.rerun and self.rerun.cuts):
+        if self._index > 0 and is_due(self._index - 1, self.plan.steps) and not (self.request and self.request.cuts):
             record |= self.evaluation.run()
         self._pending = record
-        if not self.has_ema or self._index + self.plan.start == 0:
+        # A pipeline's stages begin one after another, so ranks first meet at the update.
+        if (self.ranks.size == 1 or self.request is None) if at_once else not self.state.has_average:
             self.write_pending()
-        self.passes.watch(watching, LeaderBatch(self.leader.step(self._index)) if self.leader and watching else None)
+        self.passes.watch(watching, self.leader.step(self._index) if self.leader and watching else None, goes_on=at_once)

@@ -1,6 +1,6 @@
 """Finds where the user's loop takes a step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from ._hooks import eager, replace
+from ._model_state import held_by
 
 
 class Steps:
@@ -19,28 +20,38 @@ class Steps:
 
     def __init__(
         self,
-        optimizers: Sequence[Optimizer],
         before: Callable[[Optimizer, torch.Tensor | float, torch.Tensor | bool], None],
         after: Callable[[], None],
+        may_repeat: bool,
     ) -> None:
-        self._optimizers = optimizers
-        self._before = before
-        self._after = after
+        """With `may_repeat`, an optimizer's second update begins another step, as a critic's does in a GAN."""
+        self.optimizers: list[Optimizer] = []
+        self.before = before
+        self.after = after
+        self._may_repeat = may_repeat
         self._stepped: set[Optimizer] = set()
         self._depth = 0  # an optimizer that calls its base class's step runs the hooks twice
         self._calls = 0
 
-    def install(self, undo: ExitStack) -> None:
-        for optimizer in self._optimizers:
+    def add(self, undo: ExitStack, optimizer: Optimizer) -> None:
+        if optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
             undo.enter_context(optimizer.register_step_pre_hook(self._enter))
             undo.enter_context(optimizer.register_step_post_hook(self._leave))
+
+    def replace_with(self, undo: ExitStack, optimizer: Optimizer) -> None:
+        """It takes the place of those that held its parameters."""
+        self.optimizers[:] = [each for each in self.optimizers if not _ids([each]) & _ids([optimizer])]
+        self.add(undo, optimizer)
+
+    def install(self, undo: ExitStack) -> None:
         real = torch.amp.GradScaler.step
 
         def step(scaler: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             calls = self._calls
             result = real(scaler, optimizer, *args, **kwargs)
-            if optimizer in self._optimizers and self._calls == calls:
-                self._before(optimizer, 1.0, True)
+            if optimizer in self.optimizers and self._calls == calls:
+                self.before(optimizer, 1.0, True)
                 self._finish(optimizer)
             return result
 
@@ -58,6 +69,8 @@ class Steps:
         self._depth += 1
         if self._depth > 1:
             return None
+        if self._may_repeat and optimizer in self._stepped:
+            self._end()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._has_gradients(optimizer)
@@ -77,7 +90,7 @@ class Steps:
     def _has_gradients(self, optimizer: Optimizer) -> None:
         # A fused optimizer is handed the scale and the overflow, and deals with both inside its kernel.
         scale, overflow = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        self._before(optimizer, 1.0 if scale is None else scale, False if overflow is None else overflow)
+        self.before(optimizer, 1.0 if scale is None else scale, False if overflow is None else overflow)
 
     @eager
     def _leave(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -87,6 +100,14 @@ class Steps:
 
     def _finish(self, optimizer: Optimizer) -> None:
         self._stepped.add(optimizer)
-        if len(self._stepped) == len(self._optimizers):
-            self._stepped.clear()
-            self._after()
+        # One optimizer may step another, or have been made and dropped.
+        if _ids(self._stepped) >= _ids(self.optimizers) if self._may_repeat else len(self._stepped) == len(self.optimizers):
+            self._end()
+
+    def _end(self) -> None:
+        self._stepped.clear()
+        self.after()
+
+
+def _ids(optimizers: Iterable[Optimizer]) -> set[int]:
+    return {id(parameter) for each in optimizers for parameter in held_by(each)}

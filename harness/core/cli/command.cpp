@@ -84,6 +84,11 @@ void add_fault(CLI::App& verb, Options& options) {
   add_text(verb, "--fault", options.fault, "NAME", "Plant this fault in the cases that it fits");
 }
 
+void add_labels(CLI::App& verb, Command& command) {
+  add_text(verb, "--commit", command.commit, "TEXT", "The commit in the history (git's HEAD)");
+  add_text(verb, "--machine", command.machine, "TEXT", "The machine in the history (its processor, threads and GPU)");
+}
+
 /// What the verbs that judge cases share.
 CLI::App* add_judging(CLI::App& app, const std::string& name, const std::string& summary, Command& command) {
   CLI::App* verb = app.add_subcommand(name, summary);
@@ -123,8 +128,7 @@ void add_bench(CLI::App& app, Command& command) {
   add_numbers(*verb, "--scale-replicas", command.scaling.replicas, kMostReplicas, "Likewise, with so many replicas");
   add_text(*verb, "--history", command.history, "FILE", "Append to this history (results/history.csv)");
   verb->add_flag("--no-history", command.no_history, "Append to none")->excludes("--history");
-  add_text(*verb, "--commit", command.commit, "TEXT", "The commit in the history (git's HEAD)");
-  add_text(*verb, "--machine", command.machine, "TEXT", "The machine in the history (its processor, threads and GPU)");
+  add_labels(*verb, command);
   add_text(*verb, "--export", command.exported, "FILE",
            "Write a median a case for github-action-benchmark and Bencher");
 }
@@ -193,12 +197,32 @@ void add_compare(CLI::App& app, Command& command) {
   add_waivers(*verb, command.options);
 }
 
+void add_diff(CLI::App& app, Command& command) {
+  CLI::App* verb = app.add_subcommand("diff", "Hold one Python training to another, and time both");
+  add_text(*verb, "REFERENCE", command.from, "COMMAND", "The plain training, as one shell command");
+  add_text(*verb, "CANDIDATE", command.to, "COMMAND", "The fast one");
+  for (const char* side : {"REFERENCE", "CANDIDATE"}) verb->get_option(side)->required();
+  add_number(*verb, "--steps", command.options.steps, 1, kMostSteps, fmt::format("Steps to judge ({})", kDefaultSteps));
+  add_number(*verb, "--seed", command.seed, 0, std::numeric_limits<std::int32_t>::max(),
+             "Seed torch, NumPy and Python before each command starts");
+  verb->add_flag("--no-speed", command.no_speed, "Do not time them");
+  add_text(*verb, "--name", command.name, "TEXT", "The case's name in results and the history (the candidate)");
+  add_strict(*verb, command.options);
+  add_waivers(*verb, command.options);
+  add_text(*verb, "--history", command.history, "FILE", "Append the speed to this history");
+  verb->get_option("--history")->excludes("--no-speed");
+  add_labels(*verb, command);
+  // How lockstep.diff drives it.
+  verb->add_option("--channel", command.channel)->group("");
+  verb->add_option("--function", command.functions)->allow_extra_args(false)->group("");
+}
+
 void add_upgrade(CLI::App& app, Command& command) {
   CLI::App* verb = add_judging(app, "upgrade", "Hold each case on a new PyTorch to itself on an old one", command);
   add_text(*verb, "--from", command.from, "VERSION|PATH", "The old one: a version from 2.8 on, or an installation");
   add_text(*verb, "--to", command.to, "VERSION|PATH", "The new one");
   for (const char* flag : {"--from", "--to"}) verb->get_option(flag)->required();
-  verb->add_option("--script", command.script, "Run this recorded Python script instead; its arguments follow --")
+  verb->add_option("--script", command.script, "Run this Python script instead; its arguments follow --")
       ->check(CLI::ExistingFile);
 }
 
@@ -235,6 +259,7 @@ std::optional<Command> parse_command(std::vector<std::string> arguments, Verbs o
   add_report(app, command);
   add_record(app, command);
   add_compare(app, command);
+  add_diff(app, command);
   add_upgrade(app, command);
   app.add_subcommand("replay", "Judge one operator call that the audit saved")
       ->add_option("FILE", command.patterns, "The file that a kernel-error names")

@@ -34,10 +34,17 @@ struct Command {
   std::string commit;
   std::string machine;
   std::optional<Waiver> accept;
+  std::string name;  ///< of the one case of `diff`
+  std::optional<std::int64_t> seed;
+  bool no_speed = false;
+  int channel = -1;                    ///< a socket to the Python that called `diff`
+  std::vector<std::string> functions;  ///< the sides that it runs itself
 
+  /// Whether its speeds go into a history.
+  [[nodiscard]] bool logs_speeds() const { return (verb == "bench" || verb == "diff") && !history.empty(); }
   /// Whether it needs the scenarios, and so LibTorch.
   [[nodiscard]] bool needs_libtorch() const {
-    return verb != "history" && verb != "report" && verb != "compare" && (verb != "upgrade" || script.empty());
+    return verb != "history" && verb != "report" && verb != "compare" && verb != "diff" && (verb != "upgrade" || script.empty());
   }
 };
 

@@ -37,6 +37,11 @@ void Console::progress(const std::string& doing) const {
   if (terminal_) std::cerr << "\r\033[K" << doing.substr(0, 79) << std::flush;
 }
 
+void Console::announce(const std::string& doing) const {
+  if (terminal_) return progress(doing);
+  std::cerr << "lockstep: " << inert(doing) << "\n";
+}
+
 void Console::print(const std::string& text) {
   if (!quiet_) write("-", inert(text));
 }

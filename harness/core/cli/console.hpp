@@ -20,6 +20,8 @@ class Console {
 
   /// One line on standard error that the next replaces; nothing unless that is a terminal.
   void progress(const std::string& doing) const;
+  /// The same, but where no line can be replaced it gets one of its own.
+  void announce(const std::string& doing) const;
   /// To standard output, unless that is kept for JSON. If nobody reads it, the work goes on for the sake of the files.
   void print(const std::string& text);
   /// Writes a file that the command named; "-" is standard output, and an empty name is none.

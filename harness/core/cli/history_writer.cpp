@@ -18,8 +18,7 @@ fs::path results_folder() { return checkout().value_or("") / "results"; }
 
 fs::path usual_history() { return results_folder() / "history.csv"; }
 
-std::string current_commit() {
-  const std::string folder = checkout().value_or(".");
+std::string commit_of(const fs::path& folder) {
   const Finished head = run_process({"git", "-C", folder, "rev-parse", "HEAD"});
   if (head.status != 0) return "unknown";
   const Finished changes = run_process({"git", "-C", folder, "diff", "--quiet", "HEAD", "--", ":/", ":!results"});
@@ -28,7 +27,8 @@ std::string current_commit() {
 
 std::string machine_label(const Named<std::string>& environment) {
   const std::string* gpu = environment.find("gpu");
-  return fmt::format("{}, threads {}{}", environment["machine"], environment["threads"],
+  const std::string* threads = environment.find("threads");
+  return fmt::format("{}{}{}", environment["machine"], threads != nullptr ? ", threads " + *threads : "",
                      gpu != nullptr ? ", " + *gpu : "");
 }
 
@@ -57,11 +57,12 @@ void log_speeds(const Result& result, const fs::path& file) {
                        {"upper_quartile", speed.samples_per_second.high},
                        {"speedup", speed.speedup.median},
                        {"peak_bytes", static_cast<double>(speed.peak_bytes)},
-                       {"deterministic_ratio", speed.deterministic_ratio},
+                       {"deterministic_ratio", ""},
                        {"libtorch", facts["libtorch"]},
                        {"driver", facts.find("driver") != nullptr ? facts["driver"] : ""},
                        {"accepted", ""},
                        {"history_version", static_cast<double>(kHistoryVersion)}});
+    if (speed.deterministic_ratio) entries.back().set("deterministic_ratio", *speed.deterministic_ratio);
   }
   if (!entries.empty()) append_to_history(file, entries);
 }

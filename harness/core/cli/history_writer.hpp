@@ -11,8 +11,8 @@ namespace lockstep {
 std::filesystem::path results_folder();
 std::filesystem::path usual_history();
 
-/// The commit of that same place, with -dirty if it has changes outside results/; "unknown" without one.
-std::string current_commit();
+/// With -dirty if it has changes outside results/; "unknown" if the folder is in no checkout.
+std::string commit_of(const std::filesystem::path& folder);
 
 /// The processor, its threads and any GPU.
 std::string machine_label(const Named<std::string>& environment);

@@ -16,9 +16,10 @@ namespace lockstep {
 Result judge_all(const Command& command, Console& console, Named<std::string> environment, const JudgeCases& judge,
                  const std::function<void(const CaseResult&)>& show) {
   Result result{.environment = std::move(environment)};
-  if (command.verb == "bench") {
-    result.environment.set("commit", command.commit.empty() ? current_commit() : command.commit);
-    result.environment.set("machine", command.machine.empty() ? machine_label(result.environment) : command.machine);
+  const bool labels = command.verb == "bench" || command.logs_speeds();
+  if (labels) {
+    const std::filesystem::path place = command.verb == "diff" ? "." : checkout().value_or(".");
+    result.environment.set("commit", command.commit.empty() ? commit_of(place) : command.commit);
   }
   judge([&](const std::string& doing) { console.progress(doing); },
         [&](CaseResult one) {
@@ -26,11 +27,14 @@ Result judge_all(const Command& command, Console& console, Named<std::string> en
               std::ranges::any_of(command.required, [&](const std::string& glob) { return selects(glob, one.name); })) {
             withdraw(one, Verdict::Error, "--require forbids skipping this case, but " + one.reason + ".");
           }
-          limit_resolution(command.options, one);
+          for (const auto& [name, value] : one.environment) result.environment.set(name, value);
+          limit_resolution(command.options.max_resolution, one);
           note_waivers(command.options, one);
           show(one);
           result.cases.push_back(std::move(one));
         });
+  if (labels)
+    result.environment.set("machine", command.machine.empty() ? machine_label(result.environment) : command.machine);
   console.write(command.json, as_json(result));
   console.write(command.junit, as_junit(result));
   if (!command.exported.empty()) console.write(command.exported, as_google_benchmark(result));
@@ -48,12 +52,11 @@ void write_page(const Command& command, Console& console, const Result& result) 
 
 int run_judging_verb(const Command& command, Console& console, Named<std::string> environment,
                      const JudgeCases& judge) {
-  const bool logs = command.verb == "bench" && !command.no_history;
-  if (logs) require_usable_history(command.history);
+  if (command.logs_speeds()) require_usable_history(command.history);
   const Result result = judge_all(command, console, std::move(environment), judge,
                                   [&](const CaseResult& one) { console.print(as_text(one)); });
   console.print(summary_of(result));
-  if (logs) log_speeds(result, command.history);
+  if (command.logs_speeds()) log_speeds(result, command.history);
   write_page(command, console, result);
   return exit_status(result);
 }

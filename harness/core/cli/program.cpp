@@ -8,8 +8,10 @@
 #include "harness/core/cli/judging.hpp"
 #include "harness/core/cli/outputs.hpp"
 #include "harness/core/cli/reports.hpp"
+#include "harness/core/diff/diff.hpp"
 #include "harness/core/engine/waivers.hpp"
 #include "harness/core/sources/compare.hpp"
+#include "harness/core/system/job.hpp"
 #include "harness/core/system/shell.hpp"
 #include "harness/core/upgrade/script.hpp"
 
@@ -40,10 +42,38 @@ CaseResult upgrade_script(const Command& command, const Progress& progress) {
                        options_for(command.script, command, progress));
 }
 
+CaseResult diff(const Command& command, const Console& console) {
+  const auto side = [&](const std::string& role, const std::string& text) {
+    const bool function = std::ranges::count(command.functions, role) > 0;
+    return Training{.label = "the " + role, .launch = function ? in_caller(command.channel, role) : in_shell(text)};
+  };
+  const std::string name = command.name.empty() ? command.to : command.name;
+  CaseResult result =
+      diff_trainings(side("reference", command.from), side("candidate", command.to),
+                     {.compare = options_for(name, command, [&](const std::string& doing) { console.progress(doing); }),
+                      .starting = [&](const std::string& run) { console.announce(run); },
+                      .steps = command.options.steps,
+                      .seed = command.seed,
+                      .timed = !command.no_speed,
+                      .max_resolution = command.options.max_resolution});
+  result.name = name;
+  if (result.speed) result.speed->series = name;
+  if (!command.functions.empty()) return result;
+  result.replay = own_command({"diff", command.from, command.to});
+  if (command.options.steps != kDefaultSteps) result.replay += fmt::format(" --steps {}", command.options.steps);
+  if (command.seed) result.replay += fmt::format(" --seed {}", *command.seed);
+  if (command.options.strict) result.replay += " --strict";
+  return result;
+}
+
 int run_verb(const Program& program, const Command& command, Console& console) {
   if (command.needs_libtorch()) return program.run_other_verb(command, console);
   if (command.verb == "history") return show_history(command, console);
   if (command.verb == "report") return make_report(command, console);
+  if (command.verb == "diff") {
+    return run_judging_verb(command, console, describe_machine(),
+                            [&](const Progress&, const AddCase& add) { add(diff(command, console)); });
+  }
   return run_judging_verb(
       command, console, program.describe_environment(), [&](const Progress& progress, const AddCase& add) {
         add(command.verb == "compare" ? compare(command, progress) : upgrade_script(command, progress));
@@ -69,6 +99,9 @@ int run_program(const Program& program, const std::vector<std::string>& argument
     const int status = run_verb(program, *command, console);
     console.finish();
     return status;
+  } catch (const Interrupted& interrupted) {
+    std::raise(interrupted.signal);
+    return kExitError;
   } catch (const std::exception& error) {
     std::cerr << "error: " << inert(program.message_of(error)) << "\n";
     return kExitError;

@@ -70,9 +70,20 @@ class Driver {
       judge_.start(reference_->enter(), entering_);
       state_.take(only(entering_, holds_state), *candidate_);
     }
-    if (setup_.own_loop) return;
+    if (setup_.own_loop) return enter_own_loop(index);
     judge_.enter(number_of(index), state_.record(), entering_);
     entering_ = {};
+  }
+
+  void enter_own_loop(std::int64_t index) {
+    const Trace* followed = context_->reference->trace_of({.float64 = walk_.float64});
+    if (followed == nullptr || !context_->in_lockstep || !followed->header().declares.contains(declared::kRerun)) return;
+    if (index > 0) {
+      reference_->load(state_.record(), index, {});
+      judge_.hold_entering(number_of(index), state_.record(), reference_->enter(), entering_);
+    } else if (context_->start > 0) {
+      judge_.hold_averages(number_of(index), followed->read(-1).entering, entering_);
+    }
   }
 
   void take(std::int64_t index) {

@@ -15,14 +15,14 @@ std::vector<UserTolerance> tolerances_for(const std::string& name, const Options
   return tolerances;
 }
 
-void limit_resolution(const Options& options, CaseResult& result) {
-  if (!options.max_resolution || !passes(result.verdict) || !result.working ||
-      result.working->error <= *options.max_resolution)
+void limit_resolution(std::optional<double> most, CaseResult& result) {
+  if (!most || !passes(result.verdict) || !result.working ||
+      result.working->error <= *most)
     return;
   withdraw(result, Verdict::Inconclusive,
            fmt::format("Nothing diverged, but in {} an error of up to {} could have gone unseen, and --max-resolution "
                        "is {}.",
-                       name_of(result.working->precision), as_share(result.working->error), *options.max_resolution));
+                       name_of(result.working->precision), as_share(result.working->error), *most));
   result.speed.reset();
   result.scaling.clear();
 }

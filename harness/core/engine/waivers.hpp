@@ -13,6 +13,6 @@ std::vector<UserTolerance> tolerances_for(const std::string& name, const Options
 void note_waivers(const Options& options, CaseResult& result);
 
 /// Makes a pass inconclusive if it is coarser than --max-resolution.
-void limit_resolution(const Options& options, CaseResult& result);
+void limit_resolution(std::optional<double> most, CaseResult& result);
 
 }  // namespace lockstep

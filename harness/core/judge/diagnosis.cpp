@@ -68,6 +68,9 @@ std::string describe(const Comparison& row) {
       return fmt::format("{} has NaN or infinity in the {} only.", row.key,
                          row.gap.non_finite_in_reference > 0 ? "reference" : "candidate");
     default:
+      if (row.key == kSharedDraw)
+        return "The candidate draws once for samples or members that each get their own numbers in the reference.";
+      if (row.key == kOtherDraw) return "The two sides draw with another probability, rate or range.";
       if (row.kind == Kind::Draw)
         return fmt::format("{} is the same mask on two replicas, micro-batches or steps.", row.key);
       if (row.kind == Kind::Noise) return fmt::format("{} is another draw.", row.key);
@@ -217,6 +220,24 @@ Finding diagnose_forward(const Comparisons& rows, const Comparison& first) {
 Finding diagnose_update(const Comparisons& rows) {
   const Comparisons parameters = of_kind(rows, Kind::Parameter);
   const Comparisons wrong = parted(rows, Kind::Parameter);
+  const auto is_idle = [&](const Comparison& row) {
+    const std::string gradient = "grad/" + Key::parse(row.key).name;
+    const auto found = std::ranges::find(rows, gradient, &Comparison::key);
+    return found != rows.end() && found->gap.reference_squares + found->gap.candidate_squares == 0 &&
+           row.standing == Standing::Differs && std::min(row.gap.reference(), row.gap.candidate()) == 0;
+  };
+  if (std::ranges::all_of(wrong, is_idle)) {
+    const bool skips = stood_still(wrong.front());
+    return {.tensor = wrong.front().key,
+            .cause = skips ? Cause::NoUpdate : Cause::UpdateDiffers,
+            .evidence = {fmt::format("{} of {} parameters were idle in this step: {}.", wrong.size(), parameters.size(),
+                                     names(wrong, parameters)),
+                         fmt::format("The {} gives them a gradient of zeros, and the {} none. Weight decay and momentum "
+                                     "act on a zero gradient, and skip an absent one.",
+                                     skips ? "reference" : "candidate", skips ? "candidate" : "reference")},
+            .advice = "Treat idle parameters, such as experts without a token, alike on both sides: give them zeros, or "
+                      "set their gradients to None."};
+  }
   if (const Comparisons still = where(wrong, stood_still); !still.empty()) {
     return {.tensor = still.front().key,
             .cause = Cause::NoUpdate,

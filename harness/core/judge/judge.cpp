@@ -76,6 +76,35 @@ void Judge::blame_entering(std::int64_t index, const Record& reference, const Re
   tally_.finding = std::move(finding);
 }
 
+void Judge::hold_entering(std::int64_t index, const Record& left, const Record& reference, const Record& candidate) {
+  Comparisons rows;
+  for (const auto& [key, array] : candidate) {
+    const Array* before = left.find(key);
+    const Array* other = reference.find(key);
+    if (before == nullptr || other == nullptr || same_bits(*before, array) || !same_bits(*before, *other) ||
+        kind_of(key) == Kind::Ema)
+      continue;
+    const Record kept{{key, *before}};
+    std::ranges::move(compare_states(kept, {{key, array}}, tolerance::initial(before->precision())), std::back_inserter(rows));
+  }
+  apply_tolerances(rows);
+  find(index, diagnose_as(Cause::StaleState, "on entering it", "Only the candidate's state changed between the steps", rows));
+}
+
+void Judge::hold_averages(std::int64_t index, const Record& reference, const Record& candidate) {
+  Gap weights;
+  Gap averages;
+  Comparisons rows = compare_states(reference, candidate, tolerance::initial(formats_.storage));
+  for (const Comparison& row : rows) {
+    if (row.kind == Kind::Parameter) weights += row.gap;
+    if (row.kind == Kind::Ema) averages += row.gap;
+  }
+  if (averages.distance() <= tolerance::drift::kEmaProof * weights.distance()) return;
+  std::erase_if(rows, [](const Comparison& row) { return row.kind != Kind::Ema; });
+  apply_tolerances(rows);
+  find(index, diagnose_as(Cause::StaleState, "on entering it", "The weights agree, and their average differs", rows));
+}
+
 void Judge::step(std::int64_t index, const Step& step) {
   auto [rows, skipped] = rules_->step(index, step, formats_);
   note_losses(step.reference, step.candidate);

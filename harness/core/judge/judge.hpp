@@ -40,6 +40,12 @@ class Judge {
   /// For loops that may change their state between steps. If they diverged in this step, and entered it with other
   /// states, that is the cause.
   void blame_entering(std::int64_t index, const Record& reference, const Record& candidate);
+  /// For reruns of such loops. What only the candidate changes between two steps is a divergence by itself, even if it
+  /// merely rounds.
+  void hold_entering(std::int64_t index, const Record& left, const Record& reference, const Record& candidate);
+  /// For a recording that starts late, at step `index`. The runs have drifted by then, but an average can be no
+  /// further apart than the weights that it follows.
+  void hold_averages(std::int64_t index, const Record& reference, const Record& candidate);
   /// An evaluation after step `index`.
   void evaluation(std::int64_t index, const Step& step);
 

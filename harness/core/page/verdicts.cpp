@@ -146,6 +146,7 @@ Markup findings(const Contents& contents) {
     Markup body = one.contains("first") ? divergence(one) : markup("<p>{}</p>", one.value("reason", ""));
     if (one.contains("expected")) body += markup("<p class=faint>Expected: {}.</p>", one["expected"].at("what"));
     for (const Json& note : one.value("notes", Json::array())) body += markup("<p class=faint>{}</p>", note);
+    for (const Json& warning : one.value("warnings", Json::array())) body += markup("<p>Warning: {}</p>", warning);
     cards += markup(R"(<article id="case-{}"><h3>{} <span class="chip {}">{}</span></h3>{}<pre>{}</pre></article>)",
                     number, title_of(one), one["verdict"], one["verdict"], body, one.value("replay", ""));
   }

@@ -74,16 +74,18 @@ Json of_settings(const Settings& settings) {
 Json quartiles(const Spread& spread) { return Json::array({number(spread.low), number(spread.high)}); }
 
 Json of_speed(const Speed& speed) {
-  return {{"samples_per_second", number(speed.samples_per_second.median)},
+  Json json{{"samples_per_second", number(speed.samples_per_second.median)},
           {"samples_per_second_quartiles", quartiles(speed.samples_per_second)},
           {"speedup", number(speed.speedup.median)},
           {"speedup_quartiles", quartiles(speed.speedup)},
           {"repetitions", speed.repetitions},
           {"peak_bytes", speed.peak_bytes},
-          {"deterministic_ratio", number(speed.deterministic_ratio)},
           {"series", speed.series},
           {"members", speed.members},
           {"replicas", speed.replicas}};
+  if (speed.deterministic_ratio) json["deterministic_ratio"] = number(*speed.deterministic_ratio);
+  if (speed.reference_peak_bytes) json["reference_peak_bytes"] = *speed.reference_peak_bytes;
+  return json;
 }
 
 Json of_map(const HeatMap& map) {
@@ -196,6 +198,7 @@ Json of_case(const CaseResult& result) {
     json["losses"] = {{"reference", numbers(losses.reference)}, {"candidate", numbers(losses.candidate)}};
   }
   json["notes"] = result.notes;
+  if (!result.warnings.empty()) json["warnings"] = result.warnings;
   json["replay"] = result.replay;
   json["seconds"] = {{"total", result.seconds}, {"copying_and_comparing", result.overhead_seconds}};
   return json;

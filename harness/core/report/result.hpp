@@ -27,8 +27,9 @@ struct Speed {
   Spread samples_per_second;
   Spread speedup;
   std::int64_t repetitions = 0;
-  std::int64_t peak_bytes = 0;     ///< in tensors, on any one device of any one process
-  double deterministic_ratio = 1;  ///< its speed with deterministic kernels, over that without
+  std::int64_t peak_bytes = 0;                ///< on any one device of any one process
+  std::optional<double> deterministic_ratio;  ///< its speed with deterministic kernels, over that without
+  std::optional<std::int64_t> reference_peak_bytes;
 };
 
 /// A difference from plain training that the mode declares, and its size at step 0.
@@ -94,6 +95,8 @@ struct CaseResult {
   std::optional<Learning> learning;
   std::optional<Upgrade> upgrade;
   std::vector<std::string> notes;
+  std::vector<std::string> warnings;  ///< of mistakes that both sides share
+  Named<std::string> environment;  ///< if the case ran in other programs than this, what the result should say of them
   double seconds = 0;
   double overhead_seconds = 0;  ///< spent on copying and comparing
   std::optional<Expectation> expectation;

@@ -80,10 +80,16 @@ std::string check_line(const Judgement& check) {
 std::string speed_lines(const Speed& own, const std::vector<Speed>& scaling) {
   const Spread& rate = own.samples_per_second;
   std::string text = fmt::format(
-      "  {:.0f} samples/s ({:.0f} to {:.0f}), {:.2f}x the reference ({:.2f} to {:.2f}): medians and quartiles of {}\n"
-      "  {:.3f} MB of tensors at most; {:.2f}x as fast with deterministic kernels\n",
-      rate.median, rate.low, rate.high, own.speedup.median, own.speedup.low, own.speedup.high, own.repetitions,
-      static_cast<double>(own.peak_bytes) / 1e6, own.deterministic_ratio);
+      "  {:.0f} samples/s ({:.0f} to {:.0f}), {:.2f}x the reference ({:.2f} to {:.2f}): medians and quartiles of {}\n",
+      rate.median, rate.low, rate.high, own.speedup.median, own.speedup.low, own.speedup.high, own.repetitions);
+  const double megabytes = static_cast<double>(own.peak_bytes) / 1e6;
+  if (own.deterministic_ratio) {
+    text += fmt::format("  {:.3f} MB of tensors at most; {:.2f}x as fast with deterministic kernels\n", megabytes,
+                        *own.deterministic_ratio);
+  } else if (own.reference_peak_bytes) {
+    text += fmt::format("  {:.0f} MB of memory at most, and {:.0f} MB for the reference\n", megabytes,
+                        static_cast<double>(*own.reference_peak_bytes) / 1e6);
+  }
   if (!scaling.empty()) text += "  members  replicas   samples/s   speed-up         MB\n";
   for (const Speed& point : scaling) {
     text +=
@@ -111,10 +117,15 @@ std::string details(const CaseResult& result) {
     text += "\n" + paragraph(fmt::format("{}\nFirst tensor: {}", fmt::join(finding->evidence, "\n"), finding->tensor));
     text += "\n" + paragraph(finding->advice);
     if (!finding->saved.empty()) text += fmt::format("  Alone: {}\n", own_command({"replay", finding->saved}));
-  } else if (passes(result.verdict) && result.speed) {
+  } else if (passes(result.verdict) && result.speed && result.settings) {
     text += speed_lines(*result.speed, result.scaling);
   } else if (passes(result.verdict)) {
     for (const Judgement& check : result.checks) text += check_line(check);
+    if (result.speed) text += speed_lines(*result.speed, result.scaling);
+  } else if (const std::size_t end = result.reason.find(":\n"); result.verdict == Verdict::Error && end != std::string::npos) {
+    text += paragraph(result.reason.substr(0, end + 1));
+    std::istringstream output(result.reason.substr(end + 2));  // of another program, such as a traceback
+    for (std::string line; std::getline(output, line);) text += "    " + line + "\n";
   } else {
     text += paragraph(result.reason);
   }
@@ -140,6 +151,7 @@ std::string details(const CaseResult& result) {
         departure->what, 100 * departure->gradient, 100 * departure->loss));
   }
   for (const std::string& note : result.notes) text += paragraph(note);
+  for (const std::string& warning : result.warnings) text += paragraph("Warning: " + warning);
   if (!passes(result.verdict) && !result.replay.empty()) text += fmt::format("\n  Replay: {}\n", result.replay);
   return text + "\n";
 }
@@ -177,7 +189,7 @@ std::string summary_of(const Result& result) {
   std::vector<std::string> parts;
   for (const auto& [what, count] : counts) parts.push_back(fmt::format("{} {}", count, what));
   std::string text = fmt::format("{}\n", fmt::join(parts, ", "));
-  if (const Named<std::string>& facts = result.environment; facts.find("gpu") != nullptr) {
+  if (const Named<std::string>& facts = result.environment; facts.find("driver") != nullptr) {
     text += fmt::format("GPU: {}; driver {}, CUDA {}, cuDNN {}, NCCL {}\n", facts["gpu"], facts["driver"],
                         facts["cuda"], facts["cudnn"], facts["nccl"]);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <span>
 
 namespace lockstep {
 namespace {
@@ -84,6 +85,26 @@ Array distinct(const Array& rates) {
   return {.shape = {std::ssize(*values)}, .data = {values, values->data()}, .widened_from = rates.precision()};
 }
 
+/// Two trainings may call their models in other ways: with a further mask, without logits, or with documents packed
+/// into one row. The loss and the gradients then say whether that mattered.
+void keep_comparable_passes(Sides& sides) {
+  const auto in_pass = [](const std::string& key) { return kind_of(key) == Kind::Input || kind_of(key) == Kind::Output; };
+  std::set<std::string> shared;
+  bool relaid = false;
+  for (const auto& [key, array] : sides.reference) {
+    const Array* other = in_pass(key) ? sides.candidate.find(key) : nullptr;
+    if (other == nullptr) continue;
+    if (other->shape == array.shape) shared.insert(key);
+    // Another number of samples is no other layout.
+    const bool rows_alone = !array.shape.empty() && !other->shape.empty() &&
+                            std::ranges::equal(std::span(array.shape).subspan(1), std::span(other->shape).subspan(1));
+    if (rows_alone && kind_of(key) == Kind::Input) shared.insert(key);
+    relaid = relaid || (kind_of(key) == Kind::Input && !shared.contains(key));
+  }
+  for (Record* side : {&sides.reference, &sides.candidate})
+    *side = only(*side, [&](const std::string& key) { return !in_pass(key) || (!relaid && shared.contains(key)); });
+}
+
 }  // namespace
 
 Sides aligned(const Sides& stored, const Header& reference, const Header& candidate) {
@@ -99,6 +120,7 @@ Sides aligned(const Sides& stored, const Header& reference, const Header& candid
     return shared;
   };
   Sides sides{.reference = kept(stored.reference), .candidate = kept(stored.candidate)};
+  if (candidate.declares.contains(declared::kRerun)) keep_comparable_passes(sides);
 
   // A hook sees the norm only where the loop clips through PyTorch's own function.
   if (reference.version > 1 && candidate.version > 1 && (reference.setup.own_loop || candidate.setup.own_loop) &&

@@ -62,6 +62,13 @@ void add_disturbed(const Record& before, const Record& after, std::size_t Gap::*
   }
 }
 
+void add_overflows(const Sides& after, Comparisons& rows) {
+  const auto is_gradient = [](const std::string& key) { return kind_of(key) == Kind::Gradient; };
+  Comparisons broken = compare_states(only(after.reference, is_gradient), only(after.candidate, is_gradient), 0);
+  std::erase_if(broken, [](const Comparison& row) { return row.standing != Standing::NonFinite; });
+  rows.insert(std::ranges::upper_bound(rows, Kind::Gradient, {}, &Comparison::kind), broken.begin(), broken.end());
+}
+
 }  // namespace
 
 std::optional<std::string> DriftRules::Repeats::first_in(const Record& record) {
@@ -90,7 +97,8 @@ DriftRules::DriftRules(TracePair pair, const Sides& initial, const Sides& first)
                 .follows = pair_.follows(),
                 .inferred_loss = pair_.declares(declared::kInferredLoss),
                 .smooth = pair_.declares(declared::kSmooth),
-                .few_samples = pair_.declares(declared::kFewSamples)},
+                .few_samples = pair_.declares(declared::kFewSamples),
+                .computed_inputs = pair_.declares(declared::kRerun)},
                before_) {
   const Sides shared = align(first);
   gradients_ = has(shared.reference, Kind::Gradient) || has(shared.candidate, Kind::Gradient);
@@ -116,11 +124,27 @@ void DriftRules::add_draws(const Step& step, Comparisons& rows) {
   const bool reference_repeats = repeats_[0].first_in(step.reference).has_value();
   if (const auto key = repeats_[1].first_in(step.candidate); key && !reference_repeats)
     add({.key = *key, .kind = Kind::Draw, .standing = Standing::Differs});
+  for (const char* key : {kSharedDraw, kOtherDraw}) {
+    if (step.reference.find(key) != nullptr) add({.key = key, .kind = Kind::Draw, .standing = Standing::Differs});
+  }
   // The other side must be known to have drawn nothing at all.
   const bool known = pair_.reference.records.contains(Kind::Draw) && pair_.candidate.records.contains(Kind::Draw) &&
                      !pair_.declares(declared::kOwnNoise);
   if (known && has(step.reference, Kind::Draw) != has(step.candidate, Kind::Draw))
     add(compare_states(draws_of(step.reference), draws_of(step.candidate), 0).front());
+}
+
+bool DriftRules::overflows_alone(const Comparisons& rows) const {
+  const auto outputs = [&](bool identical) {
+    return std::ranges::count_if(rows, [&](const Comparison& row) {
+      return row.kind == Kind::Output && (row.standing == Standing::Identical) == identical;
+    });
+  };
+  const std::string* plain = pair_.reference.env.find("loss_scale");
+  const std::string* fast = pair_.candidate.env.find("loss_scale");
+  return !skipped_alone_ && plain != nullptr && fast != nullptr && *plain == *fast && outputs(true) > 0 &&
+         outputs(false) == 0 && pair_.reference.precision == pair_.candidate.precision &&
+         !pair_.declares(declared::kAnyRowOrder);
 }
 
 Rules::Compared DriftRules::step(std::int64_t index, const Step& step, Formats /*formats*/) {
@@ -135,6 +159,7 @@ Rules::Compared DriftRules::step(std::int64_t index, const Step& step, Formats /
       tensors_.compare(before_, after, {.skipped = skipped[0] || skipped[1], .excused = !why_apart.empty()});
   if (skipped[0]) add_disturbed(before_.reference, after.reference, &Gap::non_finite_in_reference, rows);
   if (skipped[1]) add_disturbed(before_.candidate, after.candidate, &Gap::non_finite_in_candidate, rows);
+  if (skipped[1] && !skipped[0] && overflows_alone(rows)) add_overflows(after, rows);
   // Without the parameters, the drift is unknown.
   if ((skipped[0] != skipped[1] || !parameters_) && !pair_.follows()) tensors_.part();
   skipped_alone_ = skipped_alone_ || skipped[0] != skipped[1];
@@ -145,6 +170,7 @@ Rules::Compared DriftRules::step(std::int64_t index, const Step& step, Formats /
   add_draws(step, rows);
   for (const Record* side : {&step.reference, &step.candidate})
     std::ranges::copy(compare_replicas(*side, /*with_statistics=*/false), std::back_inserter(rows));
+  pair_.excuse_shared_drift(step.reference, step.candidate, rows);
 
   if (pair_.follows())
     (pair_.candidate.follows ? after.candidate : after.reference) =

@@ -44,6 +44,9 @@ class DriftRules final : public Rules {
   [[nodiscard]] Sides align(const Sides& stored) const;
   /// A mask that only the candidate repeats, and dropout on one side only.
   void add_draws(const Step& step, Comparisons& rows);
+  /// Whether the sides share their format, their loss scale and every bit of their outputs, so that both or neither
+  /// should overflow.
+  [[nodiscard]] bool overflows_alone(const Comparisons& rows) const;
 
   TracePair pair_;
   Sides before_;  ///< the states from which the two sides take the next step

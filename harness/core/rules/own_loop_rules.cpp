@@ -66,6 +66,7 @@ Rules::Compared OwnLoopRules::step(std::int64_t index, const Step& step, Formats
     if (row.kind == Kind::Loss && row.parts() && gradients_agree && pair_.declares(declared::kInferredLoss))
       row.standing = Standing::Unjudged;
   }
+  pair_.excuse_shared_drift(step.reference, step.candidate, rows);
   doubt(rows, formats);
   return {.rows = std::move(rows), .skipped = skipped};
 }

@@ -50,8 +50,9 @@ TensorRules::OneStep::OneStep(TensorRules& rules, const Sides& before, const Sid
 Comparisons TensorRules::OneStep::judge(Circumstances circumstances) {
   if (circumstances.skipped)
     std::erase_if(rows_, [](const Comparison& row) { return row.kind >= Kind::Gradient && row.kind != Kind::Buffer; });
+  const double computed = rules_->assumed_.computed_inputs ? limit::agreement(precision_, eps(precision_)) : 0;
   for (Comparison& row : rows_of(rows_, Kind::Input, Kind::Noise))
-    judge_exact(row, tolerance::of_value(stored_as(row.key)));
+    judge_exact(row, std::max(computed, tolerance::of_value(stored_as(row.key))));
   for (Comparison& row : of(Kind::Rate))
     judge_exact(row, std::max(tolerance::rate(std::max(stored_as(row.key), storage())), limit::kRateFloor));
   judge_forward();

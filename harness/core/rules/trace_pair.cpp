@@ -31,7 +31,18 @@ std::string TracePair::why_forward_may_differ(const Record& of_reference, const 
   return "";
 }
 
+void TracePair::excuse_shared_drift(const Record& of_reference, const Record& of_candidate, Comparisons& rows) const {
+  const auto drifts = [](const Record& record) {
+    return std::ranges::any_of(record, [](const auto& item) {
+      return kind_of(item.first) == Kind::Replica && kind_of(Key::parse(item.first).name) == Kind::Parameter;
+    });
+  };
+  if (declares(declared::kRerun) && drifts(of_reference) && drifts(of_candidate))
+    std::erase_if(rows, [](const Comparison& row) { return row.kind == Kind::Replica; });
+}
+
 std::string TracePair::how_to_settle(Precision precision) const {
+  if (declares(declared::kRerun)) return "";  // all that could be recorded has been
   std::vector<std::string> ways;
   if (!follows())
     ways.emplace_back(

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "harness/core/judge/comparison.hpp"
 #include "harness/core/trace/header.hpp"
 #include "harness/core/trace/record.hpp"
 
@@ -21,6 +22,8 @@ struct TracePair {
 
   /// Given a step of each, as it is stored. Empty if the forward passes must agree.
   [[nodiscard]] std::string why_forward_may_differ(const Record& of_reference, const Record& of_candidate) const;
+  /// Replicas that drift apart on both sides get a warning, and no verdict.
+  void excuse_shared_drift(const Record& of_reference, const Record& of_candidate, Comparisons& rows) const;
   /// What to record next, when a comparison in this format is inconclusive.
   [[nodiscard]] std::string how_to_settle(Precision precision) const;
 };

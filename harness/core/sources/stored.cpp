@@ -83,7 +83,8 @@ fs::path StoredSource::folder_of(const Run& run) const {
 bool StoredSource::holds(const Run& run) const { return fs::exists(folder_of(run) / layout::kHeader); }
 
 bool StoredSource::offers(const Run& run) const {
-  if (traces_.contains(run.folder()) || producer_.offers(run)) return true;
+  if (producer_.write) return run.folder().empty() || producer_.offers(run);
+  if (traces_.contains(run.folder())) return true;
   const Header& header = traces_.at("").header();
   // The folder may be there only for the runs within it.
   if (header.version == 1 || !fs::exists(folder_of(run)) ||
@@ -98,8 +99,15 @@ bool StoredSource::offers(const Run& run) const {
 
 Trace* StoredSource::trace_of(const Run& run) {
   const std::string name = run.folder();
-  if (!traces_.contains(name) && producer_.write && !holds(run)) producer_.write(run, folder_of(run));
-  return &traces_.try_emplace(name, folder_of(run)).first->second;
+  if (traces_.contains(name)) return &traces_.at(name);
+  if (producer_.write && !holds(run)) producer_.write(run, folder_of(run));
+  Trace& trace = traces_.try_emplace(name, folder_of(run)).first->second;
+  if (const Trace* leader = producer_.leader_of(run)) {
+    trace.borrow_from(*leader);
+  } else if (producer_.write && !name.empty()) {
+    trace.borrow_from(traces_.at(""));
+  }
+  return &trace;
 }
 
 std::unique_ptr<Follower> StoredSource::follow(const Run& run) { return std::make_unique<Playback>(*this, run); }

@@ -12,6 +12,9 @@ struct Producer {
   std::function<bool(const Run&)> offers = [](const Run&) { return false; };
   /// Throws std::runtime_error if the training fails.
   std::function<void(const Run&, const std::filesystem::path& folder)> write;
+  /// The trace that a run follows, which holds the tensors that the two share. Null for a leader, whose further
+  /// runs share theirs with its default run.
+  std::function<const Trace*(const Run&)> leader_of = [](const Run&) { return nullptr; };
 };
 
 /// A trace, with the other runs of its training in folders within it. Given a producer, it stands for another program.

@@ -14,9 +14,18 @@
 namespace lockstep {
 namespace {
 
-/// The child writes to the descriptor `output`, which is closed here. Without an `input`, it reads this process's.
+/// False at the end.
+bool read_more(int descriptor, std::string& text) {
+  std::array<char, 4096> buffer{};
+  const ssize_t count = read(descriptor, buffer.data(), buffer.size());
+  if (count > 0) text.append(buffer.data(), count);
+  return count > 0;
+}
+
+}  // namespace
+
 pid_t start_process(const std::vector<std::string>& arguments, const Named<std::string>& variables, Errors errors,
-                    int output, std::optional<int> input = {}) {
+                    int output, std::optional<int> input) {
   // The child of a threaded process must not allocate, so env(1) sets the variables.
   std::vector<std::string> words{"env"};
   for (const auto& [name, value] : variables) words.push_back(std::string(name).append("=").append(value));
@@ -40,15 +49,7 @@ pid_t start_process(const std::vector<std::string>& arguments, const Named<std::
   return child;
 }
 
-/// False at the end.
-bool read_more(int descriptor, std::string& text) {
-  std::array<char, 4096> buffer{};
-  const ssize_t count = read(descriptor, buffer.data(), buffer.size());
-  if (count > 0) text.append(buffer.data(), count);
-  return count > 0;
-}
-
-}  // namespace
+int shell_status(int status) { return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status); }
 
 Finished run_process(const std::vector<std::string>& arguments, const Named<std::string>& variables, Errors errors) {
   std::array<int, 2> ends{-1, -1};
@@ -59,7 +60,7 @@ Finished run_process(const std::vector<std::string>& arguments, const Named<std:
   close(ends[0]);
   int status = 0;
   waitpid(child, &status, 0);
-  finished.status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+  finished.status = shell_status(status);
   return finished;
 }
 

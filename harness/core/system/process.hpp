@@ -17,6 +17,13 @@ struct Finished {
 
 enum class Errors : std::uint8_t { Captured, Shown };
 
+/// The child writes to the descriptor `output`, which is closed here. Without an `input`, it reads this process's.
+pid_t start_process(const std::vector<std::string>& arguments, const Named<std::string>& variables, Errors errors,
+                    int output, std::optional<int> input = {});
+
+/// What a shell makes of a status from waitpid.
+int shell_status(int status);
+
 /// Runs a program to its end, with some more variables. It is killed if this process ends first.
 Finished run_process(const std::vector<std::string>& arguments, const Named<std::string>& variables = {},
                      Errors errors = Errors::Captured);

@@ -96,6 +96,8 @@ void read_version_2(const Json& json, Header& header) {
   if (json.contains("audit")) header.audit = json["audit"].dump();
   read(json, "unrepeatable", "a text", header.unrepeatable);
   read(json, "notes", "a list of texts", header.notes);
+  read(json, "frozen", "a list of names", header.frozen);
+  read(json, "unheld", "a list of names", header.unheld);
 }
 
 }  // namespace

@@ -41,6 +41,8 @@ struct Header {
   std::string audit;  ///< a check in JSON, if the kernels were audited
   std::string unrepeatable;
   std::vector<std::string> notes;
+  std::set<std::string> frozen;  ///< parameters that ask for no gradient
+  std::set<std::string> unheld;  ///< those that ask for one, and are in no optimizer
 
   /// Throws std::runtime_error, with the cause.
   static Header parse(std::string_view text);
@@ -64,6 +66,8 @@ inline constexpr const char* kReplayedNoise = "replayed-noise";
 inline constexpr const char* kAdoptedInputs = "adopted-inputs";
 inline constexpr const char* kHasCuts = "has-cuts";
 inline constexpr const char* kUpdatesOfKeptGradients = "updates-of-kept-gradients";
+inline constexpr const char* kRerun = "rerun";
+inline constexpr const char* kCompiled = "compiled";
 }  // namespace declared
 
 /// The name without what DistributedDataParallel and torch.compile put into it.

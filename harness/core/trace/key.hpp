@@ -44,6 +44,10 @@ std::optional<Kind> find_kind(std::string_view key);
 /// As its keys begin, without the slash.
 std::string_view name_of(Kind kind);
 
+/// A follower has these if it needed one of its leader's draws twice, or from another distribution.
+inline constexpr const char* kSharedDraw = "draw/shared";
+inline constexpr const char* kOtherDraw = "draw/other";
+
 /// Whether tensors of this kind outlive the step.
 bool is_state(Kind kind);
 inline bool holds_state(std::string_view key) { return is_state(kind_of(key)); }

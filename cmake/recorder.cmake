@@ -1,0 +1,26 @@
+# Run as a script, this writes the recorder's sources as the entries of a C++ table.
+if(CMAKE_SCRIPT_MODE_FILE)
+  file(GLOB names RELATIVE "${FOLDER}" "${FOLDER}/lockstep/*.py" "${FOLDER}/sitecustomize.py")
+  set(entries "")
+  foreach(name IN LISTS names)
+    file(READ "${FOLDER}/${name}" text)
+    string(APPEND entries "{\"${name}\", R\"python(${text})python\"},\n")
+  endforeach()
+  file(WRITE "${OUTPUT}" "${entries}")
+  return()
+endif()
+
+# The program carries the recorder, so that a training's Python need not have it, and never has another version.
+function(lockstep_embed_recorder target)
+  set(folder "${PROJECT_SOURCE_DIR}/python")
+  set(output "${PROJECT_BINARY_DIR}/embedded/recorder_sources.inc")
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/lockstep/*.py" "${folder}/sitecustomize.py")
+  set(write "${CMAKE_COMMAND}" "-DFOLDER=${folder}" "-DOUTPUT=${output}" -P "${CMAKE_CURRENT_FUNCTION_LIST_FILE}")
+  if(NOT EXISTS "${output}")
+    execute_process(COMMAND ${write} COMMAND_ERROR_IS_FATAL ANY) # for the linters, which run before any build
+  endif()
+  add_custom_command(OUTPUT "${output}" COMMAND ${write} DEPENDS ${sources} VERBATIM)
+  target_sources(${target} PRIVATE "${output}")
+  target_include_directories(${target} PRIVATE "${PROJECT_BINARY_DIR}/embedded")
+  set_source_files_properties("${PROJECT_SOURCE_DIR}/harness/core/diff/recorder.cpp" PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endfunction()

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "harness/core/diff/training.hpp"
+#include "harness/core/sources/compare.hpp"
+
+namespace lockstep {
+
+struct DiffOptions {
+  CompareOptions compare;
+  Progress starting;                  ///< hears of each run of a training
+  std::optional<std::int64_t> steps;  ///< without it, the script's own, and no limit on the resolution by default
+  std::optional<std::int64_t> seed;
+  bool timed = false;
+  std::optional<double> max_resolution;
+};
+
+/// Holds one Python training to another, and reruns each as often as the checks need. A training that fails gives the
+/// verdict `error`. The result's environment has the `reference_torch` too.
+CaseResult diff_trainings(const Training& reference, const Training& candidate, const DiffOptions& options);
+
+}  // namespace lockstep

@@ -1,0 +1,15 @@
+#include "harness/core/diff/recorder.hpp"
+
+#include "harness/core/system/files.hpp"
+
+namespace lockstep {
+
+void unpack_recorder(const std::filesystem::path& folder) {
+  static const std::vector<std::pair<std::string_view, std::string_view>> kSources{
+#include "recorder_sources.inc"
+  };
+  std::filesystem::create_directories(folder / "lockstep");
+  for (const auto& [name, text] : kSources) replace_file(folder / name, {text});
+}
+
+}  // namespace lockstep

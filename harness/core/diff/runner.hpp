@@ -1,0 +1,44 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "harness/core/diff/training.hpp"
+#include "harness/core/sources/stored.hpp"
+#include "harness/core/system/files.hpp"
+
+namespace lockstep {
+
+/// What holds for every run of a diff.
+struct RunnerOptions {
+  std::optional<std::int64_t> steps;  ///< without it, a script that enters lockstep.record chooses, and runs to its end
+  std::optional<std::int64_t> seed;
+  bool strict = false;
+  Progress starting;
+};
+
+/// Reruns trainings. The recorder learns from the environment where the trace goes, whom it follows, and how the run
+/// departs from the script; python/lockstep/_request.py is the other end.
+class Runner {
+ public:
+  explicit Runner(RunnerOptions options);
+
+  /// With a leader, each run follows the leader's own. `wanted` may withhold runs that the training could give.
+  [[nodiscard]] StoredSource source(const Training& training, StoredSource* leader,
+                                    std::function<bool(const Run&)> wanted);
+
+  /// Runs it unwatched, and returns the timing that the recorder wrote. The weights are summed after `judged` steps.
+  nlohmann::json time(const Training& training, std::int64_t steps, std::int64_t judged);
+
+ private:
+  /// `discovers` says whether the recorder looks for the model itself, and is corrected if that was the wrong guess.
+  void record(const Training& training, nlohmann::json request, const std::string& purpose, bool& discovers);
+  Finished launch(const Training& training, nlohmann::json request, const std::string& purpose);
+
+  HeldSignals signals_;
+  RunnerOptions options_;
+  TemporaryFolder scratch_;
+  int sources_ = 0;
+  int runs_ = 0;
+};
+
+}  // namespace lockstep

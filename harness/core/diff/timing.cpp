@@ -1,0 +1,67 @@
+#include "harness/core/diff/timing.hpp"
+
+#include <nlohmann/json.hpp>
+
+namespace lockstep {
+namespace {
+
+constexpr std::int64_t kTimedSteps = 12;
+constexpr std::size_t kFewestTimed = 3;
+
+/// The first step has no start to count from. The second may still warm up, and is left out where it can be.
+std::vector<double> step_seconds(const nlohmann::json& timing) {
+  const std::vector<double> ends = timing.at("ends");
+  std::vector<double> seconds;
+  for (std::size_t step = ends.size() > kFewestTimed + 1 ? 2 : 1; step < ends.size(); ++step)
+    seconds.push_back(ends[step] - ends[step - 1]);
+  return seconds;
+}
+
+/// A step whose samples no hook saw counts as one.
+double samples_in(const Header& header) {
+  const std::string* samples = header.env.find("samples");
+  return samples != nullptr ? std::max(1.0, std::stod(*samples)) : 1;
+}
+
+}  // namespace
+
+void add_speed(Runner& runner, const Training& reference, const Training& candidate, const Trace& recorded,
+               CaseResult& result) {
+  const Header& header = recorded.header();
+  const std::int64_t judged = header.start + header.steps;
+  const auto time = [&](const Training& side) { return runner.time(side, std::max(kTimedSteps, judged), judged); };
+  Speed speed{.replicas = std::max<std::int64_t>(1, header.setup.replicas), .reference_peak_bytes = 0};
+  std::vector<double> rates;
+  std::vector<double> speedups;
+  std::set<std::string> weights;
+  // Each side goes first once, so that a machine which warms up or slows down favours neither.
+  for (const bool reference_first : {true, false}) {
+    const nlohmann::json first = time(reference_first ? reference : candidate);
+    const nlohmann::json second = time(reference_first ? candidate : reference);
+    const auto [plain, fast] = reference_first ? std::pair{&first, &second} : std::pair{&second, &first};
+    const std::vector<double> slow_steps = step_seconds(*plain);
+    const std::vector<double> fast_steps = step_seconds(*fast);
+    for (std::size_t step = 0; step < std::min(slow_steps.size(), fast_steps.size()); ++step) {
+      rates.push_back(samples_in(header) / fast_steps[step]);
+      speedups.push_back(slow_steps[step] / fast_steps[step]);
+    }
+    if (rates.empty()) {
+      result.notes.emplace_back("A training of one step cannot be timed.");
+      return;
+    }
+    speed.peak_bytes = std::max<std::int64_t>(speed.peak_bytes, fast->at("peak_bytes"));
+    speed.reference_peak_bytes = std::max<std::int64_t>(*speed.reference_peak_bytes, plain->at("peak_bytes"));
+    weights.insert(fast->value("weights", ""));
+  }
+  speed.samples_per_second = Spread::of(rates);
+  speed.speedup = Spread::of(speedups);
+  speed.repetitions = std::ssize(rates);
+  result.speed = speed;
+  if (const std::string* watched = header.env.find("weights"); watched != nullptr && !weights.contains(*watched)) {
+    result.notes.emplace_back(weights.size() > 1
+                                  ? "Two runs of the candidate end at other weights, so it does not repeat bit for bit."
+                                  : "Unwatched, the candidate ends at other weights than it did while it was recorded.");
+  }
+}
+
+}  // namespace lockstep

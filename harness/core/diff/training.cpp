@@ -1,0 +1,36 @@
+#include "harness/core/diff/training.hpp"
+
+#include <sys/socket.h>
+
+#include <nlohmann/json.hpp>
+#include <regex>
+
+namespace lockstep {
+
+Launch in_shell(std::string command) {
+  // A command that sets its own path would lose the recorder.
+  static const std::regex kOwnPath(R"((^|[\s;&(])PYTHONPATH=)");
+  command = std::regex_replace(command, kOwnPath, "$&\"$$LOCKSTEP_RECORDER\":");
+  return [command = std::move(command)](Job job) {
+    job.command = command;
+    return run_job(job);
+  };
+}
+
+Launch in_caller(int channel, std::string function) {
+  return [channel, function = std::move(function)](const Job& job) {
+    nlohmann::json request{{"function", function}};
+    for (const auto& [name, value] : job.variables) request["variables"][name] = value;
+    const std::string line = request.dump() + "\n";
+    send(channel, line.data(), line.size(), MSG_NOSIGNAL);
+    std::string answer;
+    for (char next = 0; next != '\n'; answer += next) {
+      // Without its caller, this process has nothing left to do but to clean up.
+      if (recv(channel, &next, 1, 0) != 1) throw Interrupted{SIGTERM};  // NOLINT(bugprone-std-exception-baseclass)
+    }
+    const nlohmann::json fields = nlohmann::json::parse(answer);
+    return Finished{.status = fields.at("status"), .output = fields.at("output")};
+  };
+}
+
+}  // namespace lockstep

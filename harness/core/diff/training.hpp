@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+
+#include "harness/core/system/job.hpp"
+
+namespace lockstep {
+
+/// Runs a training once. The job has all but its command.
+using Launch = std::function<Finished(Job)>;
+
+/// One side of a diff.
+struct Training {
+  std::string label;  ///< for messages
+  Launch launch;
+};
+
+Launch in_shell(std::string command);
+
+/// Has the Python at the other end of a socket call one of its functions. Each request and answer is a line of JSON.
+Launch in_caller(int channel, std::string function);
+
+}  // namespace lockstep

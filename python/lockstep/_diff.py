@@ -1,0 +1,105 @@
+"""The function `diff`. The program leads, and asks this process to call the sides that are functions."""
+
+import copy
+import json
+import socket
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from ._program import program
+
+Side = str | Callable[[], object]
+USUAL_RESOLUTION = 0.1
+
+
+class Result:
+    """What `diff` found. As a string, it is the report."""
+
+    def __init__(self, case: dict[str, Any], report: str) -> None:
+        self._case = case
+        self._report = report
+
+    @property
+    def verdict(self) -> str:
+        """One of "identical", "equivalent", "diverged", "inconclusive" and "error"."""
+        return str(self._case["verdict"])
+
+    def to_dict(self) -> dict[str, Any]:
+        """The case's entry in the JSON result."""
+        return copy.deepcopy(self._case)
+
+    def assert_equivalent(self) -> None:
+        """Raises an AssertionError with the report, unless the verdict is a pass."""
+        __tracebackhide__ = True
+        if self.verdict not in ("identical", "equivalent"):
+            raise AssertionError(self._report)
+
+    def __str__(self) -> str:
+        return self._report
+
+    def __repr__(self) -> str:
+        return f"<lockstep.Result: {self.verdict}>"
+
+
+def diff(
+    reference: Side, candidate: Side, steps: int = 5, speed: bool = True, max_resolution: float = USUAL_RESOLUTION
+) -> Result:
+    """Holds a fast training to a plain one.
+
+    Args:
+        reference: the plain training: a shell command, or a function without arguments that builds a model and trains
+            it. A function is called several times in this process, and stopped after its last step.
+        candidate: the fast one, likewise.
+        steps: how many to judge.
+        speed: whether to time both, if they agree.
+        max_resolution: a pass that could have missed a larger relative error is inconclusive.
+    """
+    flags = ["--steps", str(steps), *["--no-speed"] * (not speed)]
+    if max_resolution != USUAL_RESOLUTION:  # the default spares compiled code
+        flags += ["--max-resolution", str(max_resolution)]
+    return run_diff(reference, candidate, flags)
+
+
+def run_diff(reference: Side, candidate: Side, flags: list[str]) -> Result:
+    sides = {"reference": reference, "candidate": candidate}
+    for role, side in sides.items():
+        if not isinstance(side, str) and not callable(side):
+            raise TypeError(f"the {role} must be a shell command or a function, not {type(side).__name__}")
+    functions = {role: side for role, side in sides.items() if not isinstance(side, str)}
+    names = [side if isinstance(side, str) else getattr(side, "__name__", role) for role, side in sides.items()]
+    ours, theirs = socket.socketpair()
+    with ours, theirs, tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
+        result, report, errors = (Path(folder, name) for name in ("result.json", "report", "errors"))
+        words = [program(), "diff", *flags, f"--json={result}", f"--channel={theirs.fileno()}"]
+        words += [*(f"--function={role}" for role in functions), "--", *names]
+        with report.open("w") as out, errors.open("w") as error:
+            process = subprocess.Popen(words, stdout=out, stderr=error, pass_fds=[theirs.fileno()])
+        theirs.close()
+        try:
+            with ours.makefile("rw") as channel:
+                _serve(channel, functions)
+        except BaseException:
+            process.terminate()
+            raise
+        finally:
+            ours.close()
+            process.wait()
+        if not result.exists():
+            said = errors.read_text(errors="replace").strip()
+            if process.returncode == 2:
+                raise ValueError(said.rpartition("error: ")[2])
+            raise RuntimeError(f"{words[0]} ended with status {process.returncode}: {said}")
+        text = report.read_text(errors="replace").strip().rpartition("\n")[0].strip()  # without the count of cases
+        return Result(json.loads(result.read_bytes())["cases"][0], text)
+
+
+def _serve(channel: IO[str], functions: dict[str, Callable[[], object]]) -> None:
+    while line := channel.readline():
+        from ._calling import call  # it imports torch
+
+        request = json.loads(line)
+        failure = call(functions[request["function"]], request["variables"])
+        print(json.dumps({"status": int(bool(failure)), "output": failure}), file=channel, flush=True)

@@ -1,0 +1,130 @@
+"""Finds the moment at which a training begins, in a script that does not say so."""
+
+import functools
+import gc
+import inspect
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ._draws import Draws
+from ._files import Leader
+from ._header import DISCOVERED
+from ._hooks import replace
+from ._model_state import held_by
+from ._recording import Recording
+from ._replay import Replay
+from ._steps import Steps
+from ._subject import Subject, calls_its_parts, subject_of
+
+
+class Discovery(ExitStack):
+    """That is the first pass with gradients after an optimizer was made. Steps and draws are watched from the
+    optimizer on, since a closure runs its pass inside the step, and noise is drawn before the model is called."""
+
+    def __init__(self, start: Callable[[ExitStack, Subject], Recording], follow: Any, has_past: bool) -> None:
+        """With `has_past`, the process may hold modules of earlier runs."""
+        super().__init__()
+        self.recording: Recording | None = None
+        self._start = start
+        self._follow = follow
+        self._has_past = has_past
+        self._old: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._triggers = ExitStack()
+        self._steps = Steps(self._before_first_update, lambda: None, may_repeat=True)
+        self._draws = Draws()
+        self._begun = False
+
+    def __enter__(self) -> "Discovery":
+        if self._has_past:
+            self._old.update(each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+        self.enter_context(self._triggers)
+        make, compile_ = Optimizer.__init__, torch.compile
+
+        @functools.wraps(make)
+        def make_and_watch(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            make(optimizer, *args, **kwargs)
+            self._watch(optimizer)
+
+        @functools.wraps(compile_)
+        def compile_and_watch(*args: Any, **kwargs: Any) -> Any:
+            """No hook runs inside a compiled function, so it is a trigger itself."""
+            compiled = compile_(*args, **kwargs)
+            plain = args[0] if args else kwargs.get("model")
+            return self._triggering(compiled) if inspect.isroutine(plain) or isinstance(plain, functools.partial) else compiled
+
+        replace(self, Optimizer, "__init__", make_and_watch)
+        replace(self, torch, "compile", compile_and_watch)
+        self.callback(setattr, self, "_begun", True)  # a compiled function may outlive this
+        return self
+
+    def _watch(self, optimizer: Optimizer) -> None:
+        if self.recording is not None:  # made anew, as on resuming
+            if self.recording.state.has_all(held_by(optimizer)):
+                self._steps.replace_with(self, optimizer)
+            return
+        if not self._steps.optimizers:
+            self._arm()
+        self._steps.add(self, optimizer)
+
+    def _arm(self) -> None:
+        self._steps.install(self)
+        self._draws.install(self)
+        leader = Leader(Path(self._follow)) if self._follow else None
+        if leader is None or DISCOVERED in leader.header.get("declares", []):
+            self._draws.watch(True, Replay(leader.step(0)) if leader else None)
+        call = nn.Module.__call__
+
+        def call_and_begin(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and torch.is_grad_enabled() and self._trains(module):
+                self._begin(module)
+            return call(module, *args, **kwargs)
+
+        replace(self._triggers, nn.Module, "__call__", call_and_begin)
+        # By the time that these call a module, it holds other tensors than its own.
+        for owner, name in ((torch._functorch.vmap, "_process_batched_inputs"), (nn.utils.stateless, "_functional_call")):
+            replace(self._triggers, owner, name, self._triggering(getattr(owner, name)))
+        backward = torch.autograd.backward
+
+        def begin_and_go_back(*args: Any, **kwargs: Any) -> None:
+            """Tensors that belong to no module show themselves no earlier."""
+            if not self._begun and not torch.compiler.is_compiling():
+                self._begin(None)
+                return torch.autograd.backward(*args, **kwargs)
+            return backward(*args, **kwargs)
+
+        replace(self._triggers, torch.autograd, "backward", begin_and_go_back)
+
+    def _trains(self, module: nn.Module) -> bool:
+        if self._begun or calls_its_parts(module):
+            return False
+        held = {id(each) for optimizer in self._steps.optimizers for each in held_by(optimizer)}
+        return hasattr(module, "reshard") or any(id(each) in held for each in module.parameters())
+
+    def _triggering(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def begin_and_call(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and self._steps.optimizers and torch.is_grad_enabled():
+                self._begin(None)
+            return function(*args, **kwargs)
+
+        return begin_and_call
+
+    def _before_first_update(self, *what: Any) -> None:
+        self._begin(None)
+        self._steps.before(*what)
+
+    def _begin(self, called: nn.Module | None) -> None:
+        if self._begun:
+            return
+        self._begun = True
+        self._triggers.close()
+        subject = subject_of(self._steps.optimizers, called, self._old)
+        subject.steps, subject.draws = self._steps, self._draws
+        self.recording = self._start(self, subject)

@@ -1,0 +1,77 @@
+"""What lockstep asks of one run of a training. harness/core/diff/runner.cpp is the other end."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+MEASURED = ("output/", "loss", "grad/", "grad_norm", "buffer/", "eval/")  # all that a probe is asked for
+STATE = ("param/", "buffer/", "optim/", "ema/")
+SECONDS_TO_BE_KILLED = 20
+
+
+class Finished(BaseException):
+    """Ends a function that has taken its steps. A loop's `except Exception` lets it pass."""
+
+
+@dataclass(frozen=True)
+class Request:
+    float64: bool
+    cuts: bool
+    probe: int  # from 1, which seeds the jitter
+    jitter: float
+    lowered: bool  # to the leader's format
+    reach: float
+    in_process: bool
+    done: str | None  # the file that has lockstep kill the command
+    trace: str = ""
+    follow: str | None = None
+    twin: str | None = None  # this leader's default run
+    steps: int | None = None
+    seed: int | None = None
+    strict: bool = False
+    discovers: bool = False
+    named: str = ""  # the file that has lockstep start again without discovery
+    timing: str | None = None  # the file for the times, in place of a trace
+    judged: int = 0
+
+    @staticmethod
+    def parse(fields: dict[str, Any], in_process: bool) -> "Request":
+        known = {name: value for name, value in (fields | fields["variation"]).items() if name in Request.__match_args__}
+        return Request(**known, in_process=in_process)
+
+    @property
+    def altered(self) -> bool:
+        return self.float64 or self.cuts or self.probe > 0
+
+    def keeps(self, key: str, led: torch.Tensor | None) -> bool:
+        """Whether a follower is asked for this tensor. The layers' check judges only the state that has 16 bits."""
+        if self.cuts and key.startswith(STATE):
+            return not self.lowered and led is not None and led.element_size() == 2
+        return not self.probe or key.startswith(MEASURED)
+
+    def move(self, tensors: Iterable[torch.Tensor], step: int) -> None:
+        """Moves each element at random by up to a share of itself, as rounding might have."""
+        generator = torch.Generator().manual_seed(step * 1000 + self.probe)
+        for tensor in tensors if self.jitter else ():
+            if tensor.is_floating_point() and not tensor.is_sparse:
+                dtype = torch.promote_types(tensor.dtype, torch.float32)
+                draws = torch.rand(tensor.shape, generator=generator, dtype=dtype, device="cpu")
+                tensor.mul_((1 + self.jitter * (2 * draws - 1)).to(tensor.device))
+
+    def leave(self, tells: bool = True) -> NoReturn:
+        """The run must not go on to evaluate its weights, or to save them over the user's."""
+        if self.in_process:
+            raise Finished
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if self.done is not None:
+            if tells:
+                Path(self.done).touch()
+            time.sleep(SECONDS_TO_BE_KILLED)  # so that its shell does not start the next command meanwhile
+        os._exit(0)

@@ -1,0 +1,75 @@
+"""Carries out lockstep's request in a training that need not know of it."""
+
+import atexit
+import json
+import os
+import random
+from contextlib import ExitStack
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from ._request import Request
+
+
+class Runner(ExitStack):
+    """The hooks of one run. The modules that they need are slow to import, and torchrun's agent needs none."""
+
+    current: ClassVar["Runner | None"] = None
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self.request = request
+
+    def __enter__(self) -> "Runner":
+        from ._discovery import Discovery
+        from ._setup import Settings, start
+        from ._timing import Timing
+        from ._widening import Widening
+
+        request = self.request
+        self.callback(setattr, Runner, "current", Runner.current)
+        Runner.current = self
+        if request.seed is not None:
+            _seed(request.seed)
+        self.widening = Widening(self)
+        self.discovery: Discovery | None = None
+        if request.timing is not None:
+            Timing(request).install(self)
+            return self
+        if request.float64:
+            self.widening.widen_before_wrapping()
+        if request.discovers:
+            settings = Settings(Path(request.trace), request.steps or 20, request.follow)
+            self.discovery = self.enter_context(
+                Discovery(lambda undo, found: start(undo, found, settings, self), request.follow, request.in_process)
+            )
+        return self
+
+    def give_way(self) -> None:
+        """The script has entered lockstep.record, which knows better."""
+        if self.discovery is None:
+            return
+        if self.discovery.recording is not None:
+            Path(self.request.named).touch()
+            self.request.leave()
+        self.discovery.close()
+
+    def end(self) -> None:
+        """The training has ended of its own accord."""
+        if self.discovery is not None and self.discovery.recording is not None:
+            self.discovery.recording.break_off(SystemExit(0))
+
+
+def attach_to_process() -> None:
+    runner = Runner(Request.parse(json.loads(os.environ["LOCKSTEP_RUN"]), in_process=False)).__enter__()
+    atexit.register(runner.end)
+
+
+def _seed(seed: int) -> None:
+    import numpy as np
+
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

@@ -1,0 +1,134 @@
+"""Puts the parts of a recording together, and installs their hooks."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ._clipping import Clipping
+from ._cuda_graphs import around_replays, refuse_capture
+from ._cuts import Cuts
+from ._draws import Draws
+from ._evaluation import Evaluation
+from ._files import Leader, Writer
+from ._header import DISCOVERED, LOCAL_BATCH_NORM, RERUN, Header, environment
+from ._lowering import Lowering
+from ._model_state import Model, ModelState
+from ._passes import Passes
+from ._plan import Plan, plan_of
+from ._precision import coarsest, format_of
+from ._ranks import Ranks
+from ._recording import Recording
+from ._request import Request
+from ._runner import Runner
+from ._steps import Steps
+from ._subject import Subject
+from ._visible_noise import make_noise_visible
+from ._widening import make_in_float64
+
+
+@dataclass
+class Settings:
+    """As the arguments of `record`."""
+
+    path: Path
+    steps: int
+    follow: str | os.PathLike[str] | None
+    start: int | None = None
+    only: Sequence[str] = ()
+    batch_dim: int = 0
+    precision: str | None = None
+    strict: bool = False
+    distributed: bool | None = None
+    overwrite: bool = False
+
+
+def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner | None) -> Recording:
+    refuse_capture("a training")
+    request = runner.request if runner is not None else None
+    leader = Leader(Path(settings.follow)) if settings.follow is not None else None
+    state = ModelState(subject.model, subject.optimizers, subject.ema, subject.stacked)
+    if leader is not None and request is not None:
+        state.take_names_of(leader.header["order"], leader.step(-1))
+    plan = plan_of(settings.path, settings.steps, settings.start, list(settings.only), leader)
+    ranks = Ranks(subject.model, state.parameters.values(), settings.distributed, all_train=request is not None)
+    device = next(iter(state.parameters.values())).device
+    strict = settings.strict or (request is not None and request.strict)
+    adopts = leader is not None and not strict and LOCAL_BATCH_NORM in leader.header.get("declares", [])
+    evaluation = Evaluation(subject.model, device, subject.evaluate, subject.export)
+    cuts = _cuts(request, leader, subject, state, ranks) if request is not None and request.cuts else None
+    if runner is not None and runner.request.float64:
+        runner.widening.widen(state.holders())
+        if not runner.request.cuts:  # other data is drawn in float64, so a follower of float32 must go without
+            make_in_float64(undo)
+
+    draws = subject.draws or Draws()
+    draws.keeps, draws.rank, draws.device = leader is None and not plan.only, ranks.rank, device
+    passes = Passes(subject.called, subject.other_parts(), draws, settings.batch_dim, cuts, loosely=request is not None)
+    declares = {"adopted-batch-norm"} if adopts else set()
+    declares |= {RERUN} if request is not None else set()
+    declares |= {DISCOVERED} if subject.draws is not None else set()
+    if leader is not None and any(plan.keeps_for_its_gradient(f"param/{name}") for name in state.order()):
+        declares.add("updates-of-kept-gradients")
+    storage = coarsest(format_of(parameter.dtype) for parameter in state.parameters.values())
+    fixed = {
+        "start": plan.start,
+        "follows": leader is not None,
+        "only": plan.only,
+        "precision": coarsest([storage, settings.precision or storage]),
+        "setup": {"storage": storage, "memory": state.memory(), "own_loop": True, "replicas": _replicas(subject.model, ranks)},
+        "env": environment(device, ranks.size),
+    }
+    if request is not None and request.twin is not None:
+        fixed["twin"] = request.twin
+    header = Header(fixed, ["ema"] * (subject.ema is not None) + evaluation.kinds(), leader, declares)
+    writer = _writer(ranks, plan, settings.overwrite, request)
+    clipping = Clipping()
+    recording = Recording(plan, state, passes, clipping, evaluation, ranks, header, leader, writer, request)
+
+    if subject.draws is None:
+        draws.install(undo)
+    make_noise_visible(undo, device, header)
+    passes.install(undo, adopts, recording.on_entering)
+    clipping.install(undo)
+    steps = subject.steps or Steps(recording.before_update, recording.after_update, may_repeat=False)
+    steps.before, steps.after = recording.before_update, recording.after_update
+    if subject.steps is None:
+        steps.install(undo)
+        for optimizer in subject.optimizers:
+            steps.add(undo, optimizer)
+    around_replays(undo, lambda: nullcontext() if passes.running() or steps.running() else recording.no_update())
+    with torch.no_grad():
+        recording.begin()
+    return recording
+
+
+def _cuts(request: Request, leader: Leader | None, subject: Subject, state: ModelState, ranks: Ranks) -> Cuts:
+    lowering = None
+    if request.lowered and leader is not None and subject.called is not None:
+        lowering = Lowering(leader, state.parameters, state.all_buffers(), next(iter(state.parameters.values())).device)
+    return Cuts(state, ranks.shards, request, lowering)
+
+
+def _replicas(model: Model, ranks: Ranks) -> int:
+    """Zero where a wrapper, such as DataParallel, may make any number of them."""
+    wrapped = isinstance(model, nn.Module) and any("module" in each._modules for each in model.modules())
+    return 0 if wrapped and ranks.size == 1 else ranks.size
+
+
+def _writer(ranks: Ranks, plan: Plan, overwrite: bool, request: Request | None) -> Writer | None:
+    """The first rank has it. If that fails, all do."""
+    if request is not None:  # the folder is new, and a pipeline's ranks cannot meet before their passes
+        return Writer(plan.folder, plan.steps, overwrite, quiet=True) if ranks.rank == 0 else None
+    writer, failure = None, None
+    try:
+        writer = Writer(plan.folder, plan.steps, overwrite, quiet=False) if ranks.rank == 0 else None
+    except OSError as error:
+        failure = error
+    if (failure := ranks.from_first(failure)) is not None:
+        raise failure
+    return writer

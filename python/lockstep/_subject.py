@@ -1,0 +1,115 @@
+"""What a recording watches, and how that is found from the optimizers alone."""
+
+import gc
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ._draws import Draws
+from ._model_state import Model, Parts, held_by, tensors_of
+from ._steps import Steps
+
+AVERAGES = ("EMAModel", "ExponentialMovingAverage")  # of diffusers and torch-ema
+
+
+@dataclass
+class Subject:
+    model: Model
+    optimizers: list[Optimizer]
+    called: nn.Module | None  # each of its calls is a micro-batch
+    ema: Any = None
+    stacked: bool = False
+    evaluate: Callable[[], Any] | None = None
+    export: Model | Callable[[], Model] | None = None
+    steps: Steps | None = None  # these two are watched already, if the subject was discovered
+    draws: Draws | None = None
+
+    def other_parts(self) -> list[nn.Module]:
+        """The trained modules that the loop may call besides."""
+        if self.called is None or isinstance(self.model, Mapping):
+            return []
+        roots = [self.model] if isinstance(self.model, nn.Module) else self.model
+        return [part for root in roots for part in _callable_parts(root, self.called)]
+
+
+def calls_its_parts(module: nn.Module) -> bool:
+    """Lightning calls a module's training_step, and only under DDP does that go through the module itself."""
+    return hasattr(module, "training_step") or hasattr(module._modules.get("module"), "training_step")
+
+
+def _callable_parts(module: nn.Module, called: nn.Module) -> Iterator[nn.Module]:
+    if module in called.modules() or not any(each.requires_grad for each in module.parameters()):
+        return
+    if called in module.modules() or calls_its_parts(module) or type(module).forward is nn.Module.forward:
+        for child in module.children():
+            yield from _callable_parts(child, called)
+    else:
+        yield module
+
+
+def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Container[nn.Module]) -> Subject:
+    everything = gc.get_objects()
+    modules = [each for each in everything if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+    for module in modules:
+        if hasattr(type(module), "reshard") and module not in old:  # after an evaluation, FSDP shows other parameters
+            module.reshard()
+    inner = {id(child) for module in modules for child in module._modules.values()}
+    tops = [module for module in modules if id(module) not in inner]
+    held = list({id(each): each for optimizer in optimizers for each in held_by(optimizer)}.values())
+    roots = _roots(tops, held, called)
+    if not roots:
+        tensors = _names_for(held)
+        return Subject(tensors, optimizers, None, stacked=any(_stacks(tensors, module) for module in modules))
+
+    names = [name for root in roots for name in tensors_of(root)]
+    model: Model = roots[0] if len(roots) == 1 else Parts(roots) if len(set(names)) == len(names) else roots
+    own = tensors_of(model)
+    trained = {id(each) for each in own.values()}
+    twins: list[Any] = [
+        module
+        for module in tops
+        if module not in old
+        and _shapes(theirs := tensors_of(module)) == _shapes(own)
+        and not any(id(each) in trained or each.is_meta for each in theirs.values())
+    ]
+    twins += [each for each in everything if type(each).__name__ in AVERAGES and hasattr(each, "shadow_params")]
+    return Subject(model, optimizers, called, ema=twins[0] if len(twins) == 1 else None)
+
+
+def _roots(tops: list[nn.Module], held: list[torch.Tensor], called: nn.Module | None) -> list[nn.Module]:
+    """The outermost modules with the optimizers' parameters, in the order of those."""
+    owned = {id(top): {id(each) for each in top.parameters()} for top in tops}
+    wanted = {id(each) for each in held}
+    roots: list[nn.Module] = []
+    for parameter in held:
+        owners = [top for top in tops if id(parameter) in owned[id(top)]] if id(parameter) in wanted else []
+        if owners:
+            roots.append(
+                max(owners, key=lambda top: (called in top.modules(), len(owned[id(top)] & wanted), -len(owned[id(top)])))
+            )
+            wanted -= owned[id(roots[-1])]
+    return roots
+
+
+def _names_for(held: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Those of the script's own dictionary, if it has one of just these tensors."""
+    wanted = {id(each) for each in held}
+    for holder in gc.get_referrers(held[0]):
+        if isinstance(holder, dict) and all(isinstance(name, str) for name in holder):
+            named = {name: each for name, each in holder.items() if id(each) in wanted}
+            if len(named) == len(holder) == len(held):
+                return named
+    return {f"tensor-{place}": each for place, each in enumerate(held)}
+
+
+def _shapes(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: each.shape for name, each in tensors.items() if not nn.parameter.is_lazy(each)}
+
+
+def _stacks(tensors: Mapping[str, torch.Tensor], module: nn.Module) -> bool:
+    members = {each.shape[:1] for each in tensors.values()}
+    return len(members) == 1 and {name: each.shape[1:] for name, each in tensors.items()} == _shapes(tensors_of(module))

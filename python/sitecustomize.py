@@ -1,0 +1,60 @@
+"""Python imports this at its start when lockstep runs a training. It waits for torch, and then attaches the recorder."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+
+class _AfterTorch:
+    """A finder that lets the usual ones find torch, and only adds to what loading it does."""
+
+    asking = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch" or self.asking:
+            return None
+        self.asking = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.asking = False
+        if spec is None or spec.loader is None:
+            return None
+        load = spec.loader.exec_module
+
+        def load_and_attach(module: ModuleType) -> None:
+            load(module)
+            sys.meta_path.remove(self)
+            _import_recorder()._runner.attach_to_process()
+
+        spec.loader.exec_module = load_and_attach  # type: ignore[method-assign]
+        return spec
+
+
+def _import_recorder() -> ModuleType:
+    """This copy of it, whatever else the script's path holds."""
+    sys.path.insert(0, os.path.dirname(__file__))
+    try:
+        importlib.import_module("lockstep._runner")
+    finally:
+        del sys.path[0]
+    return sys.modules["lockstep"]
+
+
+def _run_the_users_own() -> None:
+    others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if "LOCKSTEP_RUN" in os.environ:
+    sys.meta_path.insert(0, _AfterTorch())
+_run_the_users_own()
