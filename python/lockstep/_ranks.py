@@ -1,6 +1,5 @@
 """The processes that record one trace together. The first writes it."""
 
-import gc
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
+from ._census import instances
 from ._files import Tensors, digest, same_bits
 from ._sharding import is_sharded
 
@@ -20,18 +20,17 @@ def _wrapper_of(model: object) -> DistributedDataParallel | None:
     if not isinstance(model, torch.nn.Module):
         return None
     inside = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
-    around = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    around = () if inside else instances(lambda kind: issubclass(kind, DistributedDataParallel))
     return inside[0] if inside else next((each for each in around if model in each.modules()), None)
 
 
 def _data_shards(parameters: list[Any], wrapper: DistributedDataParallel | None, size: int) -> int:
     """How many ranks take other samples, and average their gradients."""
-    if wrapper is not None and size > 1:
-        return int(dist.get_world_size(wrapper.process_group))
-    for each in gc.get_objects() if size > 1 else ():
-        if type(each).__name__ == "FSDPParamGroup":
-            return int(each.mesh_info.mesh.size())
-    staged = size > 1 and any("PipelineStage" in type(each).__name__ for each in gc.get_objects())
+    if size == 1 or wrapper is not None:
+        return 1 if size == 1 or wrapper is None else int(dist.get_world_size(wrapper.process_group))
+    for group in instances(lambda kind: kind.__name__ == "FSDPParamGroup"):
+        return int(group.mesh_info.mesh.size())
+    staged = instances(lambda kind: "PipelineStage" in kind.__name__)
     return 1 if staged or any(map(is_sharded, parameters)) else size
 
 
@@ -52,7 +51,7 @@ class Ranks:
         self.rank: int = dist.get_rank(self._group) if together else 0
         self.size: int = dist.get_world_size(self._group) if together else 1
         self.shards = _data_shards(parameters, wrapper, self.size)
-        self.deals = self.size > 1 and any(issubclass(type(each), DistributedSampler) for each in gc.get_objects())
+        self.deals = self.size > 1 and bool(instances(lambda kind: issubclass(kind, DistributedSampler)))
 
     def from_first(self, value: Value) -> Value:
         held = [value]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ._census import instances
 from ._draws import Draws
 from ._model_state import Model, Parts, held_by, tensors_of
 from ._steps import Steps
@@ -52,8 +53,8 @@ def _callable_parts(module: nn.Module, called: nn.Module) -> Iterator[nn.Module]
 
 
 def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Container[nn.Module]) -> Subject:
-    everything = gc.get_objects()
-    modules = [each for each in everything if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+    found = instances(lambda kind: issubclass(kind, nn.Module) or kind.__name__ in AVERAGES)
+    modules = [each for each in found if "_modules" in vars(each)]
     for module in modules:
         if hasattr(type(module), "reshard") and module not in old:  # after an evaluation, FSDP shows other parameters
             module.reshard()
@@ -76,7 +77,7 @@ def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Conta
         and _shapes(theirs := tensors_of(module)) == _shapes(own)
         and not any(id(each) in trained or each.is_meta for each in theirs.values())
     ]
-    twins += [each for each in everything if type(each).__name__ in AVERAGES and hasattr(each, "shadow_params")]
+    twins += [each for each in found if "shadow_params" in vars(each)]
     return Subject(model, optimizers, called, ema=twins[0] if len(twins) == 1 else None)
 
 

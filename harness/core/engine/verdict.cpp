@@ -51,7 +51,15 @@ const Finding* first_finding(const Checks& checks) {
 void locate(Finding& finding, const Finding& layers) {
   const Kind phase = phase_of(finding);
   const bool kernel = finding.cause == Cause::KernelError;
-  if (finding.location || !layers.location || layers.step != finding.step || finding.cause == Cause::MissingGradient ||
+  if (finding.location || !layers.location || layers.step != finding.step) return;
+  // Wrong code between two cuts may change their gradients by far more than their values.
+  if (!kernel && phase == Kind::Output && layers.location->backward && finding.cause == Cause::ForwardDiffers) {
+    finding.location = layers.location;
+    finding.evidence.push_back(fmt::format("Layer by layer, it shows {}. {}", layers.phase, layers.evidence.front()));
+    finding.advice = fmt::format("Look at the code around {}. {}", layers.location->layer, finding.advice);
+    return;
+  }
+  if (finding.cause == Cause::MissingGradient ||
       finding.cause == Cause::NotRepeatable || (!kernel && (phase < Kind::Output || phase > Kind::GradientNorm)) ||
       !layers.phase.starts_with(finding.phase))
     return;

@@ -77,6 +77,9 @@ Cause cause_of(const LayerRow& row) {
 std::optional<Finding> diagnose_layers(const LayerRows& rows, Precision format) {
   auto first = std::ranges::find_if(rows, &LayerRow::diverges);
   if (first == rows.end()) return std::nullopt;
+  // Kernels may leave anything at padded positions. That matters only once a later layer wrongly looks at them.
+  const auto is_plainly_wrong = [](const LayerRow& row) { return row.diverges() && !row.backward && !row.only_unscored; };
+  if (const auto later = std::ranges::find_if(rows, is_plainly_wrong); later != rows.end()) first = later;
   const auto is_parameter = [](const LayerRow& row) { return row.kind == Kind::Gradient; };
   const auto is_wrong_parameter = [&](const LayerRow& row) { return is_parameter(row) && row.diverges(); };
   const auto wrong = std::ranges::count_if(rows, is_wrong_parameter);

@@ -174,6 +174,12 @@ class LayerComparison {
     return found != by_key_.end() ? found->second : nullptr;
   }
 
+  /// Without the rows of tokens that the loss itself leaves out.
+  [[nodiscard]] std::vector<LayerError> scored(std::vector<LayerError> rows) const {
+    const auto first = std::ranges::find_if(tensors_, &LayerTensor::backward);
+    return reaching_the_loss(std::move(rows), first != tensors_.end() && first->kind == Kind::Cut ? &*first : nullptr);
+  }
+
   LayerRow row_of(const LayerTensor& tensor, const LayerError& sums, double tolerated) {
     const Context context = context_of(tensor, sums);
     const Bound bound = bound_of(sums, context);
@@ -200,6 +206,7 @@ class LayerComparison {
       row.state = State::ReachesNoLoss;
       return row;
     }
+    row.only_unscored = !tensor.backward && agree(scored(rows), context);
     if (can_jump) row.spoilt_rows = spoilt_rows(rows, tensor, context);
     row.state = row.spoilt_rows.empty() ? State::Diverges : State::Flipped;
     row.worst = worst_element(tensor.micro_batches);
