@@ -46,19 +46,35 @@ function(lockstep_find_or_unpack name header library call package)
   lockstep_find(${name} "${header}" "${library}" "${call}" PATHS ${folders} NO_DEFAULT_PATH)
 endfunction()
 
+# Makes lockstep_uses_NAME of a library of which only the headers are needed: from the system, Debian's package, or GitHub.
+function(lockstep_headers name header package repository tag)
+  lockstep_find_or_unpack(${name} "${header}" "" "" ${package})
+  if(TARGET lockstep_uses_${name})
+    return()
+  endif()
+  # That subfolder has no CMake files, so the library's own are passed over.
+  FetchContent_Declare(${name} GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag} GIT_SHALLOW ON
+                               SOURCE_SUBDIR include)
+  FetchContent_MakeAvailable(${name})
+  add_library(lockstep_uses_${name} INTERFACE)
+  target_include_directories(lockstep_uses_${name} SYSTEM INTERFACE "${${name}_SOURCE_DIR}/include")
+endfunction()
+
 find_package(Threads REQUIRED)
+lockstep_headers(date date/date.h libhowardhinnant-date-dev HowardHinnant/date v3.0.4)
+if(SKBUILD) # pip installs no C++ library
+  lockstep_headers(cli CLI/CLI.hpp libcli11-dev CLIUtils/CLI11 v2.5.0)
+  lockstep_headers(json nlohmann/json.hpp nlohmann-json3-dev nlohmann/json v3.12.0)
+  lockstep_headers(fmt fmt/format.h libfmt-dev fmtlib/fmt 11.2.0)
+  add_library(CLI11::CLI11 INTERFACE IMPORTED)
+  add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED)
+  target_link_libraries(CLI11::CLI11 INTERFACE lockstep_uses_cli)
+  target_link_libraries(nlohmann_json::nlohmann_json INTERFACE lockstep_uses_json)
+  get_target_property(LOCKSTEP_FMT_INCLUDE lockstep_uses_fmt INTERFACE_INCLUDE_DIRECTORIES)
+  return()
+endif()
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
-
-lockstep_find_or_unpack(date date/date.h "" "" libhowardhinnant-date-dev)
-if(NOT TARGET lockstep_uses_date)
-  # Only its header is needed, so its own CMake files are passed over.
-  FetchContent_Declare(date GIT_REPOSITORY https://github.com/HowardHinnant/date.git GIT_TAG v3.0.4 GIT_SHALLOW ON
-                            SOURCE_SUBDIR include)
-  FetchContent_MakeAvailable(date)
-  add_library(lockstep_uses_date INTERFACE)
-  target_include_directories(lockstep_uses_date SYSTEM INTERFACE "${date_SOURCE_DIR}/include")
-endif()
 
 if(NOT LOCKSTEP_CORE_ONLY)
   include("${CMAKE_CURRENT_LIST_DIR}/libtorch.cmake")

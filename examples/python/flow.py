@@ -1,22 +1,16 @@
-"""A residual flow whose branch gets no gradient on a DataParallel replica.
+"""A residual flow whose branch gets no gradient under DataParallel.
 
-    python examples/python/flow.py plain traces/plain
-    python examples/python/flow.py broken traces/broken
-    ./lockstep compare traces/plain traces/broken
+    lockstep diff 'python flow.py plain' 'python flow.py broken'
 
-With `fixed` in place of `broken`, the two agree. The replicas are made as DataParallel makes them, but stay on the CPU.
+With `fixed` in place of `broken`, the two agree.
 """
 
-import copy
 import sys
 from typing import Any
 
 import torch
+from replicas import data_parallel
 from torch import nn
-
-import lockstep
-
-STEPS = 5
 
 
 class SavesMemory(torch.autograd.Function):
@@ -53,38 +47,21 @@ class Flow(nn.Module):
         return energy - self.log_scale.sum()
 
 
-def replica_of(module: nn.Module) -> nn.Module:
-    """Its weights are copies in the graph, held as plain attributes."""
-    replica = copy.copy(module)
-    replica._parameters = {}
-    replica._modules = {name: replica_of(child) for name, child in module.named_children()}
-    for name, parameter in module.named_parameters(recurse=False):
-        setattr(replica, name, parameter.clone())
-    return replica
-
-
-class FourReplicas(nn.Module):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.cat([replica_of(self.module)(shard) for shard in x.chunk(4)])
-
-
-def main(variant: str, folder: str) -> None:
+def main(variant: str) -> None:
     torch.manual_seed(0)
-    flow = Flow(fixed=variant == "fixed").double()
-    model = flow if variant == "plain" else FourReplicas(flow)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    flow = Flow(fixed=variant == "fixed").to(device)
+    model = flow if variant == "plain" else data_parallel(flow)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-    with lockstep.record(model, optimizer, folder, STEPS):
-        for _ in range(STEPS):
-            optimizer.zero_grad()
-            model(torch.randn(32, 2, dtype=torch.float64) * 3).mean().backward()
-            optimizer.step()
+    for _ in range(100):
+        optimizer.zero_grad()
+        loss = model(3 * torch.randn(32, 2).to(device)).mean()
+        loss.backward()
+        optimizer.step()
+    print(f"loss {loss:.4f}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in ("plain", "broken", "fixed"):
-        sys.exit("usage: flow.py plain|broken|fixed FOLDER")
-    main(*sys.argv[1:])
+    if sys.argv[1:] not in (["plain"], ["broken"], ["fixed"]):
+        sys.exit("usage: flow.py plain|broken|fixed")
+    main(sys.argv[1])
