@@ -1,14 +1,38 @@
 """Finds the objects that a script has made and never handed over."""
 
 import gc
-from collections.abc import Callable
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
+# By name, since some of these are in libraries that may not be there.
+MODULE, AVERAGES, SAMPLER = ("Module",), ("EMAModel", "ExponentialMovingAverage"), ("DistributedSampler",)
+SHARDING, STAGE = ("FSDPParamGroup",), ("_PipelineStageBase",)
 
-def instances(wanted: Callable[[type], bool]) -> list[Any]:
-    """A process has a million objects, so only their few thousand types are asked."""
-    objects = gc.get_objects()
+_frozen: list[weakref.ref[Any]] = []
+
+
+def instances(names: tuple[str, ...]) -> list[Any]:
+    """Those of a class with one of these names. A process has a million objects, so only their types are asked."""
+    objects = [*(each() for each in _frozen), *gc.get_objects()]
     kinds = list(map(type, objects))
-    chosen = {id(kind) for kind in dict(zip(map(id, kinds), kinds, strict=True)).values() if wanted(kind)}
+    chosen = {
+        id(kind)
+        for kind in dict(zip(map(id, kinds), kinds, strict=True)).values()
+        if any(base.__name__ in names and (base.__name__ != "Module" or "torch.nn" in base.__module__) for base in kind.__mro__)
+    }
     return list(compress(objects, map(chosen.__contains__, map(id, kinds))))
+
+
+@contextmanager
+def past_set_aside() -> Iterator[None]:
+    """Keeps the objects made so far out of each search and collection, which would take longer than a small run."""
+    _frozen[:] = map(weakref.ref, instances(MODULE + AVERAGES + SAMPLER + SHARDING + STAGE))
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        _frozen.clear()

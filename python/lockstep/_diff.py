@@ -6,9 +6,11 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
+from ._census import past_set_aside
 from ._program import program
 
 Side = str | Callable[[], object]
@@ -97,9 +99,12 @@ def run_diff(reference: Side, candidate: Side, flags: list[str]) -> Result:
 
 
 def _serve(channel: IO[str], functions: dict[str, Callable[[], object]]) -> None:
-    while line := channel.readline():
-        from ._calling import call  # it imports torch
+    with ExitStack() as undo:
+        for number, line in enumerate(channel):
+            from ._calling import call  # it imports torch
 
-        request = json.loads(line)
-        failure = call(functions[request["function"]], request["variables"])
-        print(json.dumps({"status": int(bool(failure)), "output": failure}), file=channel, flush=True)
+            if number < 2:  # the first call imports its libraries
+                undo.enter_context(past_set_aside())
+            request = json.loads(line)
+            failure = call(functions[request["function"]], request["variables"])
+            print(json.dumps({"status": int(bool(failure)), "output": failure}), file=channel, flush=True)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ._census import instances
+from ._census import MODULE, instances
 from ._draws import Draws
 from ._files import Leader
 from ._header import DISCOVERED
@@ -43,7 +43,7 @@ class Discovery(ExitStack):
 
     def __enter__(self) -> "Discovery":
         if self._has_past:
-            self._old.update(instances(lambda kind: issubclass(kind, nn.Module)))
+            self._old.update(instances(MODULE))
         self.enter_context(self._triggers)
         make, compile_ = Optimizer.__init__, torch.compile
 

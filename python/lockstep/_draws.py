@@ -15,7 +15,7 @@ from torch._guards import CompileContext
 
 from ._cuda_graphs import refuse_capture
 from ._files import Tensors, digest
-from ._hooks import eager
+from ._hooks import eager, infers_shapes
 from ._micro_batches import Draw, MicroBatch
 from ._replay import Replay
 
@@ -32,6 +32,11 @@ def generator_state(device: torch.device) -> torch.Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
+class _Thread(threading.local):
+    drawing = False
+    replica: int | None = None  # of DataParallel, whose call this thread is in
+
+
 class Draws:
     def __init__(self) -> None:
         self.unseen = False  # whether a forward pass drew numbers that a follower cannot be given
@@ -41,8 +46,9 @@ class Draws:
         self.keeps = True
         self.rank = 0
         self.device = torch.device("cpu")
-        self._owner = os.getpid(), threading.get_ident()
-        self._drawing = False
+        self._thread = _Thread()
+        self._lock = threading.Lock()
+        self._replicas = 0
         self._replay: Replay | None = None
         self._served: dict[int, int] = {}
         self._micro_batch: MicroBatch | None = None
@@ -50,9 +56,10 @@ class Draws:
         self._group = 0
         self._outside: list[Draw] = []
         self._state = torch.empty(0)
-        self._given: dict[int, torch.Tensor | None] = {}  # by the generator's state, for a checkpoint's recomputation
+        self._given: dict[object, torch.Tensor | None] = {}  # by the generator's state, for a checkpoint's recomputation
 
     def install(self, undo: ExitStack) -> None:
+        self._owner = os.getpid(), threading.get_ident()
         library = undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
         for name in (*FILLING, *COUNTING, *CONDITIONAL, "native_dropout"):
             packet, _, overload = name.partition(".")
@@ -70,7 +77,14 @@ class Draws:
 
     def end(self) -> None:
         self.unseen |= self._micro_batch is not None and not torch.equal(self._state, generator_state(self.device))
-        self._micro_batch = self._places = None
+        self._micro_batch = self._places = self._thread.replica = None
+        self._group, self._replicas = self._group + self._replicas, 0
+
+    def enter_replica(self, number: int | None) -> None:
+        """Within a call of the model, each replica draws for its own rows. Without a number, they come in turn."""
+        if self._micro_batch is not None:
+            self._thread.replica = self._replicas if number is None else number
+            self._replicas = max(self._replicas, self._thread.replica + 1)
 
     def next_group(self) -> None:
         self._group += 1
@@ -93,13 +107,13 @@ class Draws:
             return run()
         refuse_capture("dropout or another random draw")
         before = generator_state(device)
-        self._drawing = True
+        self._thread.drawing = True
         try:
             result = run()
-            with torch._C.DisableTorchFunction():
+            with self._lock, torch._C.DisableTorchFunction():
                 self._see(name, named, result, before)
         finally:
-            self._drawing = False
+            self._thread.drawing = False
         if self._micro_batch is not None and device == self.device:
             self.unseen |= not torch.equal(before, self._state)
             self._state = generator_state(device)
@@ -107,21 +121,21 @@ class Draws:
 
     def _watches(self, device: torch.device, named: dict[str, Any]) -> bool:
         """A generator of the script's own is a part of its data."""
-        if not self.watching or self._drawing or device.type == "meta" or named.get("generator") is not None:
+        if not self.watching or self._thread.drawing or device.type == "meta" or named.get("generator") is not None:
             return False
         if os.getpid() != self._owner[0] or CompileContext.try_get() is not None or named.get("train") is False:
             return False
-        on_own_thread = self.in_backward or threading.get_ident() == self._owner[1]
+        on_own_thread = self.in_backward or self._thread.replica is not None or threading.get_ident() == self._owner[1]
         self.unseen |= not on_own_thread and self._micro_batch is not None and device.type == "cuda"
-        return on_own_thread
+        return on_own_thread and not infers_shapes()
 
     def _see(self, name: str, named: dict[str, Any], result: Any, before: torch.Tensor) -> None:
         drawn = result[1] if name == "native_dropout" else result
         micro_batch = self._micro_batch
         if drawn.numel() == 0 or drawn.is_complex() or (micro_batch is None and drawn.numel() > LARGEST_DRAW):
             return
-        draw = _described(name, named, drawn, self.rank, self._group)
-        state = digest(before)
+        draw = _described(name, named, drawn, self.rank, self._group + (self._thread.replica or 0))
+        state = drawn.device, digest(before)
         if not (self.in_backward and state in self._given):
             self._given[state] = self._note(draw, micro_batch)
         given = self._given[state]

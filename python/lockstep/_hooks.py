@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar, cast
@@ -24,6 +25,14 @@ def outside_graphs(hook: Function) -> Function:
         return None if torch.compiler.is_compiling() else in_eager(*args)
 
     return cast(Function, call)
+
+
+def infers_shapes() -> bool:
+    """Whether a pipeline's stage is making the trial pass that comes before its first."""
+    frame = inspect.currentframe() if "torch.distributed.pipelining" in sys.modules else None
+    while frame is not None and not frame.f_code.co_name.endswith("_metadata_inference"):
+        frame = frame.f_back
+    return frame is not None
 
 
 def replace(undo: ExitStack, owner: object, name: str, stand_in: object) -> None:

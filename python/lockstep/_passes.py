@@ -14,7 +14,7 @@ from ._cuda_graphs import around_replays, refuse_capture
 from ._cuts import Cuts
 from ._draws import Draws, generator_state
 from ._files import Tensors
-from ._hooks import eager, outside_graphs, replace
+from ._hooks import eager, infers_shapes, outside_graphs, replace
 from ._micro_batches import Draw, LeaderBatch, MicroBatch, arguments_by_name
 from ._precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, formats_of, nodes_behind
 from ._replay import Replay
@@ -78,6 +78,8 @@ class Passes:
             before, after = outside_graphs(self._before_forward), outside_graphs(self._after_forward)
             undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
             undo.enter_context(module.register_forward_hook(after, always_call=True))
+        if self._model is not None and (replicated := self._model._modules.get("module")) is not None:
+            undo.enter_context(replicated.register_forward_pre_hook(outside_graphs(self._before_replica)))
         if self._model is not None and adopt_batch_norm:
             self._batch_norm = BatchNormByMicroBatch(undo, nn.ModuleList([self._model, *self._parts]))
         around_replays(undo, self._replay)
@@ -169,7 +171,7 @@ class Passes:
     def _before_forward(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, Any] | None:
-        if not self._draws.watching or self.running() or not torch.is_grad_enabled():
+        if not self._draws.watching or self.running() or not torch.is_grad_enabled() or infers_shapes():
             self._open.append(None)
             return None
         if model is self._model:
@@ -187,6 +189,11 @@ class Passes:
         if self._cuts:
             self._cuts.begin(model, micro_batch, self._leader, places)
         return (args, kwargs) if self._cuts else None
+
+    def _before_replica(self, *_: Any) -> None:
+        """A replica has the hooks of the module that it copies. DataParallel calls each on a thread with its own GPU."""
+        gpus = getattr(self._model, "device_ids", None) or []
+        self._draws.enter_replica(gpus.index(torch.cuda.current_device()) if len(set(gpus)) > 1 else None)
 
     def _new_micro_batch(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -218,7 +225,7 @@ class Passes:
 
 
 def _by_replica(micro_batch: MicroBatch, model: nn.Module) -> list[MicroBatch]:
-    """DataParallel on several GPUs has split the call, and has drawn its masks on threads of its own."""
+    """DataParallel on several GPUs has split the call. Its draws stay together, since they know their replica."""
     if not isinstance(model, nn.DataParallel) or len(model.device_ids) < 2:
         return [micro_batch]
     return [
@@ -228,6 +235,7 @@ def _by_replica(micro_batch: MicroBatch, model: nn.Module) -> list[MicroBatch]:
             len(rows),
             {key: tensor[rows] for key, tensor in micro_batch.tensors.items()},
             micro_batch.omitted,
+            micro_batch.draws * (replica == 0),
         )
         for replica, rows in enumerate(torch.arange(micro_batch.rows).chunk(len(model.device_ids)))
     ]

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DistributedSampler
 
-from ._census import instances
+from ._census import MODULE, SAMPLER, SHARDING, STAGE, instances
 from ._files import Tensors, digest, same_bits
 from ._sharding import is_sharded
 
@@ -20,7 +19,7 @@ def _wrapper_of(model: object) -> DistributedDataParallel | None:
     if not isinstance(model, torch.nn.Module):
         return None
     inside = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
-    around = () if inside else instances(lambda kind: issubclass(kind, DistributedDataParallel))
+    around = () if inside else [each for each in instances(MODULE) if isinstance(each, DistributedDataParallel)]
     return inside[0] if inside else next((each for each in around if model in each.modules()), None)
 
 
@@ -28,10 +27,9 @@ def _data_shards(parameters: list[Any], wrapper: DistributedDataParallel | None,
     """How many ranks take other samples, and average their gradients."""
     if size == 1 or wrapper is not None:
         return 1 if size == 1 or wrapper is None else int(dist.get_world_size(wrapper.process_group))
-    for group in instances(lambda kind: kind.__name__ == "FSDPParamGroup"):
+    for group in instances(SHARDING):
         return int(group.mesh_info.mesh.size())
-    staged = instances(lambda kind: "PipelineStage" in kind.__name__)
-    return 1 if staged or any(map(is_sharded, parameters)) else size
+    return 1 if instances(STAGE) or any(map(is_sharded, parameters)) else size
 
 
 class Ranks:
@@ -51,7 +49,7 @@ class Ranks:
         self.rank: int = dist.get_rank(self._group) if together else 0
         self.size: int = dist.get_world_size(self._group) if together else 1
         self.shards = _data_shards(parameters, wrapper, self.size)
-        self.deals = self.size > 1 and bool(instances(lambda kind: issubclass(kind, DistributedSampler)))
+        self.deals = self.size > 1 and bool(instances(SAMPLER))
 
     def from_first(self, value: Value) -> Value:
         held = [value]

@@ -190,7 +190,7 @@ class Recording:
         own.stage = next(iter(self.state.parameters))
         ranks = self.ranks.to_first(own)
         if self.request is not None or self.state.sharded:
-            ranks = through_stages(without_twins(ranks))
+            ranks = through_stages(without_twins(ranks, self.ranks.shards))
         micro_batches = [micro_batch for seen in ranks for micro_batch in seen.micro_batches]
         record, omitted = join(micro_batches, [draw for seen in ranks for draw in seen.draws])
         if self.ranks.deals:

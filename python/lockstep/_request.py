@@ -27,7 +27,7 @@ class Request:
     jitter: float
     lowered: bool  # to the leader's format
     reach: float
-    in_process: bool
+    caller: int | None  # the process that has called the training as a function
     done: str | None  # the file that has lockstep kill the command
     trace: str = ""
     follow: str | None = None
@@ -43,7 +43,12 @@ class Request:
     @staticmethod
     def parse(fields: dict[str, Any], in_process: bool) -> "Request":
         known = {name: value for name, value in (fields | fields["variation"]).items() if name in Request.__match_args__}
-        return Request(**known, in_process=in_process)
+        return Request(**known, caller=os.getpid() if in_process else None)
+
+    @property
+    def in_process(self) -> bool:
+        """Not so in a rank that the function has forked."""
+        return self.caller == os.getpid()
 
     @property
     def altered(self) -> bool:

@@ -63,7 +63,7 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
     cuts = _cuts(request, leader, subject, state, ranks) if request is not None and request.cuts else None
     if runner is not None and runner.request.float64:
         runner.widening.widen(state.holders())
-        if not runner.request.cuts:  # other data is drawn in float64, so a follower of float32 must go without
+        if not runner.request.cuts:  # a follower of float32 must compute the very same data
             make_in_float64(undo)
 
     draws = subject.draws or Draws()

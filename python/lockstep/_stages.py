@@ -5,11 +5,12 @@ from ._micro_batches import MicroBatch
 from ._passes import Seen
 
 
-def without_twins(ranks: list[Seen]) -> list[Seen]:
-    """Under tensor parallelism, several ranks take the same samples."""
+def without_twins(ranks: list[Seen], shards: int) -> list[Seen]:
+    """Under tensor parallelism, several ranks take the same samples. If all are `shards` of the batch, equal inputs may
+    still have other labels or noise."""
     kept: list[Seen] = []
     for seen in ranks:
-        if not any(_are_twins(seen, other) for other in kept):
+        if not any(_are_twins(seen, other) and (shards < len(ranks) or seen.losses == other.losses) for other in kept):
             kept.append(seen)
     return kept
 
@@ -19,7 +20,7 @@ def _are_twins(seen: Seen, other: Seen) -> bool:
         return False
     pairs = list(zip(seen.micro_batches, other.micro_batches, strict=True))
     inputs = [(own, two.tensors.get(key)) for one, two in pairs for key, own in one.tensors.items() if key.startswith("input/")]
-    return bool(inputs) and all(same_bits(*pair) for pair in inputs) and seen.losses == other.losses
+    return bool(inputs) and all(same_bits(*pair) for pair in inputs)
 
 
 def through_stages(ranks: list[Seen]) -> list[Seen]:

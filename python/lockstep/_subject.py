@@ -9,12 +9,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ._census import instances
+from ._census import AVERAGES, MODULE, instances
 from ._draws import Draws
 from ._model_state import Model, Parts, held_by, tensors_of
 from ._steps import Steps
 
-AVERAGES = ("EMAModel", "ExponentialMovingAverage")  # of diffusers and torch-ema
 
 
 @dataclass
@@ -53,7 +52,7 @@ def _callable_parts(module: nn.Module, called: nn.Module) -> Iterator[nn.Module]
 
 
 def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Container[nn.Module]) -> Subject:
-    found = instances(lambda kind: issubclass(kind, nn.Module) or kind.__name__ in AVERAGES)
+    found = instances(MODULE + AVERAGES)
     modules = [each for each in found if "_modules" in vars(each)]
     for module in modules:
         if hasattr(type(module), "reshard") and module not in old:  # after an evaluation, FSDP shows other parameters

@@ -62,11 +62,12 @@ class Widening:
     def _stay_wide(self) -> None:
         # Nothing overflows now, and the scaler's own kernels want float32.
         replace(self._undo, torch.amp.GradScaler, "_enabled", property(lambda _: False, lambda *_: None))
-        self._mode = self._undo.enter_context(_StayWide())
+        own_default = torch.get_default_dtype()
+        self._mode = self._undo.enter_context(_StayWide(own_default))
         run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
         def run_wide(*args: Any, **kwargs: Any) -> Any:
-            with _StayWide():  # a mode is off inside the call of backward, where checkpoints recompute
+            with _StayWide(own_default):  # a mode is off inside the call of backward, where checkpoints recompute
                 return run(*args, **kwargs)
 
         replace(self._undo, torch.autograd, "_engine_run_backward", run_wide)
@@ -101,11 +102,20 @@ class _StayWide(TorchFunctionMode):
     torch.compile traces this, so it is kept to plain Python.
     """
 
+    def __init__(self, own_default: torch.dtype) -> None:
+        super().__init__()
+        self._own_default = own_default
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        # Another dtype gives other numbers, and the other side may have drawn its data before it was widened.
+        if name in ("rand", "randn") and kwargs.get("dtype") is None and "out" not in kwargs:
+            drawn = func(*args, **{**kwargs, "dtype": self._own_default, "requires_grad": False})
+            drawn = drawn.to(torch.get_default_dtype())
+            return drawn.requires_grad_() if kwargs.get("requires_grad") else drawn
         if name in ("view", "__get__", "__set__") or not _is_wide([*args, *kwargs.values()]):
             return func(*args, **kwargs)
         if name in NARROWING:

@@ -1,6 +1,5 @@
 """Trainings of small models from transformers and torchvision, and of two with pretrained weights."""
 
-import os
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +8,6 @@ import torchvision
 import transformers
 from support import Training
 
-os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # a fork cannot start the threads that would load the weights
 transformers.logging.set_verbosity_error()
 transformers.utils.logging.disable_progress_bar()
 

@@ -5,12 +5,10 @@ runs do not pass.
 """
 
 import sys
-import tempfile
 from collections import Counter
 from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
-from pathlib import Path
 
 import torch
 from libraries import (
@@ -61,8 +59,6 @@ def pretrained_pairs(glob):
 
 def main(seeds=2, first=0, glob="*"):
     torch.set_num_threads(1)
-    for model in LANGUAGE_MODELS:
-        language_model(model)  # so that no fork has to import it
     tally = Counter()
     for name, plain, fast in (
         *pairs(range(int(first), int(first) + int(seeds))),
@@ -70,8 +66,7 @@ def main(seeds=2, first=0, glob="*"):
     ):
         if not fnmatch(name, glob):
             continue
-        with tempfile.TemporaryDirectory() as folder:
-            result = rerun(Path(folder), plain, fast)
+        result = rerun(plain, fast)
         tally["pass" if outcome(result) == "pass" else result["verdict"]] += 1
         layers = result["checks"][-1] if result["checks"] else {}
         figures = f"working resolution {result.get('working_resolution', 0):.2g}"

@@ -109,12 +109,18 @@ def drop_twice(device, drop, folder=None, dtype=torch.float32, seed=0, reentrant
     return output.detach().cpu(), model.weight.grad.cpu(), torch.rand(8, device=device).cpu()
 
 
+def is_stored_mask(folder, output):
+    """Of the second step, which must have drawn once."""
+    (mask,) = (values for key, values in step_of(folder, 1).items() if key.startswith("drawn/"))
+    return bool((mask == (output != 0)).all())
+
+
 class DropoutOnAnyDevice:
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
     @pytest.mark.parametrize("kind", DROPOUTS)
     def test_the_stored_mask_is_the_applied_one_and_recording_changes_no_bit(self, tmp_path, device, kind, dtype):
         recorded = drop_twice(device, DROPOUTS[kind], tmp_path, dtype)
-        assert torch.equal(step_of(tmp_path, 1)["mask/0.0"], recorded[0] != 0)
+        assert is_stored_mask(tmp_path, recorded[0])
         assert all(map(torch.equal, recorded, drop_twice(device, DROPOUTS[kind], None, dtype)))
 
     @pytest.mark.parametrize(
@@ -132,8 +138,8 @@ class DropoutOnAnyDevice:
 
     def test_a_default_device_does_not_multiply_the_draws(self, tmp_path, device):
         with device:
-            drop_twice(device, DROPOUTS["dense"], tmp_path)
-        assert [key for key in step_of(tmp_path, 1) if key.startswith("mask/")] == ["mask/0.0"]
+            output = drop_twice(device, DROPOUTS["dense"], tmp_path)[0]
+        assert is_stored_mask(tmp_path, output)
 
     def test_dropout_in_inference_mode_is_seen(self, tmp_path, device):
         def frozen(x):
@@ -142,7 +148,7 @@ class DropoutOnAnyDevice:
             return x * factors.clone()
 
         output = drop_twice(device, frozen, tmp_path)[0]
-        assert torch.equal(step_of(tmp_path, 1)["mask/0.0"], output != 0)
+        assert is_stored_mask(tmp_path, output)
 
 
 class Recurrent(nn.Module):

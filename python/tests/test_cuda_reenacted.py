@@ -33,19 +33,14 @@ aten = torch.ops.aten
 CPU = torch.device("cpu")
 
 
-class FusedDropout(TorchDispatchMode):
+def fused_dropout(x, p, train):
     """As in ATen's Dropout.cu, the vector width decides which element gets which number, and the scale is a float."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is not aten.native_dropout.default:
-            return func(*args, **(kwargs or {}))
-        x, p, _ = args
-        mask = torch.empty_like(x, dtype=torch.bool)
-        width = 16 // x.element_size() if mask.stride() == x.stride() else 1
-        while x.data_ptr() % (width * x.element_size()) or x.numel() % width:
-            width //= 2
-        mask.as_strided([x.numel()], [1]).copy_(torch.rand(width, x.numel() // width).T.flatten() < 1 - p)
-        return x * mask * (1 / (1 - p)), mask
+    mask = torch.empty_like(x, dtype=torch.bool)
+    width = 16 // x.element_size() if mask.stride() == x.stride() else 1
+    while x.data_ptr() % (width * x.element_size()) or x.numel() % width:
+        width //= 2
+    mask.as_strided([x.numel()], [1]).copy_(torch.rand(width, x.numel() // width).T.flatten() < 1 - p)
+    return x * mask * (1 / (1 - p)), mask
 
 
 class TestDropoutOnTheCpu(DropoutOnAnyDevice):
@@ -59,7 +54,8 @@ class TestFusedDropout(DropoutOnAnyDevice):
     def device(self, monkeypatch):
         """Only dropout that is neither in place nor by channel takes the fused kernel."""
         monkeypatch.setattr(torch._VF, "dropout", lambda x, p, train: torch.native_dropout(x, p, train)[0])
-        with FusedDropout():
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("native_dropout", fused_dropout, "CPU")
             yield CPU
 
 

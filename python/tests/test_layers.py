@@ -42,10 +42,10 @@ def llama(**changes):
 
 
 @pytest.mark.parametrize(("model", "changes", "sharpness"), [("llama", BFLOAT16, 0.03), ("mixtral", {}, 1e-4)])
-def test_fused_attention_in_micro_batches_passes_sharply(tmp_path, model, changes, sharpness):
+def test_fused_attention_in_micro_batches_passes_sharply(model, changes, sharpness):
     plain = Text(partial(language_model, model), "adamw", steps=2, batch=4)
     fast = replace(plain, model=partial(language_model, model, "sdpa"), micro_batches=2, **changes)
-    result = rerun(tmp_path, plain, fast)
+    result = rerun(plain, fast)
     assert outcome(result) == "pass"
     assert result["working_resolution"] <= sharpness
 
@@ -55,12 +55,12 @@ def test_fused_attention_in_micro_batches_passes_sharply(tmp_path, model, change
     [(lambda g: g + 0.05 * g.roll(1, -1), "gradient-differs"), (lambda g: g * 1.005, "gradient-scale")],
     ids=["direction", "scale"],
 )
-def test_a_small_error_in_the_gradient_of_the_queries_is_located(tmp_path, change, cause):
+def test_a_small_error_in_the_gradient_of_the_queries_is_located(change, cause):
     layer = "model.layers.1.self_attn.q_proj"
-    assert place(rerun(tmp_path, *llama(wrap=spoil_gradient(layer, change)))) == (f"{cause} at step 0", layer)
+    assert place(rerun(*llama(wrap=spoil_gradient(layer, change)))) == (f"{cause} at step 0", layer)
 
 
-def test_fused_attention_may_magnify_its_rounding_by_a_large_mean_of_the_keys(tmp_path):
+def test_fused_attention_may_magnify_its_rounding_by_a_large_mean_of_the_keys():
     def shift(model):
         for layer in model.model.decoder.layers:
             nn.init.normal_(layer.self_attn.k_proj.bias, std=0.3)
@@ -68,23 +68,23 @@ def test_fused_attention_may_magnify_its_rounding_by_a_large_mean_of_the_keys(tm
         return model
 
     plain = Text(partial(language_model, "opt"), "sgd", steps=1, batch=4, wrap=shift)
-    result = rerun(tmp_path, plain, replace(plain, model=partial(language_model, "opt", "sdpa"), **BFLOAT16))
+    result = rerun(plain, replace(plain, model=partial(language_model, "opt", "sdpa"), **BFLOAT16))
     assert (outcome(result), result["working_resolution"] <= 0.05) == ("pass", True)
 
 
-def test_values_that_are_2_percent_too_large_are_located(tmp_path):
+def test_values_that_are_2_percent_too_large_are_located():
     def wrap(model):
         projection = model.model.layers[1].self_attn.v_proj
         projection.register_forward_hook(lambda _, __, output: only_in_16_bits(lambda y: y * 1.02, output))
         return model
 
-    result = rerun(tmp_path, *llama(wrap=wrap))
+    result = rerun(*llama(wrap=wrap))
     assert place(result) == ("forward-differs at step 0", "model.layers.1.self_attn.o_proj")
 
 
-def test_batch_norm_in_micro_batches_passes_sharply_with_running_means_near_zero(tmp_path):
+def test_batch_norm_in_micro_batches_passes_sharply_with_running_means_near_zero():
     plain = Images(partial(shufflenet_v2_x0_5, num_classes=4), "sgd", steps=1, batch=16)
-    result = rerun(tmp_path, plain, replace(plain, wrap=channels_last, micro_batches=2, **BFLOAT16))
+    result = rerun(plain, replace(plain, wrap=channels_last, micro_batches=2, **BFLOAT16))
     assert outcome(result) == "pass"
     assert result["working_resolution"] <= 0.05
 
@@ -103,16 +103,16 @@ class Scaled(nn.Module):
         return self.last(x + (self.middle(given * 0.8) if self.reordered else self.middle(given) * 0.8))
 
 
-def test_a_factor_that_moves_across_a_layer_is_no_divergence(tmp_path):
+def test_a_factor_that_moves_across_a_layer_is_no_divergence():
     plain = Training(Scaled, steps=2)
-    result = rerun(tmp_path, plain, replace(plain, reordered=True, **BFLOAT16))
+    result = rerun(plain, replace(plain, reordered=True, **BFLOAT16))
     assert outcome(result) == "pass"
     assert any(note.startswith("At middle, the two sides hold different quantities") for note in result["notes"])
 
 
-def test_a_wrong_input_beside_a_skip_connection_is_not_taken_for_that(tmp_path):
+def test_a_wrong_input_beside_a_skip_connection_is_not_taken_for_that():
     plain = Training(Scaled, steps=2)
-    result = rerun(tmp_path, plain, replace(plain, model=partial(Scaled, 0.06), **BFLOAT16))
+    result = rerun(plain, replace(plain, model=partial(Scaled, 0.06), **BFLOAT16))
     assert place(result) == ("forward-differs at step 0", "middle")
 
 
@@ -128,9 +128,9 @@ class Towers(nn.Module):
         return self.last(torch.cat([self.tower(half.tanh()) for half in x.chunk(2, 1)[::order]][::order], 1))
 
 
-def test_a_shared_layer_may_be_called_in_another_order(tmp_path):
+def test_a_shared_layer_may_be_called_in_another_order():
     plain = Training(Towers, steps=2)
-    assert outcome(rerun(tmp_path, plain, replace(plain, reordered=True))) == "pass"
+    assert outcome(rerun(plain, replace(plain, reordered=True))) == "pass"
 
 
 class Padded(nn.Module):
@@ -145,9 +145,9 @@ class Padded(nn.Module):
         return self.last(F.pad(hidden[:, :6], (0, 0, 0, 2)) if self.reordered else hidden)[:, :6].mean(1)
 
 
-def test_padded_positions_may_differ(tmp_path):
+def test_padded_positions_may_differ():
     plain = Training(Padded, steps=2)
-    result = rerun(tmp_path, plain, replace(plain, reordered=True))
+    result = rerun(plain, replace(plain, reordered=True))
     assert outcome(result) == "pass"
     assert any("reach no loss" in note for note in result["notes"])
 
@@ -164,16 +164,16 @@ class Opposites(Training):
         return (model(x) * y).mean()
 
 
-def test_micro_batches_whose_gradients_cancel_raise_no_alarm(tmp_path):
+def test_micro_batches_whose_gradients_cancel_raise_no_alarm():
     plain = Opposites(lambda: nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 40)), "sgd", steps=1)
-    assert outcome(rerun(tmp_path, plain, replace(plain, micro_batches=2, **BFLOAT16))) == "pass"
+    assert outcome(rerun(plain, replace(plain, micro_batches=2, **BFLOAT16))) == "pass"
 
 
 @pytest.mark.parametrize(("rate", "expected"), [(1e-2, "pass"), (1e-5, "no-update at step 0")])
-def test_an_update_that_rounds_away_in_bfloat16_is_found(tmp_path, monkeypatch, rate, expected):
+def test_an_update_that_rounds_away_in_bfloat16_is_found(monkeypatch, rate, expected):
     monkeypatch.setitem(OPTIMIZERS, "adam", lambda parameters: torch.optim.Adam(parameters, rate))
     plain = Training("tanh", steps=2)
-    assert outcome(rerun(tmp_path, plain, replace(plain, dtype=torch.bfloat16))) == expected
+    assert outcome(rerun(plain, replace(plain, dtype=torch.bfloat16))) == expected
 
 
 class Residual(nn.Sequential):
@@ -191,9 +191,9 @@ class Denoising(Training):
         return F.l1_loss(model(x), y)
 
 
-def test_a_cast_model_rounds_its_data_too(tmp_path):
+def test_a_cast_model_rounds_its_data_too():
     plain = Denoising(lambda: Residual(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 64)), "adamw", steps=2)
-    result = rerun(tmp_path, plain, replace(plain, dtype=torch.bfloat16))
+    result = rerun(plain, replace(plain, dtype=torch.bfloat16))
     assert (outcome(result), result["checks"][-1]["verdict"]) == ("pass", "equivalent")
 
 
@@ -209,14 +209,14 @@ class Recurrent(nn.Module):
         return self.last(self.cell(x[:, :6] if self.reordered else x)[0][:, :6].mean(1))
 
 
-def test_a_result_that_is_dropped_may_differ(tmp_path):
+def test_a_result_that_is_dropped_may_differ():
     plain = Training(Recurrent, steps=2)
-    assert outcome(rerun(tmp_path, plain, replace(plain, reordered=True))) == "pass"
+    assert outcome(rerun(plain, replace(plain, reordered=True))) == "pass"
 
 
-def test_a_compiled_model_stays_compiled_and_its_pass_is_coarser(tmp_path):
+def test_a_compiled_model_stays_compiled_and_its_pass_is_coarser():
     plain = Training("relu", steps=2)
     fast = replace(plain, wrap=partial(torch.compile, backend="aot_eager", fullgraph=True), **BFLOAT16)
-    result = rerun(tmp_path, plain, fast, "--max-resolution", "0.1")
+    result = rerun(plain, fast, max_resolution=0.1)
     assert result["checks"][-1]["verdict"] == "skipped"
     assert outcome(result).startswith("inconclusive: Nothing diverged, but in bfloat16")

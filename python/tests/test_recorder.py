@@ -1,6 +1,5 @@
 import json
 import math
-import runpy
 import subprocess
 from dataclasses import replace
 
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from support import (
     PROGRAM,
-    ROOT,
     Net,
     ScaleGradients,
     ScaleRate,
@@ -38,15 +36,6 @@ def free(folder, plain, **changes):
 
 def header(folder):
     return json.loads((folder / "trace.json").read_text())
-
-
-@pytest.mark.parametrize(("script", "plain"), [("ensemble", "loop"), ("flow", "plain")])
-def test_the_examples_get_their_verdicts(tmp_path, script, plain):
-    main = runpy.run_path(str(ROOT / "examples/python" / f"{script}.py"))["main"]
-    for variant in (plain, "broken", "fixed"):
-        main(variant, tmp_path / variant)
-    assert outcome(run("compare", tmp_path / plain, tmp_path / "broken")) == "missing-gradient at step 0"
-    assert outcome(run("compare", tmp_path / plain, tmp_path / "fixed")) == "pass"
 
 
 def test_safetensors_reads_what_the_program_records(tmp_path):

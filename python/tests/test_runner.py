@@ -37,14 +37,12 @@ def clamp_afterwards(step, model, optimizer):
     return lambda: step == 1 and next(model.parameters()).detach().clamp_(-0.1, 0.1)
 
 
-def changed(folder, model, **changes):
-    return rerun(folder, Training(model, steps=3), Training(model, steps=3, **changes))
+def changed(model, **changes):
+    return rerun(Training(model, steps=3), Training(model, steps=3, **changes))
 
 
-def test_the_founding_flow_is_named(tmp_path):
-    result = upgrade(
-        tmp_path, f'exec "{sys.executable}" "$1" broken "$3"', ROOT / "examples/python/flow.py", "plain", "unused"
-    )
+def test_a_script_with_no_line_of_lockstep_is_judged(tmp_path):
+    result = upgrade(tmp_path, f'exec "{sys.executable}" "$1" broken', ROOT / "examples/python/flow.py", "plain")
     assert outcome(result) == "missing-gradient at step 0"
 
 
@@ -60,10 +58,10 @@ def test_a_float32_script_is_judged_in_float64_and_its_altered_runs_save_nothing
 @pytest.mark.parametrize(
     ("fault", "expected"), [(tilt, "gradient-differs at step 2"), (clamp_afterwards, "stale-state at step 2")]
 )
-def test_what_one_pair_of_float32_traces_cannot_show(tmp_path, fault, expected):
-    assert outcome(changed(tmp_path, "relu", reordered=True, fault=fault)) == expected
+def test_what_one_pair_of_float32_traces_cannot_show(fault, expected):
+    assert outcome(changed("relu", reordered=True, fault=fault)) == expected
 
 
-def test_a_script_that_quits_early_on_one_side_is_no_pass(tmp_path):
-    result = changed(tmp_path, "tanh", fault=lambda step, *_: step == 1 and sys.exit(0), options={"only": "grad/*"})
-    assert outcome(result) == "inconclusive: The script takes 1 step under one side and 3 under the other."
+def test_a_script_that_quits_early_on_one_side_is_no_pass():
+    result = changed("tanh", fault=lambda step, *_: step == 1 and sys.exit(0), options={"only": "grad/*"})
+    assert outcome(result) == "inconclusive: The candidate takes 1 step, and the reference 3."

@@ -10,6 +10,7 @@ void unpack_recorder(const std::filesystem::path& folder) {
   };
   std::filesystem::create_directories(folder / "lockstep");
   for (const auto& [name, text] : kSources) replace_file(folder / name, {text});
+  std::filesystem::rename(folder / "lockstep/_start_up.py", folder / "sitecustomize.py");
 }
 
 }  // namespace lockstep

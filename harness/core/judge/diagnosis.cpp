@@ -101,8 +101,12 @@ std::optional<std::string> agreement_before(const Comparisons& rows, Kind kind) 
     const bool earlier = row.kind < kind && row.kind <= Kind::Gradient;
     if (earlier && row.standing == Standing::Agrees) worst = std::max(worst, row.relative);
   }
+  const auto seen = [&](Kind wanted) {
+    return std::ranges::any_of(rows, [&](const Comparison& row) { return row.kind == wanted && row.standing <= Standing::Agrees; });
+  };
+  if (!seen(Kind::Output)) return std::nullopt;
   const char* what = "Inputs, outputs, loss and gradients";
-  if (kind <= Kind::Gradient) what = kind == Kind::Loss ? "Inputs and outputs" : "Inputs, outputs and loss";
+  if (kind <= Kind::Gradient) what = kind == Kind::Loss || !seen(Kind::Loss) ? "Inputs and outputs" : "Inputs, outputs and loss";
   return worst == 0 ? fmt::format("{} are bit-equal.", what) : fmt::format("{} agree to {:.0e}.", what, worst);
 }
 

@@ -72,6 +72,24 @@ double typical_element(std::span<const Comparison> rows) {
   return whole.elements > 0 ? whole.reference() / std::sqrt(static_cast<double>(whole.elements)) : 0;
 }
 
+bool loss_explains_nothing(std::span<const Comparison> rows) {
+  constexpr double kWhole = 0.005;
+  std::ptrdiff_t agreeing = 0;
+  Gap gradient;
+  bool whole_ratio = false;
+  for (const Comparison& row : rows) {
+    if (row.kind == Kind::Output && row.parts()) return false;
+    if (row.kind == Kind::Loss) {
+      const double ratio = std::max(row.gap.candidate(), row.gap.reference()) / std::min(row.gap.candidate(), row.gap.reference());
+      whole_ratio = std::round(ratio) > 1 && std::abs((ratio / std::round(ratio)) - 1) < kWhole;
+    }
+    if (row.kind != Kind::Gradient || row.gap.reference_squares == 0) continue;
+    agreeing += row.standing <= Standing::Agrees ? 1 : -1;
+    gradient += row.gap;
+  }
+  return agreeing > 0 || (whole_ratio && !gradient.factor());
+}
+
 double deviation_around(const std::string& key, const Record& state) {
   const Array* variance = key.ends_with("running_mean") ? state.find(key.substr(0, key.rfind('_')) + "_var") : nullptr;
   double sum = 0;

@@ -26,6 +26,10 @@ std::span<Comparison> rows_of(Comparisons& rows, Kind first, Kind last);
 /// The root mean square of the whole gradient.
 double typical_element(std::span<const Comparison> rows);
 
+/// Whether a loss that differs is not why the gradients do. The outputs agree, and it has either a further term that
+/// leaves most gradients alone, or a whole factor that the gradients have not, since the loop divides them later.
+bool loss_explains_nothing(std::span<const Comparison> rows);
+
 /// For a running mean, the norm of the running deviation. Zero for any other buffer.
 double deviation_around(const std::string& key, const Record& state);
 

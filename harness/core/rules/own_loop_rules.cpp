@@ -61,7 +61,8 @@ Rules::Compared OwnLoopRules::step(std::int64_t index, const Step& step, Formats
   if (skipped)
     std::erase_if(rows, [](const Comparison& row) { return row.kind >= Kind::Gradient && row.kind != Kind::Buffer; });
   const bool gradients_agree =
-      std::ranges::none_of(rows, [](const Comparison& row) { return row.kind == Kind::Gradient && row.parts(); });
+      std::ranges::none_of(rows, [](const Comparison& row) { return row.kind == Kind::Gradient && row.parts(); }) ||
+      loss_explains_nothing(rows);
   for (Comparison& row : rows) {
     if (row.kind == Kind::Loss && row.parts() && gradients_agree && pair_.declares(declared::kInferredLoss))
       row.standing = Standing::Unjudged;

@@ -105,7 +105,7 @@ void TensorRules::OneStep::judge_loss() {
       row.standing = Standing::Differs;
     }
     if (rules_->assumed_.inferred_loss && is_apart(row) && !gradients.empty() &&
-        std::ranges::none_of(gradients, is_apart)) {
+        (std::ranges::none_of(gradients, is_apart) || loss_explains_nothing(rows_))) {
       row.standing = Standing::Unjudged;
     }
   }

@@ -1,4 +1,4 @@
-"""Python imports this at its start when lockstep runs a training. It waits for torch, and then attaches the recorder."""
+"""The `sitecustomize` of a training that lockstep runs. It waits for torch, and then attaches the recorder."""
 
 import importlib
 import importlib.machinery
@@ -48,7 +48,8 @@ def _import_recorder() -> ModuleType:
 
 
 def _run_the_users_own() -> None:
-    others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+    own = os.path.dirname(__file__)
+    others = [folder for folder in sys.path[sys.path.index(own) :] if folder != own]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None and spec.loader is not None:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
