@@ -18,7 +18,7 @@ SMALL = {
     **dict.fromkeys(["num_hidden_layers", "num_decoder_layers", "decoder_layers", "num_key_value_heads"], 2),
     **dict.fromkeys(["num_attention_heads", "decoder_attention_heads", "num_local_experts", "num_experts"], 4),
     **dict.fromkeys(["head_dim", "d_kv"], 16),
-    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0),
+    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
     "num_experts_per_tok": 2,
     "rotary_dim": 8,
     "vocab_size": VOCABULARY,
@@ -44,6 +44,7 @@ def build(name, fast):
     usual = transformers.AutoConfig.for_model(name)
     known = {usual.attribute_map.get(key, key): value for key, value in SMALL.items() if hasattr(usual, key)}
     fields = {key: value for key, value in known.items() if not isinstance(getattr(type(usual), key, None), property)}
+    fields |= {"decoder_start_token_id": 0} if name in TRANSLATORS else {}
     kind = "CausalLM" if name in DECODERS else "MaskedLM" if name in ENCODERS else "Seq2SeqLM"
     make = partial(getattr(transformers, f"AutoModelFor{kind}").from_config, type(usual)(**fields))
     return make() if fast else make(attn_implementation="eager")

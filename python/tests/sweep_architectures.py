@@ -78,7 +78,7 @@ def main(globs):
     for name in (each for each in ARCHITECTURES if any(fnmatch(each, glob) for glob in globs)):
         for label, changes in [(name, {}), *[(f"{name}, compiled", {"change": torch.compile})] * (name in COMPILED)]:
             correct.append(result := judged(name, **changes))
-            print(f"{label}: {outcome(result)} {result.get('working_resolution', 0):.2g}", *result.get("first", {}).values(), f"{result['seconds']:.0f} s", flush=True)
+            print(f"{label}: {outcome(result)} {result.get('working_resolution', 0):.2g}", result.get("first", {}).get("tensor", ""), flush=True)
         choice = random.Random(name)
         torch.manual_seed(0)
         layer, backward = choice.choice(layers_of(name)), choice.random() < 0.5
