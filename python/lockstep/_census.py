@@ -21,7 +21,10 @@ def instances(names: tuple[str, ...]) -> list[Any]:
     chosen = {
         id(kind)
         for kind in dict(zip(map(id, kinds), kinds, strict=True)).values()
-        if any(base.__name__ in names and (base.__name__ != "Module" or "torch.nn" in base.__module__) for base in kind.__mro__)
+        if any(
+            base.__name__ in names and (base.__name__ != "Module" or "torch.nn" in base.__module__)
+            for base in kind.__mro__
+        )
     }
     return list(compress(objects, map(chosen.__contains__, map(id, kinds))))
 

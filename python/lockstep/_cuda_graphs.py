@@ -32,4 +32,6 @@ def around_replays(undo: ExitStack, scope: Callable[[], AbstractContextManager[N
 
 def fingerprint(parameters: Iterable[torch.Tensor]) -> list[int]:
     """A replay does not count up the version of a tensor that it writes to, so only the values can show an update."""
-    return [digest(own_part(each).detach().sum(dtype=torch.promote_types(each.dtype, torch.float32))) for each in parameters]
+    return [
+        digest(own_part(each).detach().sum(dtype=torch.promote_types(each.dtype, torch.float32))) for each in parameters
+    ]

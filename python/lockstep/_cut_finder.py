@@ -106,7 +106,9 @@ class CutFinder(TorchFunctionMode):
         takes_only_form = family == "to" or family.endswith("_as")
         operands = _tensors_in(args[:1] if takes_only_form else (args, kwargs))
         with torch._C.DisableTorchFunction():
-            if self._gathers and any(isinstance(each, torch.nn.Parameter) and each not in self._owners for each in operands):
+            if self._gathers and any(
+                isinstance(each, torch.nn.Parameter) and each not in self._owners for each in operands
+            ):
                 self._know(self._state.shown_parameters())
             constants = [each for each in operands if each in self._owners]
             self.weight_dtypes |= {each.dtype for each in constants if type(each) is torch.nn.Parameter}

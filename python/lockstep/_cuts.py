@@ -120,7 +120,9 @@ class Cuts:
             self._forward.enter_context(RoundedSoftmaxSums())
         if self._finder is None or self._finder[0] is not micro_batch:
             visitor: Visitor = (
-                _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._request.reach)
+                _Keeper(micro_batch.cuts)
+                if leader is None
+                else _Follower(self._keyed, leader, places, self._request.reach)
             )
             casts = self._lowering is not None and self._lowering.casts
             self._finder = micro_batch, CutFinder(self._state, visitor, lambda: self._loss_scale, casts)

@@ -57,7 +57,11 @@ class Discovery(ExitStack):
             """No hook runs inside a compiled function, so it is a trigger itself."""
             compiled = compile_(*args, **kwargs)
             plain = args[0] if args else kwargs.get("model")
-            return self._triggering(compiled) if inspect.isroutine(plain) or isinstance(plain, functools.partial) else compiled
+            return (
+                self._triggering(compiled)
+                if inspect.isroutine(plain) or isinstance(plain, functools.partial)
+                else compiled
+            )
 
         replace(self, Optimizer, "__init__", make_and_watch)
         replace(self, torch, "compile", compile_and_watch)
@@ -88,7 +92,10 @@ class Discovery(ExitStack):
 
         replace(self._triggers, nn.Module, "__call__", call_and_begin)
         # By the time that these call a module, it holds other tensors than its own.
-        for owner, name in ((torch._functorch.vmap, "_process_batched_inputs"), (nn.utils.stateless, "_functional_call")):
+        for owner, name in (
+            (torch._functorch.vmap, "_process_batched_inputs"),
+            (nn.utils.stateless, "_functional_call"),
+        ):
             replace(self._triggers, owner, name, self._triggering(getattr(owner, name)))
         backward = torch.autograd.backward
 

@@ -56,7 +56,9 @@ class Draws:
         self._group = 0
         self._outside: list[Draw] = []
         self._state = torch.empty(0)
-        self._given: dict[object, torch.Tensor | None] = {}  # by the generator's state, for a checkpoint's recomputation
+        self._given: dict[
+            object, torch.Tensor | None
+        ] = {}  # by the generator's state, for a checkpoint's recomputation
 
     def install(self, undo: ExitStack) -> None:
         self._owner = os.getpid(), threading.get_ident()
@@ -93,7 +95,9 @@ class Draws:
         """The step's draws outside the model, and what a follower has to say of the leader's."""
         outside, self._outside = self._outside, []
         self._given.clear()
-        return outside, {key: torch.tensor([-1], device="cpu") for key in (self._replay.remarks if self._replay else ())}
+        return outside, {
+            key: torch.tensor([-1], device="cpu") for key in (self._replay.remarks if self._replay else ())
+        }
 
     @eager
     def _kernel(self, name: str, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +105,11 @@ class Draws:
             return operator.redispatch(keys & BELOW, *args, **kwargs)
 
         formals = operator._schema.arguments
-        named = {each.name: each.default_value for each in formals} | dict(zip((each.name for each in formals), args, strict=False)) | kwargs
+        named = (
+            {each.name: each.default_value for each in formals}
+            | dict(zip((each.name for each in formals), args, strict=False))
+            | kwargs
+        )
         device = next(each.device for each in named.values() if isinstance(each, torch.Tensor))
         if not self._watches(device, named):
             return run()
@@ -162,7 +170,9 @@ def _described(name: str, named: dict[str, Any], drawn: torch.Tensor, rank: int,
     given = [each for formal, each in named.items() if formal != "self" or name in GIVEN_SELF]
     law = tuple(float(each) for each in given if isinstance(each, int | float) and not isinstance(each, bool))
     if name in CONDITIONAL:
-        conditions = [each.detach().cpu().double().expand_as(values) for each in given if isinstance(each, torch.Tensor)]
+        conditions = [
+            each.detach().cpu().double().expand_as(values) for each in given if isinstance(each, torch.Tensor)
+        ]
         return Draw(f"{kind}-given", law, torch.stack([values.double(), *conditions], -1), rank, group)
     if name == "native_dropout":
         kind, law = "bernoulli", (1 - named["p"],)

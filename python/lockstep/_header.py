@@ -96,12 +96,18 @@ class Header:
     def _notes(self) -> list[str]:
         notes = []
         if self.sets_fallback_random and self._draws and "compiled" in self._declares:
-            notes.append("While it was judged, Inductor's fallback_random was set, so that its draws could be replayed.")
+            notes.append(
+                "While it was judged, Inductor's fallback_random was set, so that its draws could be replayed."
+            )
         if self.opens_attention:
-            notes.append("While it was judged, attention with dropout ran without its fused kernel, which hides the mask.")
+            notes.append(
+                "While it was judged, attention with dropout ran without its fused kernel, which hides the mask."
+            )
         return notes
 
 
 def environment(device: torch.device, ranks: int) -> dict[str, Any]:
     facts = {"torch": str(torch.__version__), "device": str(device), "threads": torch.get_num_threads(), "ranks": ranks}
-    return facts | ({"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" and torch.cuda.is_initialized() else {})
+    return facts | (
+        {"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" and torch.cuda.is_initialized() else {}
+    )

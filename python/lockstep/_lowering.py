@@ -46,7 +46,11 @@ class Lowering:
     def needs(losses: list[torch.Tensor], loss_scale: float, weights: set[torch.dtype]) -> Tensors:
         """What a lowered follower must know of this backward pass."""
         bits = min((8 * loss.element_size() for loss in losses), default=32)
-        facts = {LOSS_SCALE: loss_scale, LOSS_BITS: bits, GATHERED: max((8 * each.itemsize for each in weights), default=32)}
+        facts = {
+            LOSS_SCALE: loss_scale,
+            LOSS_BITS: bits,
+            GATHERED: max((8 * each.itemsize for each in weights), default=32),
+        }
         return {key: torch.tensor(value, device="cpu") for key, value in facts.items()}
 
     def begin(self, step: Tensors) -> None:

@@ -12,7 +12,6 @@ from torch import nn
 
 from ._files import Tensors, digest, on_host
 
-
 UNIQUE_BITS = 60  # with fewer, two draws may be equal by chance
 NEAR = 0.05  # inputs that the loop has computed in 16 bits are this close to the plain loop's
 
@@ -134,7 +133,11 @@ class LeaderBatch:
 
     def claim(self, micro_batch: MicroBatch, loosely: bool) -> torch.Tensor | None:
         """The leader's row for each of the micro-batch's, or None unless it had them all."""
-        keys = [key for key, own in micro_batch.tensors.items() if key in self.step and own.shape[1:] == self.step[key].shape[1:]]
+        keys = [
+            key
+            for key, own in micro_batch.tensors.items()
+            if key in self.step and own.shape[1:] == self.step[key].shape[1:]
+        ]
         if not self.rows or not keys:
             return None
         own, leaders = _samples(micro_batch.tensors, keys), _samples(self.step, keys)
@@ -158,7 +161,8 @@ class LeaderBatch:
     def _is_near(self, micro_batch: MicroBatch, keys: list[str], places: list[int]) -> bool:
         pairs = [(micro_batch.tensors[key], self.step[key][places]) for key in keys]
         return len(places) == micro_batch.rows and all(
-            (own.float() - led.float()).norm() <= NEAR * own.float().norm() * own.is_floating_point() for own, led in pairs
+            (own.float() - led.float()).norm() <= NEAR * own.float().norm() * own.is_floating_point()
+            for own, led in pairs
         )
 
     def _usual_orders(self, replica: int) -> list[list[int]]:

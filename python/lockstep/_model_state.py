@@ -75,7 +75,11 @@ class ModelState:
     def take_names_of(self, order: list[str], state: Tensors) -> None:
         """Two scripts may hold one model under other names. Its parameters then come in the same order."""
         shapes = [state.get(f"param/{name}", torch.empty(0)).shape for name in order]
-        if self._stacked or set(order) == set(self.parameters) or shapes != [each.shape for each in self.parameters.values()]:
+        if (
+            self._stacked
+            or set(order) == set(self.parameters)
+            or shapes != [each.shape for each in self.parameters.values()]
+        ):
             return
         for own, theirs in zip(self.parameters, order, strict=True):
             while own and theirs:
@@ -111,7 +115,9 @@ class ModelState:
 
     def gradients(self, optimizer: Optimizer, scale: float) -> Tensors:
         """Those of this optimizer's parameters, and of any that no optimizer holds."""
-        elsewhere = {id(held) for other in self._optimizers for held in held_by(other)} - set(map(id, held_by(optimizer)))
+        elsewhere = {id(held) for other in self._optimizers for held in held_by(other)} - set(
+            map(id, held_by(optimizer))
+        )
         found: Tensors = {}
         for name, parameter in self.parameters.items():
             if parameter.grad is not None and id(parameter) not in elsewhere:
@@ -206,7 +212,9 @@ class ModelState:
         if not hasattr(self._ema, "shadow_params"):
             return {} if self._ema is None else self._as_leader_names(tensors_of(self._ema))
         shadows = self._ema.shadow_params
-        names = [name for name, each in self.parameters.items() if each.requires_grad or len(shadows) == len(self.parameters)]
+        names = [
+            name for name, each in self.parameters.items() if each.requires_grad or len(shadows) == len(self.parameters)
+        ]
         return dict(zip(names if len(names) == len(shadows) else map(str, range(len(shadows))), shadows, strict=True))
 
     def _as_leader_names(self, tensors: Tensors) -> Tensors:

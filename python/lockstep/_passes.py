@@ -51,7 +51,13 @@ def _innermost(model: nn.Module) -> nn.Module:
 
 class Passes:
     def __init__(
-        self, model: nn.Module | None, parts: list[nn.Module], draws: Draws, batch_dim: int, cuts: Cuts | None, loosely: bool
+        self,
+        model: nn.Module | None,
+        parts: list[nn.Module],
+        draws: Draws,
+        batch_dim: int,
+        cuts: Cuts | None,
+        loosely: bool,
     ) -> None:
         """Each call of `model` is a micro-batch, which the calls of the other `parts` go on with. `loosely` allows for
         a leader that calls its model in another way."""

@@ -33,7 +33,9 @@ def _data_shards(parameters: list[Any], wrapper: DistributedDataParallel | None,
 
 
 class Ranks:
-    def __init__(self, model: object, parameters: Iterable[torch.Tensor], distributed: bool | None, all_train: bool) -> None:
+    def __init__(
+        self, model: object, parameters: Iterable[torch.Tensor], distributed: bool | None, all_train: bool
+    ) -> None:
         """With `all_train`, the processes are one training unless the script says otherwise."""
         parameters = list(parameters)
         running = dist.is_available() and dist.is_initialized()

@@ -170,7 +170,9 @@ class Recording:
             record = {key: each for key, each in record.items() if self.request.keeps(key, led.get(key))}
         extra = {key for key in record if self.leader is not None and self.plan.keeps_for_its_gradient(key)}
         kept = {key: each for key, each in record.items() if self.plan.keeps(key) or key in extra}
-        shareable = extra if self.request is None else {key for key in kept if key.startswith((*STATE, "grad/", "output/"))}
+        shareable = (
+            extra if self.request is None else {key for key in kept if key.startswith((*STATE, "grad/", "output/"))}
+        )
         same = {key for key in shareable if same_bits(kept[key], led.get(key))}
         stored = {key: each for key, each in kept.items() if key not in same}
         fingerprint = self.leader.fingerprint(self._index - 1) if self.leader is not None else None
@@ -183,7 +185,9 @@ class Recording:
             return None
         led = self.leader.step(self._index - 1)
         prefix = f"replica/{self.ranks.rank}/"
-        return led | {key.removeprefix(prefix): each for key, each in led.items() if self.request and key.startswith(prefix)}
+        return led | {
+            key.removeprefix(prefix): each for key, each in led.items() if self.request and key.startswith(prefix)
+        }
 
     def _step_record(self, norm: float | None) -> Tensors:
         own = self.passes.take()
@@ -234,4 +238,6 @@ class Recording:
         # A pipeline's stages begin one after another, so ranks first meet at the update.
         if (self.ranks.size == 1 or self.request is None) if at_once else not self.state.has_average:
             self.write_pending()
-        self.passes.watch(watching, self.leader.step(self._index) if self.leader and watching else None, goes_on=at_once)
+        self.passes.watch(
+            watching, self.leader.step(self._index) if self.leader and watching else None, goes_on=at_once
+        )

@@ -42,7 +42,11 @@ def _axis_between(own: torch.Size, other: torch.Size) -> int | None:
     """The one along which a draw is a part of the other. A stack of members has one more, in front."""
     if len(own) != len(other):
         short, long = sorted((own, other), key=len)
-        return 0 if len(long) == len(short) + 1 and (long[1:] == short or (len(short) > 2 and long[2:] == short[1:])) else None
+        return (
+            0
+            if len(long) == len(short) + 1 and (long[1:] == short or (len(short) > 2 and long[2:] == short[1:]))
+            else None
+        )
     apart = [axis for axis in range(len(own)) if own[axis] != other[axis]]
     return None if len(apart) > 1 or (apart and 0 < apart[0] == len(own) - 1) else [*apart, 0][0]
 
@@ -73,7 +77,10 @@ class Replay:
             apart = (values[..., 1:] - own.values[..., 1:]).norm() > OTHER_CONDITION * own.values[..., 1:].norm()
             self.remarks |= {OTHER} if apart else set()
             values = values[..., 0]
-        if not law or (len(law) == len(own.law) and all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(law, own.law, strict=True))):
+        if not law or (
+            len(law) == len(own.law)
+            and all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(law, own.law, strict=True))
+        ):
             return values
         if own.kind == "normal" and law[1] > 0:
             return (values - law[0]) / law[1] * own.law[1] + own.law[0]
@@ -93,14 +100,19 @@ class Replay:
         for axis, length in enumerate(shape):
             each, rest = divmod(length, len(places))
             shapes = {piece: (*shape[:axis], each * self._rows[piece], *shape[axis + 1 :]) for piece in wanted}
-            parts = [next((one for one in waiting if one.piece == piece and _fits(one.draw, shapes[piece], axis)), None) for piece in wanted]
+            parts = [
+                next((one for one in waiting if one.piece == piece and _fits(one.draw, shapes[piece], axis)), None)
+                for piece in wanted
+            ]
             found = [part for part in parts if part is not None]
             if rest == 0 and len(found) == len(parts):
                 for part in found:
                     part.taker, part.used = micro_batch, part.draw.values.numel()
                 joined = torch.cat([_shaped(part.draw, shapes[part.piece]) for part in found], axis)
                 rows = torch.isin(pieces, torch.tensor(wanted)).cumsum(0)[places] - 1
-                return joined.unflatten(axis, (-1, each)).index_select(axis, rows).flatten(axis, axis + 1), found[0].draw.law
+                return joined.unflatten(axis, (-1, each)).index_select(axis, rows).flatten(axis, axis + 1), found[
+                    0
+                ].draw.law
         return None
 
     def _same_numbers(self, own: Draw) -> tuple[torch.Tensor, tuple[float, ...]] | None:
@@ -118,7 +130,9 @@ class Replay:
         fitting = [each for each in self._kinds[own.kind] if _axis_between(shape, each.draw.values.shape) is not None]
         if own.kind == "randperm":
             fitting = [each for each in fitting if each.draw.values.shape == shape]
-        fitting = sorted((each for each in fitting if each.taker != own.group), key=lambda each: each.draw.rank < own.rank)
+        fitting = sorted(
+            (each for each in fitting if each.taker != own.group), key=lambda each: each.draw.rank < own.rank
+        )
         waiting = [each for each in fitting if each.left]
         if not waiting:
             # The leader's members or samples have shared a draw. If it was no dropout, it may have been another's.
@@ -128,10 +142,16 @@ class Replay:
             again.used, waiting = 0, [again]
         first = waiting[0]
         axis = _axis_between(shape, first.draw.values.shape) or 0
-        peers = [each for each in waiting if _axis_between(shape, each.draw.values.shape) == axis and (each.piece < 0) == (first.piece < 0)]
+        peers = [
+            each
+            for each in waiting
+            if _axis_between(shape, each.draw.values.shape) == axis and (each.piece < 0) == (first.piece < 0)
+        ]
         chosen: list[_Entry] = []
         for entry in peers:
-            if sum(each.left for each in chosen) < needed and all((entry.draw.rank, entry.draw.group) != (each.draw.rank, each.draw.group) for each in chosen):
+            if sum(each.left for each in chosen) < needed and all(
+                (entry.draw.rank, entry.draw.group) != (each.draw.rank, each.draw.group) for each in chosen
+            ):
                 chosen.append(entry)
         total = sum(each.left for each in chosen)
         if total < needed or (len(chosen) > 1 and total != needed):
@@ -158,8 +178,12 @@ def _fits(draw: Draw, shape: tuple[int, ...], axis: int) -> bool:
     """Attention may hold its heads beside the samples or within them. Version 1 stored a channel's mask for each pixel."""
     own = tuple(draw.values.shape)
     if not draw.law and draw.kind == "bernoulli":
-        own = tuple(min(one, other) if other == 1 else one for one, other in zip(own[-len(shape) :], shape, strict=False))
-    return own == shape or (axis == 0 and len(own) != len(shape) and math.prod(own) == math.prod(shape) and own[-1:] == shape[-1:])
+        own = tuple(
+            min(one, other) if other == 1 else one for one, other in zip(own[-len(shape) :], shape, strict=False)
+        )
+    return own == shape or (
+        axis == 0 and len(own) != len(shape) and math.prod(own) == math.prod(shape) and own[-1:] == shape[-1:]
+    )
 
 
 def _shaped(draw: Draw, shape: tuple[int, ...]) -> torch.Tensor:

@@ -42,7 +42,9 @@ class Request:
 
     @staticmethod
     def parse(fields: dict[str, Any], in_process: bool) -> "Request":
-        known = {name: value for name, value in (fields | fields["variation"]).items() if name in Request.__match_args__}
+        known = {
+            name: value for name, value in (fields | fields["variation"]).items() if name in Request.__match_args__
+        }
         return Request(**known, caller=os.getpid() if in_process else None)
 
     @property

@@ -80,7 +80,12 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
         "follows": leader is not None,
         "only": plan.only,
         "precision": coarsest([storage, settings.precision or storage]),
-        "setup": {"storage": storage, "memory": state.memory(), "own_loop": True, "replicas": _replicas(subject.model, ranks)},
+        "setup": {
+            "storage": storage,
+            "memory": state.memory(),
+            "own_loop": True,
+            "replicas": _replicas(subject.model, ranks),
+        },
         "env": environment(device, ranks.size),
     }
     if request is not None and request.twin is not None:

@@ -19,7 +19,12 @@ def _are_twins(seen: Seen, other: Seen) -> bool:
     if seen.stage != other.stage or not 0 < len(seen.micro_batches) == len(other.micro_batches):
         return False
     pairs = list(zip(seen.micro_batches, other.micro_batches, strict=True))
-    inputs = [(own, two.tensors.get(key)) for one, two in pairs for key, own in one.tensors.items() if key.startswith("input/")]
+    inputs = [
+        (own, two.tensors.get(key))
+        for one, two in pairs
+        for key, own in one.tensors.items()
+        if key.startswith("input/")
+    ]
     return bool(inputs) and all(same_bits(*pair) for pair in inputs)
 
 

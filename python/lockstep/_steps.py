@@ -101,7 +101,11 @@ class Steps:
     def _finish(self, optimizer: Optimizer) -> None:
         self._stepped.add(optimizer)
         # One optimizer may step another, or have been made and dropped.
-        if _ids(self._stepped) >= _ids(self.optimizers) if self._may_repeat else len(self._stepped) == len(self.optimizers):
+        if (
+            _ids(self._stepped) >= _ids(self.optimizers)
+            if self._may_repeat
+            else len(self._stepped) == len(self.optimizers)
+        ):
             self._end()
 
     def _end(self) -> None:

@@ -15,7 +15,6 @@ from ._model_state import Model, Parts, held_by, tensors_of
 from ._steps import Steps
 
 
-
 @dataclass
 class Subject:
     model: Model
@@ -89,7 +88,10 @@ def _roots(tops: list[nn.Module], held: list[torch.Tensor], called: nn.Module | 
         owners = [top for top in tops if id(parameter) in owned[id(top)]] if id(parameter) in wanted else []
         if owners:
             roots.append(
-                max(owners, key=lambda top: (called in top.modules(), len(owned[id(top)] & wanted), -len(owned[id(top)])))
+                max(
+                    owners,
+                    key=lambda top: (called in top.modules(), len(owned[id(top)] & wanted), -len(owned[id(top)])),
+                )
             )
             wanted -= owned[id(roots[-1])]
     return roots

@@ -14,7 +14,13 @@ def adopt_unused_rows(micro_batch: MicroBatch, output: Any, led: Tensors, places
     for name, tensor in leaves(output, ""):
         key = f"output/{name or 0}"
         own = micro_batch.tensors.get(key)
-        if own is not None and own.dim() == 3 and tensor.requires_grad and key in led and led[key].shape[1:] == own.shape[1:]:
+        if (
+            own is not None
+            and own.dim() == 3
+            and tensor.requires_grad
+            and key in led
+            and led[key].shape[1:] == own.shape[1:]
+        ):
             tensor.register_hook(partial(_adopt, own, led[key], places))
 
 

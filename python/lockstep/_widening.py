@@ -39,7 +39,9 @@ class Widening:
         """DistributedDataParallel and fully_shard build their buffers for the dtypes that they find."""
         replicate = DistributedDataParallel.__init__
 
-        def replicate_wide(wrapper: DistributedDataParallel, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        def replicate_wide(
+            wrapper: DistributedDataParallel, module: torch.nn.Module, *args: Any, **kwargs: Any
+        ) -> None:
             self.widen([*module.parameters(), *module.buffers()])
             replicate(wrapper, module, *args, **kwargs)
 

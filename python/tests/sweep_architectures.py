@@ -78,14 +78,20 @@ def main(globs):
     for name in (each for each in ARCHITECTURES if any(fnmatch(each, glob) for glob in globs)):
         for label, changes in [(name, {}), *[(f"{name}, compiled", {"change": torch.compile})] * (name in COMPILED)]:
             correct.append(result := judged(name, **changes))
-            print(f"{label}: {outcome(result)} {result.get('working_resolution', 0):.2g}", result.get("first", {}).get("tensor", ""), flush=True)
+            print(
+                f"{label}: {outcome(result)} {result.get('working_resolution', 0):.2g}",
+                result.get("first", {}).get("tensor", ""),
+                flush=True,
+            )
         choice = random.Random(name)
         torch.manual_seed(0)
         layer, backward = choice.choice(layers_of(name)), choice.random() < 0.5
         result = judged(name, change=partial(plant, layer, backward))
         named = result.get("first", {}).get("layer")
         located.append(named == layer)
-        print(f"  planted in {layer}, {'backward' if backward else 'forward'}: {outcome(result)} in {named}", flush=True)
+        print(
+            f"  planted in {layer}, {'backward' if backward else 'forward'}: {outcome(result)} in {named}", flush=True
+        )
     passes = sum(outcome(result) == "pass" for result in correct)
     print(f"{passes} of {len(correct)} correct runs pass; {sum(located)} of {len(located)} errors are located")
     alarms = any(result["verdict"] == "diverged" for result in correct)

@@ -94,7 +94,9 @@ def test_a_failure_is_an_assertion_error_with_the_report():
 
 
 @pytest.mark.parametrize(
-    ("candidate", "words"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: None, "without a step")], ids=["fails", "idle"]
+    ("candidate", "words"),
+    [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: None, "without a step")],
+    ids=["fails", "idle"],
 )
 def test_a_function_that_does_not_train_is_an_error(candidate, words):
     result = lockstep.diff(Loop(), candidate)

@@ -49,7 +49,10 @@ def left_behind(folder):
     return list((folder / "scratch").glob("lockstep*"))
 
 
-@pytest.mark.parametrize(("script", "plain", "right"), [("ensemble", "loop", "fixed"), ("flow", "plain", "fixed"), ("vgg16", "plain", "parallel")])
+@pytest.mark.parametrize(
+    ("script", "plain", "right"),
+    [("ensemble", "loop", "fixed"), ("flow", "plain", "fixed"), ("vgg16", "plain", "parallel")],
+)
 def test_the_examples_get_their_verdicts(monkeypatch, script, plain, right):
     monkeypatch.syspath_prepend(ROOT / "examples/python")
     main = runpy.run_path(str(ROOT / "examples/python" / f"{script}.py"))["main"]

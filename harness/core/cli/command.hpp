@@ -44,7 +44,8 @@ struct Command {
   [[nodiscard]] bool logs_speeds() const { return (verb == "bench" || verb == "diff") && !history.empty(); }
   /// Whether it needs the scenarios, and so LibTorch.
   [[nodiscard]] bool needs_libtorch() const {
-    return verb != "history" && verb != "report" && verb != "compare" && verb != "diff" && (verb != "upgrade" || script.empty());
+    return verb != "history" && verb != "report" && verb != "compare" && verb != "diff" &&
+           (verb != "upgrade" || script.empty());
   }
 };
 

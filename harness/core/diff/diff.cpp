@@ -36,7 +36,10 @@ class Diff {
  public:
   Diff(const Training& reference, const Training& candidate, const DiffOptions& options)
       : options_(&options),
-        runner_({.steps = options.steps, .seed = options.seed, .strict = options.compare.strict, .starting = options.starting}),
+        runner_({.steps = options.steps,
+                 .seed = options.seed,
+                 .strict = options.compare.strict,
+                 .starting = options.starting}),
         leader_(runner_.source(candidate, nullptr, [this](const Run& run) { return wants(run); })),
         follower_(runner_.source(reference, &leader_, [this](const Run& run) { return wants(run); })) {}
 
@@ -73,7 +76,8 @@ class Diff {
       return result;
     }
     if (!large || !(is_sharp(result) || result.finding)) return compare(Effort::All);
-    if (!result.finding) result.notes.emplace_back("The layers settled it, so this large model was not rerun in float64.");
+    if (!result.finding)
+      result.notes.emplace_back("The layers settled it, so this large model was not rerun in float64.");
     return result;
   }
 
@@ -81,11 +85,13 @@ class Diff {
     const std::string seed = options_->seed || !options_->steps ? "" : " If the script sets no seed, add --seed 0.";
     if (cause == Cause::InitialStateDiffers) {
       return "Both sides must start from the same weights. Load one checkpoint, or call torch.manual_seed before the "
-             "model is built, and build it before you stack, wrap or shard it." + seed;
+             "model is built, and build it before you stack, wrap or shard it." +
+             seed;
     }
     return "Both sides must take the same samples in each step. Seed the data and its sampler alike, keep the batch "
            "over all ranks and micro-batches the same, and use one kind of sampler: a DistributedSampler also works "
-           "with num_replicas=1 and rank=0." + seed;
+           "with num_replicas=1 and rank=0." +
+           seed;
   }
 
   /// The follower stops where its leader did, so only a run of its own shows whether it would have gone on.
@@ -105,10 +111,10 @@ class Diff {
     const bool spared = logic_passed && leader_.trace().header().declares.contains(declared::kCompiled) &&
                         result.working && result.working->precision > Precision::Float32;
     if (spared && result.working->error > tolerance::kCoarse) {
-      result.notes.push_back(
-          fmt::format("No layer can be seen inside compiled code, so the pass is coarse in {}. The same code, compiled, "
-                      "passed in float64.",
-                      name_of(result.working->precision)));
+      result.notes.push_back(fmt::format(
+          "No layer can be seen inside compiled code, so the pass is coarse in {}. The same code, compiled, "
+          "passed in float64.",
+          name_of(result.working->precision)));
     }
     const bool by_default = options_->steps && !spared && !options_->max_resolution;
     limit_resolution(by_default ? tolerance::kCoarse : options_->max_resolution, result);

@@ -32,12 +32,11 @@ bool has_steps(const std::filesystem::path& folder) {
 
 }  // namespace
 
-Runner::Runner(RunnerOptions options) : options_(std::move(options)) {
-  unpack_recorder(scratch_ / "python");
-}
+Runner::Runner(RunnerOptions options) : options_(std::move(options)) { unpack_recorder(scratch_ / "python"); }
 
 StoredSource Runner::source(const Training& training, StoredSource* leader, std::function<bool(const Run&)> wanted) {
-  const std::filesystem::path home = scratch_ / fmt::format("{}-{}", leader != nullptr ? "follower" : "leader", ++sources_);
+  const std::filesystem::path home =
+      scratch_ / fmt::format("{}-{}", leader != nullptr ? "follower" : "leader", ++sources_);
   const auto offers = [leader, wanted = std::move(wanted)](const Run& run) {
     return wanted(run) && run.repeat == 0 && (run.cuts || !run.variation.lowered) &&
            (leader != nullptr ? leader->offers(run.leader()) : run.variation.probe == 0);

@@ -58,9 +58,9 @@ void add_speed(Runner& runner, const Training& reference, const Training& candid
   speed.repetitions = std::ssize(rates);
   result.speed = speed;
   if (const std::string* watched = header.env.find("weights"); watched != nullptr && !weights.contains(*watched)) {
-    result.notes.emplace_back(weights.size() > 1
-                                  ? "Two runs of the candidate end at other weights, so it does not repeat bit for bit."
-                                  : "Unwatched, the candidate ends at other weights than it did while it was recorded.");
+    result.notes.emplace_back(
+        weights.size() > 1 ? "Two runs of the candidate end at other weights, so it does not repeat bit for bit."
+                           : "Unwatched, the candidate ends at other weights than it did while it was recorded.");
   }
 }
 

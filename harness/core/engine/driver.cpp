@@ -77,7 +77,8 @@ class Driver {
 
   void enter_own_loop(std::int64_t index) {
     const Trace* followed = context_->reference->trace_of({.float64 = walk_.float64});
-    if (followed == nullptr || !context_->in_lockstep || !followed->header().declares.contains(declared::kRerun)) return;
+    if (followed == nullptr || !context_->in_lockstep || !followed->header().declares.contains(declared::kRerun))
+      return;
     if (index > 0) {
       reference_->load(state_.record(), index, {});
       judge_.hold_entering(number_of(index), state_.record(), reference_->enter(), entering_);

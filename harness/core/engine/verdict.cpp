@@ -59,9 +59,8 @@ void locate(Finding& finding, const Finding& layers) {
     finding.advice = fmt::format("Look at the code around {}. {}", layers.location->layer, finding.advice);
     return;
   }
-  if (finding.cause == Cause::MissingGradient ||
-      finding.cause == Cause::NotRepeatable || (!kernel && (phase < Kind::Output || phase > Kind::GradientNorm)) ||
-      !layers.phase.starts_with(finding.phase))
+  if (finding.cause == Cause::MissingGradient || finding.cause == Cause::NotRepeatable ||
+      (!kernel && (phase < Kind::Output || phase > Kind::GradientNorm)) || !layers.phase.starts_with(finding.phase))
     return;
   finding.location = layers.location;
   finding.phase = layers.phase;

@@ -16,9 +16,7 @@ std::vector<UserTolerance> tolerances_for(const std::string& name, const Options
 }
 
 void limit_resolution(std::optional<double> most, CaseResult& result) {
-  if (!most || !passes(result.verdict) || !result.working ||
-      result.working->error <= *most)
-    return;
+  if (!most || !passes(result.verdict) || !result.working || result.working->error <= *most) return;
   withdraw(result, Verdict::Inconclusive,
            fmt::format("Nothing diverged, but in {} an error of up to {} could have gone unseen, and --max-resolution "
                        "is {}.",

@@ -102,11 +102,13 @@ std::optional<std::string> agreement_before(const Comparisons& rows, Kind kind) 
     if (earlier && row.standing == Standing::Agrees) worst = std::max(worst, row.relative);
   }
   const auto seen = [&](Kind wanted) {
-    return std::ranges::any_of(rows, [&](const Comparison& row) { return row.kind == wanted && row.standing <= Standing::Agrees; });
+    return std::ranges::any_of(
+        rows, [&](const Comparison& row) { return row.kind == wanted && row.standing <= Standing::Agrees; });
   };
   if (!seen(Kind::Output)) return std::nullopt;
   const char* what = "Inputs, outputs, loss and gradients";
-  if (kind <= Kind::Gradient) what = kind == Kind::Loss || !seen(Kind::Loss) ? "Inputs and outputs" : "Inputs, outputs and loss";
+  if (kind <= Kind::Gradient)
+    what = kind == Kind::Loss || !seen(Kind::Loss) ? "Inputs and outputs" : "Inputs, outputs and loss";
   return worst == 0 ? fmt::format("{} are bit-equal.", what) : fmt::format("{} agree to {:.0e}.", what, worst);
 }
 
@@ -232,15 +234,17 @@ Finding diagnose_update(const Comparisons& rows) {
   };
   if (std::ranges::all_of(wrong, is_idle)) {
     const bool skips = stood_still(wrong.front());
-    return {.tensor = wrong.front().key,
-            .cause = skips ? Cause::NoUpdate : Cause::UpdateDiffers,
-            .evidence = {fmt::format("{} of {} parameters were idle in this step: {}.", wrong.size(), parameters.size(),
-                                     names(wrong, parameters)),
-                         fmt::format("The {} gives them a gradient of zeros, and the {} none. Weight decay and momentum "
-                                     "act on a zero gradient, and skip an absent one.",
-                                     skips ? "reference" : "candidate", skips ? "candidate" : "reference")},
-            .advice = "Treat idle parameters, such as experts without a token, alike on both sides: give them zeros, or "
-                      "set their gradients to None."};
+    return {
+        .tensor = wrong.front().key,
+        .cause = skips ? Cause::NoUpdate : Cause::UpdateDiffers,
+        .evidence = {fmt::format("{} of {} parameters were idle in this step: {}.", wrong.size(), parameters.size(),
+                                 names(wrong, parameters)),
+                     fmt::format("The {} gives them a gradient of zeros, and the {} none. Weight decay and momentum "
+                                 "act on a zero gradient, and skip an absent one.",
+                                 skips ? "reference" : "candidate", skips ? "candidate" : "reference")},
+        .advice =
+            "Treat idle parameters, such as experts without a token, alike on both sides: give them zeros, or "
+            "set their gradients to None."};
   }
   if (const Comparisons still = where(wrong, stood_still); !still.empty()) {
     return {.tensor = still.front().key,

@@ -85,10 +85,12 @@ void Judge::hold_entering(std::int64_t index, const Record& left, const Record& 
         kind_of(key) == Kind::Ema)
       continue;
     const Record kept{{key, *before}};
-    std::ranges::move(compare_states(kept, {{key, array}}, tolerance::initial(before->precision())), std::back_inserter(rows));
+    std::ranges::move(compare_states(kept, {{key, array}}, tolerance::initial(before->precision())),
+                      std::back_inserter(rows));
   }
   apply_tolerances(rows);
-  find(index, diagnose_as(Cause::StaleState, "on entering it", "Only the candidate's state changed between the steps", rows));
+  find(index,
+       diagnose_as(Cause::StaleState, "on entering it", "Only the candidate's state changed between the steps", rows));
 }
 
 void Judge::hold_averages(std::int64_t index, const Record& reference, const Record& candidate) {

@@ -78,7 +78,9 @@ std::optional<Finding> diagnose_layers(const LayerRows& rows, Precision format) 
   auto first = std::ranges::find_if(rows, &LayerRow::diverges);
   if (first == rows.end()) return std::nullopt;
   // Kernels may leave anything at padded positions. That matters only once a later layer wrongly looks at them.
-  const auto is_plainly_wrong = [](const LayerRow& row) { return row.diverges() && !row.backward && !row.only_unscored; };
+  const auto is_plainly_wrong = [](const LayerRow& row) {
+    return row.diverges() && !row.backward && !row.only_unscored;
+  };
   if (const auto later = std::ranges::find_if(rows, is_plainly_wrong); later != rows.end()) first = later;
   const auto is_parameter = [](const LayerRow& row) { return row.kind == Kind::Gradient; };
   const auto is_wrong_parameter = [&](const LayerRow& row) { return is_parameter(row) && row.diverges(); };

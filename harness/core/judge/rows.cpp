@@ -80,7 +80,8 @@ bool loss_explains_nothing(std::span<const Comparison> rows) {
   for (const Comparison& row : rows) {
     if (row.kind == Kind::Output && row.parts()) return false;
     if (row.kind == Kind::Loss) {
-      const double ratio = std::max(row.gap.candidate(), row.gap.reference()) / std::min(row.gap.candidate(), row.gap.reference());
+      const double ratio =
+          std::max(row.gap.candidate(), row.gap.reference()) / std::min(row.gap.candidate(), row.gap.reference());
       whole_ratio = std::round(ratio) > 1 && std::abs((ratio / std::round(ratio)) - 1) < kWhole;
     }
     if (row.kind != Kind::Gradient || row.gap.reference_squares == 0) continue;

@@ -15,7 +15,8 @@ namespace {
 using Json = nlohmann::json;
 
 bool has_card(const Json& one) {
-  return one.contains("first") || !one.value("warnings", Json::array()).empty() || one.at("verdict") == "inconclusive" || one["verdict"] == "error";
+  return one.contains("first") || !one.value("warnings", Json::array()).empty() ||
+         one.at("verdict") == "inconclusive" || one["verdict"] == "error";
 }
 
 bool is_of_a_scenario(const Json& one) {

@@ -75,14 +75,14 @@ Json quartiles(const Spread& spread) { return Json::array({number(spread.low), n
 
 Json of_speed(const Speed& speed) {
   Json json{{"samples_per_second", number(speed.samples_per_second.median)},
-          {"samples_per_second_quartiles", quartiles(speed.samples_per_second)},
-          {"speedup", number(speed.speedup.median)},
-          {"speedup_quartiles", quartiles(speed.speedup)},
-          {"repetitions", speed.repetitions},
-          {"peak_bytes", speed.peak_bytes},
-          {"series", speed.series},
-          {"members", speed.members},
-          {"replicas", speed.replicas}};
+            {"samples_per_second_quartiles", quartiles(speed.samples_per_second)},
+            {"speedup", number(speed.speedup.median)},
+            {"speedup_quartiles", quartiles(speed.speedup)},
+            {"repetitions", speed.repetitions},
+            {"peak_bytes", speed.peak_bytes},
+            {"series", speed.series},
+            {"members", speed.members},
+            {"replicas", speed.replicas}};
   if (speed.deterministic_ratio) json["deterministic_ratio"] = number(*speed.deterministic_ratio);
   if (speed.reference_peak_bytes) json["reference_peak_bytes"] = *speed.reference_peak_bytes;
   return json;

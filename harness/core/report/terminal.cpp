@@ -122,7 +122,8 @@ std::string details(const CaseResult& result) {
   } else if (passes(result.verdict)) {
     for (const Judgement& check : result.checks) text += check_line(check);
     if (result.speed) text += speed_lines(*result.speed, result.scaling);
-  } else if (const std::size_t end = result.reason.find(":\n"); result.verdict == Verdict::Error && end != std::string::npos) {
+  } else if (const std::size_t end = result.reason.find(":\n");
+             result.verdict == Verdict::Error && end != std::string::npos) {
     text += paragraph(result.reason.substr(0, end + 1));
     std::istringstream output(result.reason.substr(end + 2));  // of another program, such as a traceback
     for (std::string line; std::getline(output, line);) text += "    " + line + "\n";

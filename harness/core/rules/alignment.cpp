@@ -88,7 +88,9 @@ Array distinct(const Array& rates) {
 /// Two trainings may call their models in other ways: with a further mask, without logits, or with documents packed
 /// into one row. The loss and the gradients then say whether that mattered.
 void keep_comparable_passes(Sides& sides) {
-  const auto in_pass = [](const std::string& key) { return kind_of(key) == Kind::Input || kind_of(key) == Kind::Output; };
+  const auto in_pass = [](const std::string& key) {
+    return kind_of(key) == Kind::Input || kind_of(key) == Kind::Output;
+  };
   std::set<std::string> shared;
   bool relaid = false;
   for (const auto& [key, array] : sides.reference) {

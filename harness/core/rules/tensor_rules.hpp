@@ -13,10 +13,10 @@ class TensorRules {
  public:
   struct Assumptions {
     Formats formats;
-    bool follows = false;        ///< so that no step but the first begins with drift
-    bool inferred_loss = false;  ///< it may hold a factor that the gradients were later freed of
-    bool smooth = false;         ///< the model has no ReLU, maximum or other decision
-    bool few_samples = false;    ///< in a batch norm, whatever the size of the whole batch
+    bool follows = false;          ///< so that no step but the first begins with drift
+    bool inferred_loss = false;    ///< it may hold a factor that the gradients were later freed of
+    bool smooth = false;           ///< the model has no ReLU, maximum or other decision
+    bool few_samples = false;      ///< in a batch norm, whatever the size of the whole batch
     bool computed_inputs = false;  ///< the loop may have made them in the format of its passes
   };
 
