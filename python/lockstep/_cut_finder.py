@@ -29,6 +29,9 @@ class Visitor(Protocol):
 
     def called(self, operator: str) -> None: ...
 
+    def wants_returned(self, name: str, changed: bool) -> bool:
+        """Whether what a module returns is a cut too. `changed` says that it is not the result of the module's last."""
+
 
 @dataclasses.dataclass
 class _Site:
@@ -86,6 +89,8 @@ class CutFinder(TorchFunctionMode):
         self._loss_scale = loss_scale
         self._casts = casts
         self._calls: Counter[str] = Counter()
+        self._aliases: dict[str, str] = {}  # what the module that is running calls its parameters
+        self._latest: tuple[str, list[tuple[torch.Tensor, int]]] | None = None  # its last cut, with results and versions
         self._sites = WeakIdKeyDictionary()
         self._owners = WeakIdKeyDictionary()
         for buffer in state.all_buffers():
@@ -95,6 +100,27 @@ class CutFinder(TorchFunctionMode):
     def _know(self, parameters: Tensors) -> None:
         for place, (name, parameter) in enumerate(parameters.items()):
             self._owners[parameter] = ((place, name),)
+
+    def enter_module(self, names: Tensors) -> None:
+        """A tied parameter goes by the name that it has in the module which uses it."""
+        self._latest = None
+        self._aliases = {owner: name for name, each in names.items() for _, owner in self._owners.get(each, ())[:1]}
+
+    def leave_module(self, output: Any) -> Any:
+        """Code between a module's last cut and its end would be blamed on the next layer, or drown in a residual."""
+        latest, self._latest, self._aliases = self._latest, None, {}
+        with torch._C.DisableTorchFunction():
+            if latest is None or not isinstance(output, torch.Tensor) or not _is_plain(output):
+                return None
+            layer = f"{latest[0]}/module"
+            name = f"{layer}/{self._calls[layer]}/out"
+            self._calls[layer] += 1
+            changed = not any(_shares_memory(output, each) and each._version == version for each, version in latest[1])
+            if not self._visitor.wants_returned(name, changed):
+                return None
+            output = output.clone() if self._visitor.writes else output
+            self._visit(name, output)
+            return output
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -117,7 +143,8 @@ class CutFinder(TorchFunctionMode):
                 self._visitor.called(family)
         owners: Owners = tuple(sorted({owner for each in constants for owner in self._owners[each]}))
         if owners and activations:
-            return self._cut_around(f"{owners[0][1]}/{family}", len(owners), constants, activations, func, args, kwargs)
+            owner = self._aliases.get(owners[0][1], owners[0][1])
+            return self._cut_around(f"{owner}/{family}", len(owners), constants, activations, func, args, kwargs)
         result = func(*args, **kwargs)
         for each in _tensors_in(result):
             if constants and not activations:
@@ -153,6 +180,8 @@ class CutFinder(TorchFunctionMode):
         for each in results:
             if not isinstance(each, torch.nn.Parameter):
                 self._owners.pop(each, None)
+        with torch._C.DisableTorchFunction():
+            self._latest = layer.rpartition("/")[0], [(each, each._version) for each in results if _is_plain(each)]
         # With a bias, it is another tensor than without.
         self._visit_all(
             f"{name}/out" if owners == 1 else f"{name}/out+{owners - 1}",

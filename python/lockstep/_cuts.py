@@ -1,5 +1,6 @@
 """The two sides of judging layer by layer. docs/traces.md describes the keys."""
 
+import threading
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -27,6 +28,9 @@ class _Keeper:
 
     def called(self, operator: str) -> None:
         """A leader's operators are not asked for."""
+
+    def wants_returned(self, name: str, changed: bool) -> bool:
+        return changed
 
 
 class _Follower:
@@ -68,6 +72,9 @@ class _Follower:
     def called(self, operator: str) -> None:
         if (key := f"cut/{operator}@called") not in self._own:
             self._own[key] = torch.tensor(1, device="cpu")
+
+    def wants_returned(self, name: str, changed: bool) -> bool:
+        return any(f"cut/{name}@{part}" in self._step for part in self._parts)
 
     def _joining_axis(self, parts: list[torch.Tensor], whole: torch.Size) -> int | None:
         for axis, length in enumerate(whole):
@@ -126,7 +133,25 @@ class Cuts:
             )
             casts = self._lowering is not None and self._lowering.casts
             self._finder = micro_batch, CutFinder(self._state, visitor, lambda: self._loss_scale, casts)
-        self._forward.enter_context(self._finder[1])
+        self._watch_leaves(self._forward.enter_context(self._finder[1]))
+
+    def _watch_leaves(self, finder: CutFinder) -> None:
+        """These hooks come after any of the script's own. DataParallel's threads find no cuts, and stay out."""
+        thread = threading.get_ident()
+
+        def is_watched() -> bool:
+            return not torch.compiler.is_compiling() and threading.get_ident() == thread
+
+        def enter(path: str, module: nn.Module, _: Any) -> None:
+            if is_watched():
+                finder.enter_module(self._state.names_in(path, module))
+
+        def leave(_: nn.Module, __: Any, output: Any) -> Any:
+            return finder.leave_module(output) if is_watched() else None
+
+        for path, module in self._state.leaves():
+            self._forward.enter_context(module.register_forward_pre_hook(partial(enter, path)))
+            self._forward.enter_context(module.register_forward_hook(leave))
 
     def end(self) -> None:
         self._forward.close()

@@ -19,6 +19,13 @@ class Parts(list[nn.Module]):
     """Modules whose names do not collide, and so need no number before them."""
 
 
+def _roots(model: Model) -> list[nn.Module]:
+    """The modules from which names begin."""
+    if isinstance(model, Mapping):
+        return []
+    return model if isinstance(model, Parts) else [model if isinstance(model, nn.Module) else nn.ModuleList(model)]
+
+
 def _named(model: Model) -> tuple[Tensors, Tensors]:
     """The parameters, and the buffers that a checkpoint would hold."""
     if isinstance(model, Mapping):
@@ -95,7 +102,18 @@ class ModelState:
     def all_buffers(self) -> list[torch.Tensor]:
         if isinstance(self._model, Mapping):
             return list(_named(self._model)[1].values())
-        return list((self._model if isinstance(self._model, nn.Module) else nn.ModuleList(self._model)).buffers())
+        return [buffer for root in _roots(self._model) for buffer in root.buffers()]
+
+    def leaves(self) -> Iterator[tuple[str, nn.Module]]:
+        """The modules that have parameters, and no children. TorchScript's take no hooks."""
+        for root in _roots(self._model):
+            for path, module in root.named_modules():
+                if path and not isinstance(module, torch.jit.ScriptModule) and module._parameters and not module._modules:
+                    yield path, module
+
+    def names_in(self, path: str, leaf: nn.Module) -> Tensors:
+        """Its parameters, of which a tied one has another name in the trace."""
+        return self._as_leader_names({unwrapped(name): each for name, each in leaf.named_parameters(path)})
 
     def has_all(self, tensors: Iterable[torch.Tensor]) -> bool:
         return {id(each) for each in tensors} <= {id(each) for each in self.parameters.values()}

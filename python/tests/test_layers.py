@@ -79,7 +79,31 @@ def test_values_that_are_2_percent_too_large_are_located():
         return model
 
     result = rerun(*llama(wrap=wrap))
-    assert place(result) == ("forward-differs at step 0", "model.layers.1.self_attn.o_proj")
+    assert place(result) == ("forward-differs at step 0", "model.layers.1.self_attn.v_proj")
+
+
+class Tied(nn.Module):
+    """A faint branch, and a head that shares the weight of the first layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.branch, self.head = (nn.Linear(64, 64, bias=False) for _ in range(3))
+        self.head.weight = self.first.weight
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.head(x + 0.02 * self.branch(x))[:, :4]
+
+
+@pytest.mark.parametrize("layer", ["branch", "head"])
+def test_an_error_at_the_end_of_a_module_is_its_own(layer):
+    def wrap(model):
+        spoil = partial(only_in_16_bits, lambda y: y + 0.05 * y.roll(1, -1))
+        model.get_submodule(layer).register_forward_hook(lambda _, __, output: spoil(output))
+        return model
+
+    plain = Training(Tied, steps=1)
+    assert place(rerun(plain, replace(plain, wrap=wrap, **BFLOAT16))) == ("forward-differs at step 0", layer)
 
 
 def test_batch_norm_in_micro_batches_passes_sharply_with_running_means_near_zero():
