@@ -97,6 +97,7 @@ endif()
 nightly_test(EveryReleaseBuilds "${PROJECT_SOURCE_DIR}/ci/releases")
 nightly_test(FreeRunningTracesRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep.py")
 nightly_test(ModelsOfOthersRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep_layers.py")
+nightly_test(ArchitecturesOfOthersAreJudgedSharply "${python_tests}/run" "${python_tests}/sweep_architectures.py")
 nightly_test(ReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")
 nightly_test(SanitizersFindNothing "${PROJECT_SOURCE_DIR}/ci/sanitize")
 

@@ -108,7 +108,12 @@ class ModelState:
         """The modules that have parameters, and no children. TorchScript's take no hooks."""
         for root in _roots(self._model):
             for path, module in root.named_modules():
-                if path and not isinstance(module, torch.jit.ScriptModule) and module._parameters and not module._modules:
+                if (
+                    path
+                    and not isinstance(module, torch.jit.ScriptModule)
+                    and module._parameters
+                    and not module._modules
+                ):
                     yield path, module
 
     def names_in(self, path: str, leaf: nn.Module) -> Tensors:

@@ -171,7 +171,9 @@ class Recording:
         extra = {key for key in record if self.leader is not None and self.plan.keeps_for_its_gradient(key)}
         kept = {key: each for key, each in record.items() if self.plan.keeps(key) or key in extra}
         shareable = (
-            extra if self.request is None else {key for key in kept if key.startswith((*STATE, "grad/", "output/", "cut/"))}
+            extra
+            if self.request is None
+            else {key for key in kept if key.startswith((*STATE, "grad/", "output/", "cut/"))}
         )
         same = {key for key in shareable if same_bits(kept[key], led.get(key))}
         stored = {key: each for key, each in kept.items() if key not in same}

@@ -54,7 +54,10 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
     state = ModelState(subject.model, subject.optimizers, subject.ema, subject.stacked)
     if leader is not None and request is not None:
         state.take_names_of(leader.header["order"], leader.step(-1))
-    plan = plan_of(settings.path, settings.steps, settings.start, list(settings.only), leader)
+    steps_asked = settings.steps
+    if leader is not None and request is not None:  # lockstep itself tells the user of a leader that ends early
+        steps_asked = min(steps_asked, leader.header["steps"])
+    plan = plan_of(settings.path, steps_asked, settings.start, list(settings.only), leader)
     ranks = Ranks(subject.model, state.parameters.values(), settings.distributed, all_train=request is not None)
     device = next(iter(state.parameters.values())).device
     strict = settings.strict or (request is not None and request.strict)
