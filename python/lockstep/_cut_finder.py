@@ -90,9 +90,8 @@ class CutFinder(TorchFunctionMode):
         self._casts = casts
         self._calls: Counter[str] = Counter()
         self._aliases: dict[str, str] = {}  # what the module that is running calls its parameters
-        self._latest: tuple[str, list[tuple[torch.Tensor, int]]] | None = (
-            None  # its last cut, with results and versions
-        )
+        # That module's last cut, with its results and their versions.
+        self._latest: tuple[str, list[tuple[torch.Tensor, int]]] | None = None
         self._sites = WeakIdKeyDictionary()
         self._owners = WeakIdKeyDictionary()
         for buffer in state.all_buffers():

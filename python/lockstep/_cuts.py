@@ -43,6 +43,7 @@ class _Follower:
         self._step = leader.step
         self._reach = reach
         self._parts: list[int] = []
+        self._regrouped: dict[str, int] = {}  # for a layer, its first call in another shape than the leader's
         self._order: torch.Tensor | None = None  # for each own row, its place among those of the parts
         if places is None:
             return
@@ -58,7 +59,11 @@ class _Follower:
             return None
         led = [self._step[key] for key in keys]
         axis = self._joining_axis(led, values.shape)
+        layer, call, _ = name.rsplit("/", 2)
         if axis is None:
+            self._regrouped.setdefault(layer, int(call))
+        # Where one call does the work of two, the later ones no longer count alike.
+        if axis is None or int(call) > self._regrouped.get(layer, int(call)):
             return None
         whole, in_its_order = led[0] if len(led) == 1 else torch.cat(led, axis), values
         if self._order is not None:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ._census import MODULE, instances
+from ._census import AVERAGES, MODULE, instances
 from ._draws import Draws
 from ._files import Leader
 from ._header import DISCOVERED
@@ -35,7 +35,7 @@ class Discovery(ExitStack):
         self._start = start
         self._follow = follow
         self._has_past = has_past
-        self._old: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._old: weakref.WeakSet[Any] = weakref.WeakSet()
         self._triggers = ExitStack()
         self._steps = Steps(self._before_first_update, lambda: None, may_repeat=True)
         self._draws = Draws()
@@ -43,7 +43,7 @@ class Discovery(ExitStack):
 
     def __enter__(self) -> "Discovery":
         if self._has_past:
-            self._old.update(instances(MODULE))
+            self._old.update(instances(MODULE + AVERAGES))
         self.enter_context(self._triggers)
         make, compile_ = Optimizer.__init__, torch.compile
 

@@ -12,6 +12,7 @@ from ._precision import coarsest
 LOCAL_BATCH_NORM = "batch-norm-per-piece"
 OWN_NOISE = "own-noise"
 RERUN = "rerun"
+OTHER_OPTIMIZER = "other-optimizer"
 DISCOVERED = "discovered"
 FEW_SAMPLES = 4
 USUAL_KINDS = ("input", "draw", "output", "loss", "grad", "grad_norm", "lr", "param", "buffer", "optim")
@@ -24,6 +25,7 @@ class Header:
     ) -> None:
         self.sets_fallback_random = False
         self.opens_attention = False
+        self.has_several_twins = False
         self._draws = False
         self._fixed = fixed
         self._records = [*USUAL_KINDS, *optional_kinds]
@@ -102,6 +104,10 @@ class Header:
         if self.opens_attention:
             notes.append(
                 "While it was judged, attention with dropout ran without its fused kernel, which hides the mask."
+            )
+        if self.has_several_twins:
+            notes.append(
+                "Several copies of the model could be its EMA, so none was compared. lockstep.record names one."
             )
         return notes
 

@@ -55,6 +55,7 @@ class ModelState:
         self._stacked = stacked
         self._optimizers = optimizers
         self._renamed: dict[str, str] = {}  # the modules and parameters that the leader calls otherwise
+        self.keeps_own_slots = False  # where the leader has none of their names
         self.parameters = _named(model)[0]
         if not self.parameters:
             raise ValueError("the model has no parameters")
@@ -186,7 +187,7 @@ class ModelState:
     def load_state(self, values: Tensors) -> None:
         for name, slots in self._slots():
             # The leader may have skipped the step in which this run made its slots.
-            if not any(f"optim/{self._name(0, name)}/{slot}" in values for slot in slots):
+            if not self.keeps_own_slots and not any(f"optim/{self._name(0, name)}/{slot}" in values for slot in slots):
                 slots.clear()
             for slot, own in slots.items():
                 given = values.get(f"optim/{self._name(0, name)}/{slot}")

@@ -15,7 +15,7 @@ from ._cuts import Cuts
 from ._draws import Draws
 from ._evaluation import Evaluation
 from ._files import Leader, Writer
-from ._header import DISCOVERED, LOCAL_BATCH_NORM, RERUN, Header, environment
+from ._header import DISCOVERED, LOCAL_BATCH_NORM, OTHER_OPTIMIZER, RERUN, Header, environment
 from ._lowering import Lowering
 from ._model_state import Model, ModelState
 from ._passes import Passes
@@ -75,6 +75,10 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
     declares = {"adopted-batch-norm"} if adopts else set()
     declares |= {RERUN} if request is not None else set()
     declares |= {DISCOVERED} if subject.draws is not None else set()
+    optimizers = ", ".join(sorted({type(each).__name__ for each in subject.optimizers}))
+    if leader is not None and request is not None and leader.header["env"].get("optimizers", optimizers) != optimizers:
+        declares.add(OTHER_OPTIMIZER)
+        state.keeps_own_slots = True
     if leader is not None and any(plan.keeps_for_its_gradient(f"param/{name}") for name in state.order()):
         declares.add("updates-of-kept-gradients")
     storage = coarsest(format_of(parameter.dtype) for parameter in state.parameters.values())
@@ -89,11 +93,12 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
             "own_loop": True,
             "replicas": _replicas(subject.model, ranks),
         },
-        "env": environment(device, ranks.size),
+        "env": environment(device, ranks.size) | {"optimizers": optimizers},
     }
     if request is not None and request.twin is not None:
         fixed["twin"] = request.twin
     header = Header(fixed, ["ema"] * (subject.ema is not None) + evaluation.kinds(), leader, declares)
+    header.has_several_twins = subject.twins > 1
     writer = _writer(ranks, plan, settings.overwrite, request)
     clipping = Clipping()
     recording = Recording(plan, state, passes, clipping, evaluation, ranks, header, leader, writer, request)

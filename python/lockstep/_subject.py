@@ -22,6 +22,7 @@ class Subject:
     called: nn.Module | None  # each of its calls is a micro-batch
     ema: Any = None
     stacked: bool = False
+    twins: int = 0  # so many things looked like an average of the model
     evaluate: Callable[[], Any] | None = None
     export: Model | Callable[[], Model] | None = None
     steps: Steps | None = None  # these two are watched already, if the subject was discovered
@@ -50,7 +51,7 @@ def _callable_parts(module: nn.Module, called: nn.Module) -> Iterator[nn.Module]
         yield module
 
 
-def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Container[nn.Module]) -> Subject:
+def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Container[Any]) -> Subject:
     found = instances(MODULE + AVERAGES)
     modules = [each for each in found if "_modules" in vars(each)]
     for module in modules:
@@ -75,8 +76,8 @@ def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Conta
         and _shapes(theirs := tensors_of(module)) == _shapes(own)
         and not any(id(each) in trained or each.is_meta for each in theirs.values())
     ]
-    twins += [each for each in found if "shadow_params" in vars(each)]
-    return Subject(model, optimizers, called, ema=twins[0] if len(twins) == 1 else None)
+    twins += [each for each in found if "shadow_params" in vars(each) and each not in old]
+    return Subject(model, optimizers, called, ema=twins[0] if len(twins) == 1 else None, twins=len(twins))
 
 
 def _roots(tops: list[nn.Module], held: list[torch.Tensor], called: nn.Module | None) -> list[nn.Module]:

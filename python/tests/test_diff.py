@@ -180,3 +180,89 @@ def test_a_model_with_dropout_stays_one_compiled_graph(activation, expected):
 
     plain = Loop(lambda: mlp(nn.Dropout(0.2)))
     assert outcome(judged(plain, wrap=lambda model: torch.compile(model, fullgraph=True, backend=backend))) == expected
+
+
+@pytest.mark.parametrize(("decay", "expected"), [(0.9, "pass"), (0.8, "stale-state at step 0")])
+def test_an_average_that_outlives_its_run_is_not_taken_for_the_next_one(decay, expected):
+    kept = []
+
+    class EMAModel:
+        def __init__(self, model):
+            self.shadow_params = [each.detach().clone() for each in model.parameters()]
+
+    def train(decay):
+        torch.manual_seed(0)
+        model = mlp()
+        kept.append(average := EMAModel(model))
+        optimizer = adamw(model)[0]
+        for x in torch.randn(3, 16, 8):
+            optimizer.zero_grad()
+            regression(model, x).backward()
+            optimizer.step()
+            torch._foreach_lerp_(average.shadow_params, [each.detach() for each in model.parameters()], 1 - decay)
+
+    assert outcome(lockstep.diff(lambda: train(0.9), lambda: train(decay), 3, False).to_dict()) == expected
+
+
+def test_averages_that_cannot_be_told_apart_get_a_note():
+    kept = []
+    plain = Loop(decay=0.9, wrap=lambda model: kept.append(copy.deepcopy(model)) or model)
+    assert "none was compared" in " ".join(judged(plain, parts=2)["notes"])
+
+
+class FlatSgd(torch.optim.Optimizer):
+    def __init__(self, model, momentum, slot):
+        super().__init__(model.parameters(), {"lr": 0.1})
+        self.momentum, self.slot, self.velocity = momentum, slot, 0
+
+    @torch.no_grad()
+    def step(self):
+        held = self.param_groups[0]["params"]
+        self.velocity = self.momentum * self.velocity + torch.cat([each.grad.flatten() for each in held])
+        for each, part in zip(held, self.velocity.split([each.numel() for each in held]), strict=True):
+            each.sub_(part.view_as(each), alpha=0.1)
+            if self.slot:
+                self.state[each][self.slot] = part.view_as(each)
+
+
+@pytest.mark.parametrize(
+    ("momentum", "slot", "verdict"), [(0.9, None, "pass"), (0.9, "velocity", "pass"), (0.89, None, "at step 1")]
+)
+def test_an_own_optimizer_is_judged_by_its_updates(momentum, slot, verdict):
+    plain = Loop(optimizers=lambda model: [torch.optim.SGD(model.parameters(), 0.1, 0.9)])
+    assert outcome(judged(plain, optimizers=lambda model: [FlatSgd(model, momentum, slot)])).endswith(verdict)
+
+
+@pytest.mark.parametrize(
+    ("width", "rate", "expected"), [(32, 1e-2, "pass"), (32, 1e-5, "inconclusive"), (4096, 1e-5, "no-update at step 0")]
+)
+def test_weights_in_bfloat16_are_held_to_float32(width, rate, expected):
+    def net():
+        return nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 4))
+
+    def loss(model, x):
+        return F.mse_loss(model(x.to(model[0].weight.dtype)).float(), x[:, :4].sin())
+
+    plain = Loop(net, lambda model: [torch.optim.AdamW(model.parameters(), rate)], loss)
+    assert outcome(judged(plain, model=lambda: net().bfloat16())).startswith(expected)
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(1, "pass"), (1.1, "diverged")])
+def test_one_call_of_a_discriminator_does_the_work_of_two(weight, expected):
+    def train(joined, weight):
+        torch.manual_seed(0)
+        gan = nn.ModuleDict({"maker": nn.Linear(8, 8), "critic": mlp()})
+        makers, critics = (torch.optim.Adam(part.parameters(), 1e-2) for part in gan.values())
+        for real, noise in torch.randn(3, 2, 16, 8):
+            fake = gan.maker(noise)
+            both = [real, fake.detach()]
+            scores = gan.critic(torch.cat(both)).chunk(2) if joined else [gan.critic(each) for each in both]
+            critics.zero_grad()
+            (F.softplus(-scores[0]).mean() + weight * F.softplus(scores[1]).mean()).backward()
+            critics.step()
+            makers.zero_grad()
+            F.softplus(-gan.critic(fake)).mean().backward()
+            makers.step()
+
+    result = lockstep.diff(lambda: train(False, 1), lambda: train(True, weight), 3, False)
+    assert expected in (outcome(result.to_dict()), result.verdict)

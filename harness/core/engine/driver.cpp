@@ -128,6 +128,8 @@ class Driver {
                             !walk_.lowered && !context_->diverged && !aftermath_;
       const std::optional<Finding> finding = doubtful ? judge_.judgement().finding : std::nullopt;
       if (!finding || !has_measured_noise(finding->tensor) || probes_ == tolerance::kMostProbes) return;
+      // Each probe of a script is a run of its own, and the judge has weighed a missing gradient already.
+      if (setup_.own_loop && finding->cause == Cause::MissingGradient) return;
       out_of_probes_ = !context_->reference->offers({.float64 = walk_.float64, .variation = {.probe = probes_ + 1}});
       if (out_of_probes_) return;
       judge_ = before;

@@ -61,7 +61,9 @@ class LayerWalk {
     }
     std::ranges::move(judge_.notes(), std::back_inserter(context_->notes));
     if (!judge_.done()) note_lost_updates();
-    return judge_.judgement();
+    Judgement found = judge_.judgement();
+    found.sound_updates = 2 * sound_steps_ > found.steps;
+    return found;
   }
 
  private:
@@ -79,7 +81,8 @@ class LayerWalk {
     if ((context_->setup.may_skip(index) || context_->setup.own_loop) && overflowed(led)) return judge_.skip(number);
     RoundedUpdates updates;
     LayerRows rows = compare(index, led, 0, [&](const LayerStep& step) {
-      if (context_->tolerances.empty()) updates = judge_rounded_updates(state_.record(), step);
+      if (context_->tolerances.empty())
+        updates = judge_rounded_updates(state_.record(), step, runs_.own.variation.lowered);
     });
     if (why_skipped_.empty() && std::ranges::any_of(rows, &LayerRow::diverges)) {
       rows = without_other_quantities(rows,
@@ -87,6 +90,7 @@ class LayerWalk {
     }
     judge_.step(number, std::move(rows));
     judge_.find(number, std::move(updates.finding));
+    sound_steps_ += updates.sound ? 1 : 0;
     lost_ = std::max(lost_, updates.lost);
     if (stuck_)
       std::erase_if(updates.stuck, [&](const std::string& name) { return !std::ranges::count(*stuck_, name); });
@@ -140,6 +144,7 @@ class LayerWalk {
   std::optional<TracePair> pair_;  ///< for loops that hooks have recorded
   Snapshot state_;                 ///< the candidate's, as it left the last step
   std::string why_skipped_;
+  std::int64_t sound_steps_ = 0;
   double lost_ = 0;
   std::optional<std::vector<std::string>> stuck_;  ///< in every step so far
 };

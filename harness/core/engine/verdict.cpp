@@ -98,6 +98,7 @@ const Judgement* unsettled(const Checks& checks) {
     if (check.verdict != Verdict::Inconclusive) return false;
     // Errors that are large over a whole pass, and in no layer, are rounding that the layers have amplified.
     if (check.check == kEndToEndCheck && check.only_open && is_sharp_by_layers(checks)) return false;
+    if (check.only_hidden && is_sharp_by_layers(checks) && passed(checks, kLayersCheck)->sound_updates) return false;
     if (check.check == kTracesCheck) {
       return passed(checks, kLogicCheck) == nullptr ||
              (passed(checks, kEndToEndCheck) == nullptr && !is_sharp_by_layers(checks));

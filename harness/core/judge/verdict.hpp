@@ -85,8 +85,10 @@ struct Judgement {
   std::vector<std::string> unjudged;  ///< keys that were too noisy to judge at some step, or operators not audited
   std::vector<std::int64_t> skipped_steps;  ///< whose gradients overflowed
   Losses losses;
-  std::string remedy;      ///< for one who compares traces: what to record next, if it is inconclusive
-  bool only_open = false;  ///< it would pass, but for errors that are inconclusive
+  std::string remedy;          ///< for one who compares traces: what to record next, if it is inconclusive
+  bool only_open = false;      ///< it would pass, but for errors that are inconclusive
+  bool only_hidden = false;    ///< it would pass, but that rounding could hide too much of the updates
+  bool sound_updates = false;  ///< in most steps, it saw parameters of 16 bits get their updates
   /// Of the layers: the resolution that 95% of the tensors reach, and the keys of the others, coarsest first.
   std::optional<double> usual_resolution;
   std::vector<std::string> coarser;

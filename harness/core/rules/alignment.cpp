@@ -107,6 +107,14 @@ void keep_comparable_passes(Sides& sides) {
     *side = only(*side, [&](const std::string& key) { return !in_pass(key) || (!relaid && shared.contains(key)); });
 }
 
+/// Another class of optimizer may keep its state under other names, or elsewhere. The updates say whether it is right.
+void keep_shared_slots(Sides& sides) {
+  const auto shared = [&](const std::string& key) {
+    return kind_of(key) != Kind::Slot || (sides.reference.find(key) != nullptr && sides.candidate.find(key) != nullptr);
+  };
+  sides = {.reference = only(sides.reference, shared), .candidate = only(sides.candidate, shared)};
+}
+
 }  // namespace
 
 Sides aligned(const Sides& stored, const Header& reference, const Header& candidate) {
@@ -123,6 +131,7 @@ Sides aligned(const Sides& stored, const Header& reference, const Header& candid
   };
   Sides sides{.reference = kept(stored.reference), .candidate = kept(stored.candidate)};
   if (candidate.declares.contains(declared::kRerun)) keep_comparable_passes(sides);
+  if (reference.declares.contains(declared::kOtherOptimizer)) keep_shared_slots(sides);
 
   // A hook sees the norm only where the loop clips through PyTorch's own function.
   if (reference.version > 1 && candidate.version > 1 && (reference.setup.own_loop || candidate.setup.own_loop) &&

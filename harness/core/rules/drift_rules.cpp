@@ -191,6 +191,7 @@ void DriftRules::qualify(Judgement& judgement) const {
              fmt::format("The rounding of the parameters could hide {:.0f}% of their updates. A higher learning rate "
                          "would show them.",
                          100 * hidden));
+    judgement.only_hidden = true;
   }
   if (judgement.resolution) judgement.resolution = std::max(*judgement.resolution, hidden);
   if (judgement.verdict != Verdict::Inconclusive) return;

@@ -64,7 +64,7 @@ std::optional<Finding> wrong_update(const std::string& key, const Increments& su
 
 }  // namespace
 
-RoundedUpdates judge_rounded_updates(const Record& before, const LayerStep& step) {
+RoundedUpdates judge_rounded_updates(const Record& before, const LayerStep& step, bool lowered) {
   RoundedUpdates found;
   LayerError whole;
   double scatter = 0;
@@ -93,9 +93,11 @@ RoundedUpdates judge_rounded_updates(const Record& before, const LayerStep& step
 
   found.lost = -whole.candidate_bias();
   const double chance = tolerance::layers::kStandardErrors * std::sqrt(scatter) / whole.truth_squares;
-  const double lost_plainly = std::max(0.0, -whole.own_bias());
+  const double lost_plainly = lowered ? 0 : std::max(0.0, -whole.own_bias());
   // Two correct ways to round an update lose different shares, but of one order.
-  if (found.lost <= (2 * lost_plainly) + tolerance::layers::kMostLost + chance) return found;
+  const double may_lose = (2 * lost_plainly) + tolerance::layers::kMostLost;
+  found.sound = found.lost <= may_lose;
+  if (found.lost <= may_lose + chance) return found;
   found.finding = {
       .tensor = loses_most.second,
       .phase = "in the update",

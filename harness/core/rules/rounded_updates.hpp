@@ -7,12 +7,13 @@ namespace lockstep {
 /// What became of the updates of the state that is held in 16 bits.
 struct RoundedUpdates {
   std::optional<Finding> finding;
-  double lost = 0;                 ///< the share of the parameters' whole update that rounded away
+  bool sound = false;  ///< parameters of 16 bits got their updates, with no appeal to the chance of rounding
+  double lost = 0;     ///< the share of the parameters' whole update that rounded away
   std::vector<std::string> stuck;  ///< parameters that should have moved, and have the same bits
 };
 
 /// Holds them to the truth's, which began from the same state and gradients. Where `own` lacks a tensor, the
-/// reference holds it in a wider format.
-RoundedUpdates judge_rounded_updates(const Record& before, const LayerStep& step);
+/// reference holds it in a wider format. With `lowered` it holds all so, and what `own` loses excuses nothing.
+RoundedUpdates judge_rounded_updates(const Record& before, const LayerStep& step, bool lowered = false);
 
 }  // namespace lockstep

@@ -67,6 +67,7 @@ inline constexpr const char* kAdoptedInputs = "adopted-inputs";
 inline constexpr const char* kHasCuts = "has-cuts";
 inline constexpr const char* kUpdatesOfKeptGradients = "updates-of-kept-gradients";
 inline constexpr const char* kRerun = "rerun";
+inline constexpr const char* kOtherOptimizer = "other-optimizer";
 inline constexpr const char* kCompiled = "compiled";
 }  // namespace declared
 
