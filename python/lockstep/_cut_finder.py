@@ -84,7 +84,7 @@ class CutFinder(TorchFunctionMode):
         super().__init__()
         self.weight_dtypes: set[torch.dtype] = set()  # of the parameters that the pass has used
         self._state = state
-        self._gathers = state.sharded
+        self._gathers = state.sharded or bool(state.working_copies)
         self._visitor = visitor
         self._loss_scale = loss_scale
         self._casts = casts

@@ -17,6 +17,7 @@ from ._draws import Draws
 from ._files import Leader
 from ._header import DISCOVERED
 from ._hooks import replace
+from ._masters import masters_of
 from ._model_state import held_by
 from ._recording import Recording
 from ._replay import Replay
@@ -111,8 +112,12 @@ class Discovery(ExitStack):
     def _trains(self, module: nn.Module) -> bool:
         if self._begun or calls_its_parts(module):
             return False
-        held = {id(each) for optimizer in self._steps.optimizers for each in held_by(optimizer)}
-        return hasattr(module, "reshard") or any(id(each) in held for each in module.parameters())
+        held = {id(each): each for optimizer in self._steps.optimizers for each in held_by(optimizer)}
+        return (
+            hasattr(module, "reshard")
+            or any(id(each) in held for each in module.parameters())
+            or bool(masters_of(module, list(held.values())))
+        )
 
     def _triggering(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

@@ -49,14 +49,17 @@ def tensors_of(model: Model) -> Tensors:
 
 
 class ModelState:
-    def __init__(self, model: Model, optimizers: Sequence[Optimizer], ema: Any, stacked: bool) -> None:
+    def __init__(
+        self, model: Model, optimizers: Sequence[Optimizer], ema: Any, stacked: bool, masters: Tensors
+    ) -> None:
         self._model = model
         self._ema = ema
         self._stacked = stacked
         self._optimizers = optimizers
         self._renamed: dict[str, str] = {}  # the modules and parameters that the leader calls otherwise
         self.keeps_own_slots = False  # where the leader has none of their names
-        self.parameters = _named(model)[0]
+        self.parameters = _named(model)[0] | masters
+        self.working_copies = [(each, masters[name]) for name, each in _named(model)[0].items() if name in masters]
         if not self.parameters:
             raise ValueError("the model has no parameters")
         for name, parameter in self.parameters.items():

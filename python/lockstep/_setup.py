@@ -51,7 +51,7 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
     refuse_capture("a training")
     request = runner.request if runner is not None else None
     leader = Leader(Path(settings.follow)) if settings.follow is not None else None
-    state = ModelState(subject.model, subject.optimizers, subject.ema, subject.stacked)
+    state = ModelState(subject.model, subject.optimizers, subject.ema, subject.stacked, subject.masters)
     if leader is not None and request is not None:
         state.take_names_of(leader.header["order"], leader.step(-1))
     steps_asked = settings.steps
@@ -66,6 +66,8 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
     cuts = _cuts(request, leader, subject, state, ranks) if request is not None and request.cuts else None
     if runner is not None and runner.request.float64:
         runner.widening.widen(state.holders())
+        for copy, master in state.working_copies:
+            copy.data = master.detach().clone()
         if not runner.request.cuts:  # a follower of float32 must compute the very same data
             make_in_float64(undo)
 
@@ -81,7 +83,8 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
         state.keeps_own_slots = True
     if leader is not None and any(plan.keeps_for_its_gradient(f"param/{name}") for name in state.order()):
         declares.add("updates-of-kept-gradients")
-    storage = coarsest(format_of(parameter.dtype) for parameter in state.parameters.values())
+    weights = [*state.parameters.values(), *(copy for copy, _ in state.working_copies)]
+    storage = coarsest(format_of(each.dtype) for each in weights)
     fixed = {
         "start": plan.start,
         "follows": leader is not None,

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 from ._census import AVERAGES, MODULE, instances
 from ._draws import Draws
+from ._files import Tensors
+from ._masters import masters_of
 from ._model_state import Model, Parts, held_by, tensors_of
 from ._steps import Steps
 
@@ -22,11 +24,12 @@ class Subject:
     called: nn.Module | None  # each of its calls is a micro-batch
     ema: Any = None
     stacked: bool = False
-    twins: int = 0  # so many things looked like an average of the model
     evaluate: Callable[[], Any] | None = None
     export: Model | Callable[[], Model] | None = None
     steps: Steps | None = None  # these two are watched already, if the subject was discovered
     draws: Draws | None = None
+    twins: int = 0  # so many things looked like an average of the model
+    masters: Tensors = field(default_factory=dict)  # what the optimizers hold in place of these parameters
 
     def other_parts(self) -> list[nn.Module]:
         """The trained modules that the loop may call besides."""
@@ -60,6 +63,8 @@ def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Conta
     inner = {id(child) for module in modules for child in module._modules.values()}
     tops = [module for module in modules if id(module) not in inner]
     held = list({id(each): each for optimizer in optimizers for each in held_by(optimizer)}.values())
+    if called is not None and (masters := masters_of(called, held)):
+        return Subject(called, optimizers, called, masters=masters)
     roots = _roots(tops, held, called)
     if not roots:
         tensors = _names_for(held)

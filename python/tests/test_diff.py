@@ -266,3 +266,30 @@ def test_one_call_of_a_discriminator_does_the_work_of_two(weight, expected):
 
     result = lockstep.diff(lambda: train(False, 1), lambda: train(True, weight), 3, False)
     assert expected in (outcome(result.to_dict()), result.verdict)
+
+
+@pytest.mark.parametrize(("rounded", "error", "layer"), [(False, 0, None), (True, 0, None), (False, 0.05, "2")])
+def test_master_weights_are_judged_layer_by_layer(rounded, error, layer):
+    def train(narrow):
+        torch.manual_seed(0)
+        model = mlp(nn.Linear(32, 32), nn.LayerNorm(32))
+        masters = list(model.parameters())
+        if narrow:
+            masters = [each.detach().bfloat16().float() if rounded else each.detach().clone() for each in masters]
+        optimizer = torch.optim.AdamW(masters, 1e-4)
+        if narrow:
+            model.bfloat16()[2].register_forward_hook(
+                lambda _, __, out: out + error * out.roll(1, 1).detach() * (out.dtype == torch.bfloat16)
+            )
+        for x in torch.randn(3, 64, 8):
+            model.zero_grad()
+            F.mse_loss(model(x.bfloat16() if narrow else x).float(), x[:, :4].sin()).backward()
+            pairs = list(zip(masters, model.parameters(), strict=True)) if narrow else []
+            for master, each in pairs:
+                master.grad = each.grad.float()
+            optimizer.step()
+            for master, each in pairs:
+                each.detach().copy_(master)
+
+    result = lockstep.diff(lambda: train(False), lambda: train(True), 3, False, max_resolution=0.05).to_dict()
+    assert (result["verdict"], result.get("first", {}).get("layer")) == ("diverged" if error else "equivalent", layer)

@@ -89,9 +89,12 @@ DriftRules::DriftRules(TracePair pair, const Sides& initial, const Sides& first)
     : pair_(std::move(pair)),
       before_(align(initial)),
       formats_(formats_of(pair_, first)),
-      // Initial weights may differ as far as their coarsest format rounds.
-      for_judge_{.storage = std::max({formats_.storage, coarsest(before_.reference, {Kind::Parameter}),
-                                      coarsest(before_.candidate, {Kind::Parameter})}),
+      // Initial weights may differ as far as their coarsest format rounds. Master weights may be made from their
+      // copies.
+      for_judge_{.storage = std::max(
+                     {formats_.storage, coarsest(before_.reference, {Kind::Parameter}),
+                      coarsest(before_.candidate, {Kind::Parameter}),
+                      pair_.declares(declared::kRerun) ? pair_.candidate.setup.formats.storage : formats_.storage}),
                  .arithmetic = formats_.arithmetic},
       tensors_({.formats = formats_,
                 .follows = pair_.follows(),
