@@ -19,6 +19,7 @@ from ._header import DISCOVERED
 from ._hooks import replace
 from ._masters import masters_of
 from ._model_state import held_by
+from ._precision import narrow_formats
 from ._recording import Recording
 from ._replay import Replay
 from ._steps import Steps
@@ -41,6 +42,8 @@ class Discovery(ExitStack):
         self._steps = Steps(self._before_first_update, lambda: None, may_repeat=True)
         self._draws = Draws()
         self._begun = False
+        self._inside = False  # a module's call
+        self._formats: set[str] = set()  # of what ran ahead of the first pass, such as a teacher
 
     def __enter__(self) -> "Discovery":
         if self._has_past:
@@ -89,7 +92,16 @@ class Discovery(ExitStack):
         def call_and_begin(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling() and torch.is_grad_enabled() and self._trains(module):
                 self._begin(module)
-            return call(module, *args, **kwargs)
+            if torch.compiler.is_compiling() or self._begun or self._inside:
+                return call(module, *args, **kwargs)
+            self._inside = True
+            try:
+                output = call(module, *args, **kwargs)
+            finally:
+                self._inside = False
+            if not self._begun and not self._trains(module) and not calls_its_parts(module):
+                self._formats |= narrow_formats(module, output)
+            return output
 
         replace(self._triggers, nn.Module, "__call__", call_and_begin)
         # By the time that these call a module, it holds other tensors than its own.
@@ -138,5 +150,5 @@ class Discovery(ExitStack):
         self._begun = True
         self._triggers.close()
         subject = subject_of(self._steps.optimizers, called, self._old)
-        subject.steps, subject.draws = self._steps, self._draws
+        subject.steps, subject.draws, subject.formats = self._steps, self._draws, self._formats
         self.recording = self._start(self, subject)

@@ -44,6 +44,7 @@ class Draws:
         self.in_backward = False
         self.watching = False
         self.keeps = True
+        self.spans_parts = False  # the loop calls the model piece by piece, so its dropout may come between the calls
         self.rank = 0
         self.device = torch.device("cpu")
         self._thread = _Thread()
@@ -52,13 +53,13 @@ class Draws:
         self._replay: Replay | None = None
         self._served: dict[int, int] = {}
         self._micro_batch: MicroBatch | None = None
+        self._latest: MicroBatch | None = None
         self._places: torch.Tensor | None = None
         self._group = 0
         self._outside: list[Draw] = []
         self._state = torch.empty(0)
-        self._given: dict[
-            object, torch.Tensor | None
-        ] = {}  # by the generator's state, for a checkpoint's recomputation
+        # By the generator's state, for a checkpoint's recomputation.
+        self._given: dict[object, torch.Tensor | None] = {}
 
     def install(self, undo: ExitStack) -> None:
         self._owner = os.getpid(), threading.get_ident()
@@ -74,6 +75,7 @@ class Draws:
     def begin(self, micro_batch: MicroBatch, places: torch.Tensor | None) -> None:
         """A call of the model, with the leader's row for each of its own."""
         self._micro_batch, self._places = micro_batch, places
+        self._latest = micro_batch if self.spans_parts else None
         self._state = generator_state(self.device)
         self.next_group()
 
@@ -93,7 +95,7 @@ class Draws:
 
     def take(self) -> tuple[list[Draw], Tensors]:
         """The step's draws outside the model, and what a follower has to say of the leader's."""
-        outside, self._outside = self._outside, []
+        outside, self._outside, self._latest = self._outside, [], None
         self._given.clear()
         return outside, {
             key: torch.tensor([-1], device="cpu") for key in (self._replay.remarks if self._replay else ())
@@ -157,8 +159,8 @@ class Draws:
         """Returns the leader's numbers for it."""
         if self.keeps:
             (self._outside if micro_batch is None else micro_batch.draws).append(draw)
-        if micro_batch is not None and draw.kind == "bernoulli" and 0 < draw.law[0] < 1:
-            micro_batch.digests.append(digest(draw.values) if draw.is_unique() else ~digest(draw.values))
+        if (within := micro_batch or self._latest) is not None and draw.kind == "bernoulli" and 0 < draw.law[0] < 1:
+            within.digests.append(digest(draw.values) if draw.is_unique() else ~digest(draw.values))
         given = self._replay.give(draw, micro_batch, self._places, self._served) if self._replay else None
         self.unmatched |= given is None and micro_batch is not None
         return given

@@ -26,6 +26,8 @@ class Header:
         self.sets_fallback_random = False
         self.opens_attention = False
         self.has_several_twins = False
+        self.doubts_average = False  # a mere copy of the weights is no average until it has moved
+        self.omits_passes = False  # the leader calls another part of the model
         self._draws = False
         self._fixed = fixed
         self._records = [*USUAL_KINDS, *optional_kinds]
@@ -84,11 +86,12 @@ class Header:
         self._placements = {key: PLACEMENTS[kind] for key, kind in kinds.items() if kind in PLACEMENTS}
 
     def fields(self) -> dict[str, Any]:
+        left_out = ["ema"] * self.doubts_average + ["input", "output"] * self.omits_passes
         return self._fixed | {
             "precision": coarsest(self._formats),
             "setup": self._fixed["setup"] | {"arithmetic": coarsest(self._formats)},
             "placements": self._placements,
-            "records": self._records,
+            "records": [kind for kind in self._records if kind not in left_out],
             "omitted": sorted(self._omitted),
             "skipped": self._skipped,
             "declares": sorted(self._declares),

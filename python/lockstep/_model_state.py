@@ -13,6 +13,7 @@ from ._files import Tensors, digest, on_host, unwrapped
 from ._sharding import assign, is_sharded, own_part
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor]
+STALE_ELEMENTS = 16  # with fewer, stochastic rounding may leave a tensor as it was
 
 
 class Parts(list[nn.Module]):
@@ -48,6 +49,11 @@ def tensors_of(model: Model) -> Tensors:
     return {unwrapped(name): tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
 
 
+def takes_hooks(module: nn.Module) -> bool:
+    """It has parameters, and no children. TorchScript's modules take no hooks."""
+    return not isinstance(module, torch.jit.ScriptModule) and bool(module._parameters) and not module._modules
+
+
 class ModelState:
     def __init__(
         self, model: Model, optimizers: Sequence[Optimizer], ema: Any, stacked: bool, masters: Tensors
@@ -57,6 +63,7 @@ class ModelState:
         self._stacked = stacked
         self._optimizers = optimizers
         self._renamed: dict[str, str] = {}  # the modules and parameters that the leader calls otherwise
+        self._copied: dict[str, int] = {}  # digests of the working copies
         self.keeps_own_slots = False  # where the leader has none of their names
         self.parameters = _named(model)[0] | masters
         self.working_copies = [(each, masters[name]) for name, each in _named(model)[0].items() if name in masters]
@@ -109,16 +116,8 @@ class ModelState:
         return [buffer for root in _roots(self._model) for buffer in root.buffers()]
 
     def leaves(self) -> Iterator[tuple[str, nn.Module]]:
-        """The modules that have parameters, and no children. TorchScript's take no hooks."""
         for root in _roots(self._model):
-            for path, module in root.named_modules():
-                if (
-                    path
-                    and not isinstance(module, torch.jit.ScriptModule)
-                    and module._parameters
-                    and not module._modules
-                ):
-                    yield path, module
+            yield from ((path, module) for path, module in root.named_modules() if path and takes_hooks(module))
 
     def names_in(self, path: str, leaf: nn.Module) -> Tensors:
         """Its parameters, of which a tied one has another name in the trace."""
@@ -158,6 +157,17 @@ class ModelState:
         for name, parameter in self.parameters.items():
             if parameter.grad is not None and id(parameter) in held:
                 _assign(self._each("grad", name, parameter.grad), scaled)
+
+    def stale_copies(self) -> Tensors:
+        """The working copies that have stood still since the last call, though their masters round to other values."""
+        stale: Tensors = {}
+        names = {id(master): name for name, master in self.parameters.items()}
+        for copy, master in self.working_copies:
+            name, now = names[id(master)], digest(on_host(copy))
+            if self._copied.get(name) == now and int((master.detach().to(copy) != copy).sum()) >= STALE_ELEMENTS:
+                stale[f"param/{name}"] = on_host(copy).to(master.dtype)
+            self._copied[name] = now
+        return stale
 
     def sums(self) -> list[tuple[str, int]]:
         """A cheap sign of whether anything has changed."""
@@ -236,9 +246,9 @@ class ModelState:
             yield from self._each("ema", name, tensor)
 
     def _averages(self) -> Tensors:
-        if not hasattr(self._ema, "shadow_params"):
+        shadows = getattr(self._ema, "shadow_params", self._ema)
+        if shadows is self._ema and not (isinstance(shadows, list) and all(map(torch.is_tensor, shadows))):
             return {} if self._ema is None else self._as_leader_names(tensors_of(self._ema))
-        shadows = self._ema.shadow_params
         names = [
             name for name, each in self.parameters.items() if each.requires_grad or len(shadows) == len(self.parameters)
         ]

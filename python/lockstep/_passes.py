@@ -16,7 +16,7 @@ from ._draws import Draws, generator_state
 from ._files import Tensors
 from ._hooks import eager, infers_shapes, outside_graphs, replace
 from ._micro_batches import Draw, LeaderBatch, MicroBatch, arguments_by_name
-from ._precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, formats_of, nodes_behind
+from ._precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, formats_of, narrow_formats, nodes_behind
 from ._replay import Replay
 from ._unused_outputs import adopt_unused_rows
 
@@ -119,6 +119,16 @@ class Passes:
 
         replace(undo, torch.autograd, "backward", backward)
         replace(undo, torch.amp.GradScaler, "scale", scale)
+
+    def watch_formats(self, undo: ExitStack, layers: list[nn.Module], earlier: set[str]) -> None:
+        self._seen.formats |= earlier
+
+        def note(layer: nn.Module, _: Any, output: Any) -> None:
+            if self._draws.watching:
+                self._seen.formats |= narrow_formats(layer, output)
+
+        for layer in layers:
+            undo.enter_context(layer.register_forward_hook(outside_graphs(note)))
 
     def watch(self, watching: bool, led: Tensors | None, goes_on: bool = False) -> None:
         """`led` is the leader's step. With `goes_on`, the step's draws have been watched for a while."""

@@ -46,6 +46,7 @@ class Recording:
         self._pending: Tensors | None = None
         self._pending_state: Tensors = {}  # this rank's part of that
         self._pending_average: Tensors | None = None
+        self._left_average: Tensors | None = None
         self._first_optimizer: Optimizer | None = None
         self._twin = Leader(Path(self.request.twin)) if self.request and self.request.twin else None
         self._over = False
@@ -60,6 +61,10 @@ class Recording:
         left, self._left = self._left, None
         if left is not None and left != self.state.sums():
             self._entering = {ENTERING + key: tensor for key, tensor in self.state.state().items()}
+        self._entering |= {ENTERING + key: tensor for key, tensor in self.state.stale_copies().items()}
+        # An update of the average from here on is too late for the last step.
+        if self.request and self._pending is not None and self._pending_average is None and self.state.has_average:
+            self._pending_average = self._take_average(self._pending)
 
     def before_update(self, optimizer: Optimizer, scale: torch.Tensor | float, skipped: torch.Tensor | bool) -> None:
         if self._index < self.plan.steps or self._pending is not None:
@@ -139,8 +144,11 @@ class Recording:
             record |= self._arrival(self.state.average())
             self.state.load_average(leading)
         average = self.state.average()
+        if self.header.doubts_average and self._left_average is not None:
+            self.header.doubts_average = all(same_bits(each, self._left_average.get(key)) for key, each in average.items())
         if leading is not None:
             self.state.load_average(leading)
+        self._left_average = self.state.average() if self.header.doubts_average else None
         return average
 
     def _starts_late(self) -> bool:

@@ -73,7 +73,9 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
 
     draws = subject.draws or Draws()
     draws.keeps, draws.rank, draws.device = leader is None and not plan.only, ranks.rank, device
-    passes = Passes(subject.called, subject.other_parts(), draws, settings.batch_dim, cuts, loosely=request is not None)
+    parts = subject.other_parts()
+    draws.spans_parts = bool(parts) and request is not None
+    passes = Passes(subject.called, parts, draws, settings.batch_dim, cuts, loosely=request is not None)
     declares = {"adopted-batch-norm"} if adopts else set()
     declares |= {RERUN} if request is not None else set()
     declares |= {DISCOVERED} if subject.draws is not None else set()
@@ -96,12 +98,15 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
             "own_loop": True,
             "replicas": _replicas(subject.model, ranks),
         },
-        "env": environment(device, ranks.size) | {"optimizers": optimizers},
+        "env": environment(device, ranks.size) | {"optimizers": optimizers, "parts": len(parts)},
     }
     if request is not None and request.twin is not None:
         fixed["twin"] = request.twin
     header = Header(fixed, ["ema"] * (subject.ema is not None) + evaluation.kinds(), leader, declares)
     header.has_several_twins = subject.twins > 1
+    header.doubts_average = subject.twins == 1 and isinstance(subject.ema, dict | list)
+    if leader is not None and request is not None:
+        header.omits_passes = bool(parts) != bool(leader.header["env"].get("parts"))
     writer = _writer(ranks, plan, settings.overwrite, request)
     clipping = Clipping()
     recording = Recording(plan, state, passes, clipping, evaluation, ranks, header, leader, writer, request)
@@ -110,6 +115,8 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
         draws.install(undo)
     make_noise_visible(undo, device, header)
     passes.install(undo, adopts, recording.on_entering)
+    if request is not None:
+        passes.watch_formats(undo, subject.untrained_layers(), subject.formats)
     clipping.install(undo)
     steps = subject.steps or Steps(recording.before_update, recording.after_update, may_repeat=False)
     steps.before, steps.after = recording.before_update, recording.after_update

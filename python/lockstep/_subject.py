@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ._averages import copies_of, is_twin, shapes_of
 from ._census import AVERAGES, MODULE, instances
 from ._draws import Draws
 from ._files import Tensors
 from ._masters import masters_of
-from ._model_state import Model, Parts, held_by, tensors_of
+from ._model_state import Model, Parts, held_by, takes_hooks, tensors_of
 from ._steps import Steps
 
 
@@ -29,7 +30,16 @@ class Subject:
     steps: Steps | None = None  # these two are watched already, if the subject was discovered
     draws: Draws | None = None
     twins: int = 0  # so many things looked like an average of the model
+    others: list[nn.Module] = field(default_factory=list)  # beside the model, such as a teacher
+    formats: set[str] = field(default_factory=set)  # in which those have run already
     masters: Tensors = field(default_factory=dict)  # what the optimizers hold in place of these parameters
+
+    def untrained_layers(self) -> list[nn.Module]:
+        """Those that may run without gradients, so that no graph shows their format."""
+        held = {id(each) for optimizer in self.optimizers for each in held_by(optimizer)}
+        roots = [] if isinstance(self.model, Mapping) else [self.model] if isinstance(self.model, nn.Module) else self.model
+        layers = {each: None for root in [*roots, *self.others] for each in root.modules() if takes_hooks(each)}
+        return [each for each in layers if not any(id(own) in held for own in each._parameters.values())]
 
     def other_parts(self) -> list[nn.Module]:
         """The trained modules that the loop may call besides."""
@@ -73,16 +83,11 @@ def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Conta
     names = [name for root in roots for name in tensors_of(root)]
     model: Model = roots[0] if len(roots) == 1 else Parts(roots) if len(set(names)) == len(names) else roots
     own = tensors_of(model)
-    trained = {id(each) for each in own.values()}
-    twins: list[Any] = [
-        module
-        for module in tops
-        if module not in old
-        and _shapes(theirs := tensors_of(module)) == _shapes(own)
-        and not any(id(each) in trained or each.is_meta for each in theirs.values())
-    ]
+    others = [module for module in tops if module not in old and module not in roots]
+    twins: list[Any] = [module for module in others if is_twin(module, own)]
     twins += [each for each in found if "shadow_params" in vars(each) and each not in old]
-    return Subject(model, optimizers, called, ema=twins[0] if len(twins) == 1 else None, twins=len(twins))
+    twins = twins or copies_of(own)
+    return Subject(model, optimizers, called, twins[0] if len(twins) == 1 else None, twins=len(twins), others=others)
 
 
 def _roots(tops: list[nn.Module], held: list[torch.Tensor], called: nn.Module | None) -> list[nn.Module]:
@@ -114,10 +119,6 @@ def _names_for(held: list[torch.Tensor]) -> dict[str, torch.Tensor]:
     return {f"tensor-{place}": each for place, each in enumerate(held)}
 
 
-def _shapes(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Size]:
-    return {name: each.shape for name, each in tensors.items() if not nn.parameter.is_lazy(each)}
-
-
 def _stacks(tensors: Mapping[str, torch.Tensor], module: nn.Module) -> bool:
     members = {each.shape[:1] for each in tensors.values()}
-    return len(members) == 1 and {name: each.shape[1:] for name, each in tensors.items()} == _shapes(tensors_of(module))
+    return len(members) == 1 and {name: each.shape[1:] for name, each in tensors.items()} == shapes_of(tensors_of(module))

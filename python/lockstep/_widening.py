@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
@@ -64,6 +66,10 @@ class Widening:
     def _stay_wide(self) -> None:
         # Nothing overflows now, and the scaler's own kernels want float32.
         replace(self._undo, torch.amp.GradScaler, "_enabled", property(lambda _: False, lambda *_: None))
+        # Between two graphs, Dynamo would compile the mode by itself, once for each operator.
+        set_code_exec_strategy(
+            _StayWide.__torch_function__.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        )
         own_default = torch.get_default_dtype()
         self._mode = self._undo.enter_context(_StayWide(own_default))
         run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]

@@ -293,3 +293,101 @@ def test_master_weights_are_judged_layer_by_layer(rounded, error, layer):
 
     result = lockstep.diff(lambda: train(False), lambda: train(True), 3, False, max_resolution=0.05).to_dict()
     assert (result["verdict"], result.get("first", {}).get("layer")) == ("diverged" if error else "equivalent", layer)
+
+
+def sgd_steps(model, loss, after=lambda: None, before=lambda: None, trained=None):
+    optimizer = torch.optim.SGD(trained or model.parameters(), 0.1)
+    for x in torch.randn(4, 16, 8, generator=torch.Generator().manual_seed(1)):
+        optimizer.zero_grad()
+        loss(x).backward()
+        before()
+        optimizer.step()
+        after()
+
+
+def outcome_of(train, plain, fast):
+    def seeded(variant):
+        torch.manual_seed(0)
+        train(variant)
+
+    return outcome(lockstep.diff(lambda: seeded(plain), lambda: seeded(fast), 3, False).to_dict())
+
+
+def test_master_weights_that_are_never_copied_back():
+    def train(narrow):
+        model = mlp()
+        masters = [each.detach().clone() for each in model.parameters()] if narrow else list(model.parameters())
+        model.to(torch.bfloat16 if narrow else torch.float32)
+
+        def hand_over():
+            for master, each in zip(masters, model.parameters(), strict=True):
+                master.grad, each.grad = each.grad.float(), None if narrow else each.grad
+
+        sgd_steps(model, lambda x: regression(model, x.to(model[0].bias.dtype)), before=hand_over, trained=masters)
+
+    assert outcome_of(train, False, True) == "stale-state at step 1"
+
+
+@pytest.mark.parametrize(("how", "expected"), [("slices", "pass"), ("eval", "random-stream at step 0")])
+def test_a_model_with_dropout_is_called_piece_by_piece(how, expected):
+    def train(how):
+        model = nn.Sequential(nn.Linear(8, 4), nn.Dropout(0.3), nn.Linear(4, 4)).train(how != "eval")
+        call = model if how == "whole" else lambda x: model[2](model[1](model[0](x)))
+        sgd_steps(model, lambda x: regression(call, x))
+
+    assert outcome_of(train, "whole", how) == expected
+
+
+@pytest.mark.parametrize("how", ["autocast", "cast"])
+@pytest.mark.parametrize("place", ["teacher", "backbone"])
+def test_16_bits_without_gradients_count_as_the_format(place, how):
+    def train(how):
+        model, frozen = mlp(), nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).requires_grad_(False)
+        whole = nn.ModuleList([frozen, model]) if place == "backbone" else model
+        frozen.to(torch.bfloat16 if how == "cast" else torch.float32)
+
+        def loss(x):
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
+                made = frozen(x.to(frozen[0].bias.dtype)).to(x.dtype)
+            return regression(model, made) if place == "backbone" else F.mse_loss(model(x), made[:, :4])
+
+        sgd_steps(whole, loss, trained=list(model.parameters()))
+
+    assert outcome_of(train, "plain", how) == "pass"
+
+
+def test_a_result_is_kept_and_not_computed_twice():
+    def train(again):
+        model = mlp()
+        sgd_steps(model, lambda x: (made := model(x)).square().mean() + (model(x) if again else made).sin().mean())
+
+    assert outcome_of(train, True, False) == "pass"
+
+
+@pytest.mark.parametrize(
+    ("plain", "fast", "expected"),
+    [
+        ("dict", "list", "pass"),
+        ("made anew", "list", "pass"),
+        ("dict", "slower", "stale-state at step 0"),
+        ("dict", "early", "stale-state at step 0"),
+    ],
+)
+def test_an_average_in_a_plain_container(plain, fast, expected):
+    def train(how):
+        model = mlp()
+        kept = {name: each.detach().clone() for name, each in model.named_parameters()}
+        kept = list(kept.values()) if how == "list" else kept
+
+        def average():
+            nonlocal kept
+            slow = kept if how == "list" else list(kept.values())
+            live = [each.detach() for each in model.parameters()]
+            if how == "made anew":
+                kept = dict(zip(kept, torch._foreach_lerp(slow, live, 0.5), strict=True))
+            else:
+                torch._foreach_lerp_(slow, live, 0.4 if how == "slower" else 0.5)
+
+        sgd_steps(model, lambda x: regression(model, x), **{"before" if how == "early" else "after": average})
+
+    assert outcome_of(train, plain, fast) == expected

@@ -74,6 +74,15 @@ Judgement check_logic(CheckContext& context) {
                                                : under_drift(context, kLogicCheck, /*float64=*/true);
 }
 
+/// The first line, and the last that names an exception.
+std::string without_traceback(const std::string& failure) {
+  const std::size_t named = failure.rfind("Error: ");
+  const std::size_t line = named == std::string::npos ? named : failure.rfind('\n', named);
+  if (line == std::string::npos) return failure;
+  const std::size_t begin = failure.find_first_not_of("\n ", line);
+  return failure.substr(0, failure.find('\n')) + " " + failure.substr(begin, failure.find('\n', named) - begin);
+}
+
 /// A user's own loop was not written to be rerun in float64 or from jittered weights. If that fails or settles nothing,
 /// the other checks decide.
 Judgement if_it_can(const CheckContext& context, const char* check, const std::function<Judgement()>& work) {
@@ -85,7 +94,7 @@ Judgement if_it_can(const CheckContext& context, const char* check, const std::f
       withdraw(found, Verdict::Skipped, found.reason.empty() ? "rounding could hide any error" : found.reason);
     return found;
   } catch (const std::runtime_error& error) {
-    return {.check = check, .verdict = Verdict::Skipped, .reason = error.what()};
+    return {.check = check, .verdict = Verdict::Skipped, .reason = without_traceback(error.what())};
   }
 }
 

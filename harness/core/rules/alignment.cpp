@@ -85,6 +85,13 @@ Array distinct(const Array& rates) {
   return {.shape = {std::ssize(*values)}, .data = {values, values->data()}, .widened_from = rates.precision()};
 }
 
+/// Whether one side calls its model again on samples for which the other keeps the result.
+bool only_repeats(const Sides& sides) {
+  const std::vector<std::string> plain = samples_of(sides.reference);
+  const std::vector<std::string> fast = samples_of(sides.candidate);
+  return plain.size() != fast.size() && std::set(plain.begin(), plain.end()) == std::set(fast.begin(), fast.end());
+}
+
 /// Two trainings may call their models in other ways: with a further mask, without logits, or with documents packed
 /// into one row. The loss and the gradients then say whether that mattered.
 void keep_comparable_passes(Sides& sides) {
@@ -103,6 +110,7 @@ void keep_comparable_passes(Sides& sides) {
     if (rows_alone && kind_of(key) == Kind::Input) shared.insert(key);
     relaid = relaid || (kind_of(key) == Kind::Input && !shared.contains(key));
   }
+  relaid = relaid || only_repeats(sides);
   for (Record* side : {&sides.reference, &sides.candidate})
     *side = only(*side, [&](const std::string& key) { return !in_pass(key) || (!relaid && shared.contains(key)); });
 }

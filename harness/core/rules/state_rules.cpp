@@ -107,8 +107,10 @@ void TensorRules::OneStep::judge_updates() {
 void TensorRules::OneStep::judge_update(Comparison& row, const Movement& update, Precision format, double feed,
                                         double proof) const {
   const Gap& whole = update.whole;
-  rules_->updates_ += whole;
   const double length = std::max(whole.reference(), whole.candidate());
+  const bool frozen = whole.candidate() == 0 && !found_->gaps.contains("grad/" + Key::parse(row.key).name) &&
+                      std::ranges::count(rows_, Kind::Gradient, &Comparison::kind) > 0;
+  if (!frozen) rules_->updates_ += whole;
   const double rounding = tolerance::of_value(format) * std::sqrt(whole.origin_squares);
   // A few last bits that one side rounds away are no standstill.
   const bool still =

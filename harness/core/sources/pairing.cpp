@@ -40,6 +40,12 @@ void refuse_strangers(const Trace& reference, const Trace& candidate) {
     const auto found = std::ranges::find(record, Kind::Parameter, [](const auto& item) { return kind_of(item.first); });
     return found != record.end() ? found->first : "no parameter";
   };
+  if (candidate.header().declares.contains(declared::kRerun)) {
+    throw std::runtime_error(fmt::format(
+        "the two sides train tensors of other names and shapes: the reference has {}, and the candidate {}. Both must "
+        "build the same model, and give its own parameters to the optimizer, not a flat buffer",
+        example(plain), example(fast)));
+  }
   throw std::runtime_error(fmt::format(
       "{} and {} have nothing in common: no parameter or gradient has the same name in both (one has {}, the other {})",
       reference.folder().string(), candidate.folder().string(), example(plain), example(fast)));
