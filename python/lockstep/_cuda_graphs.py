@@ -10,9 +10,13 @@ from ._hooks import eager, replace
 from ._sharding import own_part
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def refuse_capture(what: str) -> None:
     """To be called before the copy, which would fail with an error of CUDA's and spoil the capture."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         raise RuntimeError(
             f"cannot record {what} while a CUDA graph is being captured; capture the graph before lockstep.record and "
             "keep optimizer.step() out of it, or capture it after the last recorded step"

@@ -13,7 +13,7 @@ import torch
 from torch._C import DispatchKey
 from torch._guards import CompileContext
 
-from ._cuda_graphs import refuse_capture
+from ._cuda_graphs import is_capturing, refuse_capture
 from ._files import Tensors, digest
 from ._hooks import eager, infers_shapes
 from ._micro_batches import Draw, MicroBatch
@@ -113,7 +113,7 @@ class Draws:
             | kwargs
         )
         device = next(each.device for each in named.values() if isinstance(each, torch.Tensor))
-        if not self._watches(device, named):
+        if not self._watches(device, named) or (self._micro_batch is None and is_capturing()):
             return run()
         refuse_capture("dropout or another random draw")
         before = generator_state(device)

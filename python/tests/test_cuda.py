@@ -284,6 +284,14 @@ class GraphsOnAnyDevice:
         with pytest.raises(RuntimeError, match="dropout .*CUDA graph"), loop.record(tmp_path):
             loop.step()
 
+    def test_the_loop_may_capture_a_draw_outside_the_model(self, tmp_path, device):
+        loop = Loop(device)
+        with loop.record(tmp_path):
+            loop.step()
+            loop.capture(lambda: torch.empty_like(loop.x).normal_())
+            loop.step()
+        assert header(tmp_path)["steps"] == 2
+
     def test_recording_inside_a_capture_is_refused(self, tmp_path, device):
         loop = Loop(device)
         with pytest.raises(RuntimeError, match="CUDA graph"):

@@ -112,6 +112,8 @@ class Capture(TorchDispatchMode):
         if copies or func in (aten._local_scalar_dense.default, aten.equal.default):
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         if func._schema.is_mutable:
+            if torch.Tag.nondeterministic_seeded in func.tags:  # a captured draw still passes through the dispatcher
+                func(args[0].clone(), *args[1:], **kwargs)
             self.calls.append((func, args, kwargs, ()))
             return args[0] if func._schema.returns else None
         result = func(*args, **kwargs)
