@@ -207,7 +207,7 @@ class Passes:
         return (args, kwargs) if self._cuts else None
 
     def _before_replica(self, *_: Any) -> None:
-        """A replica has the hooks of the module that it copies. DataParallel calls each on a thread with its own GPU."""
+        """A replica has the hooks of its original. DataParallel calls each on a thread with its own GPU."""
         gpus = getattr(self._model, "device_ids", None) or []
         self._draws.enter_replica(gpus.index(torch.cuda.current_device()) if len(set(gpus)) > 1 else None)
 

@@ -28,7 +28,10 @@ def narrow_formats(module: torch.nn.Module, output: Any) -> set[str]:
     """Those of 16 bits in a module that has just run, of which no graph may tell."""
     with torch._C.DisableTorchFunction():
         dtypes = {each.dtype for each in [output, *module.parameters()] if isinstance(each, torch.Tensor)}
-        for device in {each.device.type for each in module.parameters() if each.dtype == torch.float32} & {"cpu", "cuda"}:
+        for device in {each.device.type for each in module.parameters() if each.dtype == torch.float32} & {
+            "cpu",
+            "cuda",
+        }:
             dtypes |= {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
     return {format_of(each) for each in dtypes & {torch.float16, torch.bfloat16}}
 

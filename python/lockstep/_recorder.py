@@ -51,7 +51,7 @@ def record(
         follow: a trace whose state, random numbers and gradients this run takes at each step. It changes the model.
         start: the first step to record; by default 0, or that of the trace followed.
         only: globs of the keys to keep, such as "grad/*".
-        ema: the module, the tensors by name, or the EMAModel of diffusers, that hold a moving average of the parameters.
+        ema: the module, the tensors by name, or diffusers' EMAModel, that hold a moving average of the parameters.
         stacked: each tensor has a row for each member of an ensemble, as from stack_module_state.
         batch_dim: the axis of the model's inputs and outputs that runs over the samples.
         precision: a format that the step uses where the recorder cannot see it, such as "bfloat16".

@@ -145,7 +145,9 @@ class Recording:
             self.state.load_average(leading)
         average = self.state.average()
         if self.header.doubts_average and self._left_average is not None:
-            self.header.doubts_average = all(same_bits(each, self._left_average.get(key)) for key, each in average.items())
+            self.header.doubts_average = all(
+                same_bits(each, self._left_average.get(key)) for key, each in average.items()
+            )
         if leading is not None:
             self.state.load_average(leading)
         self._left_average = self.state.average() if self.header.doubts_average else None

@@ -67,7 +67,7 @@ class Replay:
     def give(
         self, own: Draw, micro_batch: MicroBatch | None, places: torch.Tensor | None, served: dict[int, int]
     ) -> torch.Tensor | None:
-        """`served` remembers, over all steps, which of its own numbers the follower gave up for which of the leader's."""
+        """`served` remembers, over all steps, which of the follower's numbers gave way to which of the leader's."""
         found = self._by_sample(own, micro_batch, places) if places is not None else None
         found = found or self._same_numbers(own) or self._in_order(own, served)
         if found is None:
@@ -175,7 +175,7 @@ class Replay:
 
 
 def _fits(draw: Draw, shape: tuple[int, ...], axis: int) -> bool:
-    """Attention may hold its heads beside the samples or within them. Version 1 stored a channel's mask for each pixel."""
+    """Attention may hold its heads beside or within the samples. Version 1 stored a channel's mask for each pixel."""
     own = tuple(draw.values.shape)
     if not draw.law and draw.kind == "bernoulli":
         own = tuple(

@@ -37,7 +37,9 @@ class Subject:
     def untrained_layers(self) -> list[nn.Module]:
         """Those that may run without gradients, so that no graph shows their format."""
         held = {id(each) for optimizer in self.optimizers for each in held_by(optimizer)}
-        roots = [] if isinstance(self.model, Mapping) else [self.model] if isinstance(self.model, nn.Module) else self.model
+        roots = (
+            [] if isinstance(self.model, Mapping) else [self.model] if isinstance(self.model, nn.Module) else self.model
+        )
         layers = {each: None for root in [*roots, *self.others] for each in root.modules() if takes_hooks(each)}
         return [each for each in layers if not any(id(own) in held for own in each._parameters.values())]
 
@@ -121,4 +123,6 @@ def _names_for(held: list[torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def _stacks(tensors: Mapping[str, torch.Tensor], module: nn.Module) -> bool:
     members = {each.shape[:1] for each in tensors.values()}
-    return len(members) == 1 and {name: each.shape[1:] for name, each in tensors.items()} == shapes_of(tensors_of(module))
+    return len(members) == 1 and {name: each.shape[1:] for name, each in tensors.items()} == shapes_of(
+        tensors_of(module)
+    )

@@ -24,14 +24,66 @@ SMALL = {
     "vocab_size": VOCABULARY,
     "use_cache": False,
 }
-DECODERS = """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neox gptj gpt_bigcode opt bloom falcon
-    stablelm starcoder2 olmo olmo2 granite cohere glm4 smollm3 mixtral qwen2_moe qwen3_moe olmoe""".split()
-ENCODERS = "bert roberta distilbert albert electra deberta-v2 mpnet modernbert".split()
-TRANSLATORS = "t5 bart marian".split()
-IMAGE_MODELS = """test_resnet test_byobnet test_convnext test_efficientnet test_efficientnet_gn test_efficientnet_evos
-    test_nfnet test_mambaout test_vit test_vit3 resnet10t regnetx_002 regnety_002 mobilenetv2_050 mobilenetv3_small_050
-    mobilenetv4_conv_small_035 mnasnet_small lcnet_035 ghostnet_050 tinynet_e convnextv2_atto dla46x_c mobilevit_xxs
-    edgenext_xx_small pvt_v2_b0 starnet_s050""".split()
+DECODERS = [
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "phi",
+    "phi3",
+    "gpt2",
+    "gpt_neox",
+    "gptj",
+    "gpt_bigcode",
+    "opt",
+    "bloom",
+    "falcon",
+    "stablelm",
+    "starcoder2",
+    "olmo",
+    "olmo2",
+    "granite",
+    "cohere",
+    "glm4",
+    "smollm3",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "olmoe",
+]
+ENCODERS = ["bert", "roberta", "distilbert", "albert", "electra", "deberta-v2", "mpnet", "modernbert"]
+TRANSLATORS = ["t5", "bart", "marian"]
+IMAGE_MODELS = [
+    "test_resnet",
+    "test_byobnet",
+    "test_convnext",
+    "test_efficientnet",
+    "test_efficientnet_gn",
+    "test_efficientnet_evos",
+    "test_nfnet",
+    "test_mambaout",
+    "test_vit",
+    "test_vit3",
+    "resnet10t",
+    "regnetx_002",
+    "regnety_002",
+    "mobilenetv2_050",
+    "mobilenetv3_small_050",
+    "mobilenetv4_conv_small_035",
+    "mnasnet_small",
+    "lcnet_035",
+    "ghostnet_050",
+    "tinynet_e",
+    "convnextv2_atto",
+    "dla46x_c",
+    "mobilevit_xxs",
+    "edgenext_xx_small",
+    "pvt_v2_b0",
+    "starnet_s050",
+]
 ARCHITECTURES = (*DECODERS, *ENCODERS, *TRANSLATORS, *IMAGE_MODELS)
 
 

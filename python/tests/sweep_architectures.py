@@ -16,7 +16,7 @@ from torch import nn
 
 import lockstep
 
-COMPILED = "llama qwen3 gemma2 phi gpt2 opt bert test_vit test_convnext test_resnet".split()
+COMPILED = ["llama", "qwen3", "gemma2", "phi", "gpt2", "opt", "bert", "test_vit", "test_convnext", "test_resnet"]
 ERROR = 0.05
 STEPS = 2
 

@@ -17,7 +17,6 @@ from support import (
     compare,
     followed,
     outcome,
-    run,
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
