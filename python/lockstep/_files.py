@@ -162,8 +162,9 @@ class Leader:
             tensors = load_file(file_of(self.folder, step))
             for key, (earlier, there) in json.loads(self._metadata(step).get("unchanged", "{}")).items():
                 tensors[key] = self._mapped(earlier).get_tensor(there)
-            for key in json.loads(self._metadata(step).get("as_leader", "[]")) if self._twin else ():
-                tensors[key] = self._twin.step(step)[key]
+            if self._twin is not None:
+                for key in json.loads(self._metadata(step).get("as_leader", "[]")):
+                    tensors[key] = self._twin.step(step)[key]
             self._loaded = step, {unwrapped(key): tensor for key, tensor in tensors.items()}
         return self._loaded[1]
 

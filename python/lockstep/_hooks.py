@@ -8,15 +8,14 @@ from contextlib import ExitStack
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._compile import _disable_dynamo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def eager(function: Function) -> Function:
     """Keeps torch.compile from tracing a function that has side effects. It imports Dynamo only when it is called."""
-    return cast(
-        Function, torch._disable_dynamo(functools.partial(function) if inspect.ismethod(function) else function)
-    )
+    return cast(Function, _disable_dynamo(functools.partial(function) if inspect.ismethod(function) else function))
 
 
 def outside_graphs(hook: Function) -> Function:

@@ -103,7 +103,7 @@ def _roots(tops: list[nn.Module], held: list[torch.Tensor], called: nn.Module | 
             roots.append(
                 max(
                     owners,
-                    key=lambda top: (called in top.modules(), len(owned[id(top)] & wanted), -len(owned[id(top)])),
+                    key=lambda top: (called in list(top.modules()), len(owned[id(top)] & wanted), -len(owned[id(top)])),
                 )
             )
             wanted -= owned[id(roots[-1])]

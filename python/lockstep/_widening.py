@@ -5,8 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
@@ -68,7 +67,7 @@ class Widening:
         replace(self._undo, torch.amp.GradScaler, "_enabled", property(lambda _: False, lambda *_: None))
         # Between two graphs, Dynamo would compile the mode by itself, once for each operator.
         set_code_exec_strategy(
-            _StayWide.__torch_function__.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+            _StayWide.__torch_function__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
         )
         own_default = torch.get_default_dtype()
         self._mode = self._undo.enter_context(_StayWide(own_default))
