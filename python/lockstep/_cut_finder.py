@@ -119,7 +119,8 @@ class CutFinder(TorchFunctionMode):
             changed = not any(_shares_memory(output, each) and each._version == version for each, version in latest[1])
             if not self._visitor.wants_returned(name, changed):
                 return None
-            output = output.clone() if self._visitor.writes else output
+            # The module's own hooks on the gradient must run behind this cut, or the next layer would be blamed.
+            output = output.clone() if self._visitor.writes or output._backward_hooks else output
             self._visit(name, output)
             return output
 

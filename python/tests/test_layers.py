@@ -106,6 +106,12 @@ def test_an_error_at_the_end_of_a_module_is_its_own(layer):
     assert place(rerun(plain, replace(plain, wrap=wrap, **BFLOAT16))) == ("forward-differs at step 0", layer)
 
 
+def test_a_hook_on_what_a_module_returns_is_its_own_though_a_layer_follows_at_once():
+    plain = Training(lambda: nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 4)), steps=1)
+    fast = replace(plain, wrap=spoil_gradient("1", lambda g: g + 0.05 * g.roll(1, -1)), **BFLOAT16)
+    assert place(rerun(plain, fast)) == ("gradient-differs at step 0", "1")
+
+
 def test_batch_norm_in_micro_batches_passes_sharply_with_running_means_near_zero():
     plain = Images(partial(shufflenet_v2_x0_5, num_classes=4), "sgd", steps=1, batch=16)
     result = rerun(plain, replace(plain, wrap=channels_last, micro_batches=2, **BFLOAT16))
