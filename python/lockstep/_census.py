@@ -16,7 +16,8 @@ _frozen: list[weakref.ref[Any]] = []
 
 def instances(names: tuple[str, ...]) -> list[Any]:
     """Those of a class with one of these names. A process has a million objects, so only their types are asked."""
-    objects = [*(each() for each in _frozen), *gc.get_objects()]
+    objects = gc.get_objects()  # a list that was begun earlier would hold itself, and so keep everything alive
+    objects += [each() for each in _frozen]
     kinds = list(map(type, objects))
     chosen = {
         id(kind)

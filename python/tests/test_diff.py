@@ -1,9 +1,11 @@
 """The function `diff`, on trainings that have no line of lockstep."""
 
 import copy
+import gc
 import json
 import os
 import random
+import weakref
 from dataclasses import dataclass, replace
 
 import pytest
@@ -14,6 +16,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import lockstep
+from lockstep._census import MODULE, instances
 
 
 def mlp(*middle):
@@ -146,6 +149,7 @@ def test_a_moving_average_is_found_without_being_named(decay, expected):
     assert outcome(judged(Loop(decay=0.9), parts=2, decay=decay)) == expected
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="it came with torch 2.9")
 @pytest.mark.parametrize(("iterations", "expected"), [(5, "pass"), (4, "update-differs at step 0")])
 def test_muon_beside_adamw(iterations, expected):
     def optimizers(iterations):
@@ -391,3 +395,15 @@ def test_an_average_in_a_plain_container(plain, fast, expected):
         sgd_steps(model, lambda x: regression(model, x), **{"before" if how == "early" else "after": average})
 
     assert outcome_of(train, plain, fast) == expected
+
+
+def test_the_search_for_modules_keeps_no_tensor_alive():
+    tensor = torch.zeros(1)
+    alive = weakref.ref(tensor)
+    gc.disable()
+    try:
+        instances(MODULE)
+        del tensor
+        assert alive() is None
+    finally:
+        gc.enable()

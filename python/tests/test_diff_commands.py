@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from sharded import on_two_ranks, train
 from support import PROGRAM, ROOT, outcome
 
@@ -93,7 +94,9 @@ def test_an_interrupt_ends_the_command_and_leaves_no_files(tmp_path):
 @pytest.mark.parametrize(
     ("how", "expected"),
     [
-        *((how, "pass") for how in ("ddp", "fsdp", "tensor", "pipeline")),
+        *((how, "pass") for how in ("ddp", "tensor", "pipeline")),
+        # There Gloo's reduce-scatter sums when it is asked for the mean: pytorch/pytorch#162338.
+        ("fsdp", "gradient-scale at step 0" if torch.__version__.startswith("2.8.") else "pass"),
         ("ddp-summed", "gradient-scale at step 0"),
         ("unreduced", "gradient-differs at step 0"),
     ],
