@@ -24,7 +24,7 @@ struct Entrant {
   std::int64_t batch = 0;
   std::int64_t steps = 1;     ///< in each repetition
   std::vector<double> rates;  ///< samples a second, for each repetition
-  std::int64_t peak_bytes = 0;
+  Memory memory;
 };
 
 TrainingConfig timed_config(const Case& chosen) {
@@ -137,8 +137,8 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
   std::vector<Entrant> entrants;
   const auto enter = [&](const Case& chosen) {
     progress(chosen.name + ": warming up");
-    const std::int64_t peak_bytes = peak_bytes_of(chosen, timed_config(chosen));
-    entrants.emplace_back(warmed_up(chosen)).peak_bytes = peak_bytes;
+    const Memory memory = memory_of(chosen, timed_config(chosen));
+    entrants.emplace_back(warmed_up(chosen)).memory = memory;
   };
   enter(cases.front()->plain());
   for (const Case* chosen : cases) {
@@ -161,8 +161,8 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
                       .samples_per_second = Spread::of(rates),
                       .speedup = Spread::of(speedups),
                       .repetitions = kRepetitions,
-                      .peak_bytes = entrant.peak_bytes,
-                      .deterministic_ratio = deterministic_ratio(*chosen, (entrant.steps / 5) + 1)});
+                      .peak_bytes = entrant.memory.peak,
+                      .deterministic_ratio = deterministic_ratio(*chosen, (entrant.steps / 5) + 1), .held_bytes = entrant.memory.held});
   }
   return speeds;
 }

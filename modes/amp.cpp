@@ -32,7 +32,7 @@ void install_scaler(Loop& loop) {
   scaler.overflowed = at::zeros_like(scaler.scale);
   scaler.unscale = [&] {
     scaler.overflowed.zero_();
-    at::_amp_foreach_non_finite_check_and_unscale_(gradients_of(loop.parameters).values(), scaler.overflowed,
+    at::_amp_foreach_non_finite_check_and_unscale_(gradients_of(loop.parameters).map(values_of).values(), scaler.overflowed,
                                                    scaler.scale.reciprocal());
     if (config.group != nullptr) config.group->all_reduce(scaler.overflowed);  // a rank may hold only a slice
   };

@@ -52,13 +52,12 @@ void install_checkpoint(Loop& loop) {
     return Recompute::apply(x, at::empty({0}).requires_grad_(), &loop, &region, &context);
   };
   // A recomputation would move the running statistics a second time.
-  loop.differentiate = [&loop](const MicroBatch& micro_batch) {
-    Pass pass = loop.forward(micro_batch);
+  loop.backward_pass.wrap([](const auto& backward_pass, const MicroBatch& micro_batch, const Pass& pass) {
     const Tensors buffers = copy_of(micro_batch.model->buffers);
-    loop.backward(pass.loss);
-    assign(micro_batch.model->buffers, buffers);
-    return pass;
-  };
+    backward_pass(micro_batch, pass);
+    // Past autograd's count of versions, since another micro-batch may have saved them.
+    assign(micro_batch.model->buffers.map([](const at::Tensor& buffer) { return buffer.variable_data(); }), buffers);
+  });
 }
 
 SkipReason needs_of_checkpoint(const TrainingConfig& config) {

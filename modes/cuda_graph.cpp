@@ -39,7 +39,7 @@ void install_cuda_graph(Loop& loop) {
     return gpu::runtime().capture(loop.config.device, warm_up, work);
   };
   loop.differentiate.wrap([&](const auto& differentiate, const MicroBatch& micro_batch) {
-    CudaGraph::Recording& recording = mode.by_batch_size[rows_of(micro_batch.batch)];
+    CudaGraph::Recording& recording = mode.recordings[{rows_of(micro_batch.batch), micro_batch.options.turn}];
     if (!recording.replay) record(loop, recording, micro_batch, differentiate);
     assign(recording.micro_batch.batch, micro_batch.batch);
     recording.micro_batch.options.stream.fill_(micro_batch.options.stream.item());

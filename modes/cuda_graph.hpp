@@ -21,7 +21,7 @@ struct CudaGraph {
     Work replay;
   };
 
-  std::map<std::int64_t, Recording> by_batch_size;
+  std::map<std::pair<std::int64_t, std::size_t>, Recording> recordings;  ///< by batch size and turn
   /// As gpu::Runtime::capture.
   Stage<Work(const Work& warm_up, const Work& work)> capture;
 };

@@ -17,6 +17,10 @@ void add_gradients(const Tensors& parameters, const Model& replica) {
   }
 }
 
+void share_with_first_replica(const Loop& loop, const DataParallel& mode) {
+  for (const auto& [name, own] : mode.replicas.front().parameters) own.set_data(loop.model.parameters[name].detach());
+}
+
 void install_data_parallel(Loop& loop) {
   const TrainingConfig& config = loop.config;
   DataParallel& mode = loop.part<DataParallel>();
@@ -29,8 +33,9 @@ void install_data_parallel(Loop& loop) {
   loop.wrap_model.then([&] {
     for (std::int64_t replica = 0; replica < config.replicas; ++replica)
       mode.replicas.push_back(mode.replicate(replica));
-    for (const auto& [name, own] : mode.replicas.front().parameters) own.set_data(loop.model.parameters[name].detach());
+    share_with_first_replica(loop, mode);
   });
+  if (config.scenario.after_update) loop.after_update.then([&] { share_with_first_replica(loop, mode); });
 
   loop.differentiate.wrap([&, threads = std::make_shared<ReplicaThreads>(config.replicas)](const auto& differentiate,
                                                                                            const MicroBatch& whole) {
@@ -42,8 +47,8 @@ void install_data_parallel(Loop& loop) {
       MicroBatch micro_batch = whole;
       micro_batch.model = &mode.replicas[replica];
       micro_batch.batch = shards[replica].map([&](const at::Tensor& tensor) { return tensor.to(device); });
-      if (replica > 0) assign(micro_batch.model->parameters, loop.model.parameters);  // the first shares them
-      assign(micro_batch.model->buffers, loop.model.buffers);
+      if (replica > 0) assign_with_shapes(micro_batch.model->parameters, loop.model.parameters);
+      assign_with_shapes(micro_batch.model->buffers, loop.model.buffers);
       passes[replica] = differentiate(micro_batch);
     });
     mode.reduce();

@@ -24,7 +24,8 @@ class Fused final : public Optimizer {
       for (const auto& [name, gradient] : gradients_of(group.parameters)) {
         const at::Tensor& parameter = group.parameters[name];
         trained.set(name, parameter);
-        gradients.push_back(gradient.strides() == parameter.strides() ? gradient : laid_out_like(parameter, gradient));
+        const bool alike = !gradient.is_sparse() && gradient.strides() == parameter.strides();
+        gradients.push_back(alike ? gradient : laid_out_like(parameter, gradient.to_dense()));
       }
       if (trained.empty()) continue;
       std::visit([&](const auto& settings) { update(settings, trained, gradients, group.weight_decay); }, settings_);
@@ -84,11 +85,11 @@ class Fused final : public Optimizer {
 };
 
 void install_fused_optimizer(Loop& loop) {
-  loop.make_optimizer = [&loop] { loop.optimizer = fused_optimizer(loop.config.scenario.recipe, loop.parameters); };
+  loop.new_optimizer = [](const Recipe& recipe, const Tensors& parameters, const Tensors&) { return fused_optimizer(recipe, parameters); };
 }
 
 const bool kHasFusedOptimizer =
-    add_mode({.name = "fused-optimizer", .replaces = {"the update"}, .install = install_fused_optimizer});
+    add_mode({.name = "fused-optimizer", .replaces = {"the update"}, .needs = needs_known_update, .install = install_fused_optimizer});
 
 }  // namespace
 

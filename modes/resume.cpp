@@ -34,7 +34,7 @@ void wipe(Loop& loop) {
   for (const auto& [name, tensor] : loop.model.saved()) {
     tensor.detach().fill_(tensor.is_floating_point() ? std::numeric_limits<double>::quiet_NaN() : 0);
   }
-  loop.optimizer->load({});
+  loop.optimizer->restore({});
   loop.average = {};
   loop.index = loop.batches_taken = loop.noise_drawn = 0;
 }
@@ -51,14 +51,14 @@ void install_resume(Loop& loop) {
         counters_of(loop).map([](const std::int64_t* counter) { return at::scalar_tensor(*counter, at::kLong); });
     saved.merge(loop.model.parameters, "param/");
     saved.merge(loop.model.buffers, "buffer/");
-    saved.merge(loop.optimizer->slots(), "optim/");
+    saved.merge(loop.optimizer->save(), "optim/");
     saved.merge(loop.average, "ema/");
     return saved;
   };
   mode.restore = [&loop](const Tensors& saved) {
     assign(loop.model.parameters, saved.under("param/"));
     assign(loop.model.buffers, saved.under("buffer/"));
-    loop.optimizer->load(saved.under("optim/"));
+    loop.optimizer->restore(saved.under("optim/"));
     loop.average = saved.under("ema/").map([&](const at::Tensor& mean) { return mean.to(loop.config.device); });
     for (const auto& [key, counter] : counters_of(loop)) *counter = saved[key].item<std::int64_t>();
   };
@@ -71,6 +71,7 @@ void install_resume(Loop& loop) {
 }
 
 const bool kHasResume = add_mode({.name = "resume",
+.features = {Feature::Checkpoints},
                                   .declare = [](TrainingConfig& config) { config.least_steps = Resume::kStep + 1; },
                                   .install = install_resume});
 

@@ -4,7 +4,7 @@
 
 #include "harness/core/trace/key.hpp"
 #include "harness/torch/train/registry.hpp"
-#include "modes/ddp.hpp"
+#include "modes/ranks.hpp"
 #include "modes/saved_capsule.hpp"
 
 namespace lockstep {
@@ -21,6 +21,7 @@ struct Cut {
 
 struct TensorParallel {
   std::unordered_map<const c10::TensorImpl*, Cut> cuts;
+ Named<Cut> by_name;
 
   [[nodiscard]] const Cut* cut_of(const at::Tensor& parameter) const {
     const auto found = cuts.find(parameter.unsafeGetTensorImpl());
@@ -88,67 +89,54 @@ void split_layers(Loop& loop, TensorParallel& mode) {
   options.overrides = &noting;
   const at::NoGradGuard no_grad;
   loop.model.set_training(false);
-  forward(loop.config, loop.model, DataLoader(loop.config).batch(0, at::arange(1, at::kLong)), options, 1);
+  const Batch sample = DataLoader(loop.config).batch(0, at::arange(1, at::kLong));
+  for (; options.turn < std::max<std::size_t>(1, loop.config.scenario.recipe.turns.size()); ++options.turn)
+    forward(loop.config, loop.model, sample, options, 1);
   loop.model.set_training(true);
   if (mode.cuts.empty())
     throw std::runtime_error(
         "has.linear is set, but an evaluation never calls Context::linear, so there is nothing to split");
   for (const auto& [name, parameter] : loop.parameters) {
     if (const Cut* cut = mode.cut_of(parameter)) {
-      parameter.set_data(own_slice(parameter, cut->axis, *loop.config.group).clone(at::MemoryFormat::Contiguous));
+      mode.by_name.set(name, *cut);
+      parameter.set_data(own_slice(parameter, cut->axis, group_along(loop.config, Axis::Tensor)).clone(at::MemoryFormat::Contiguous));
     }
   }
 }
 
-at::Tensor whole_norm(const Loop& loop, const TensorParallel& mode) {
-  const Group& group = *loop.config.group;
-  at::Tensor squares = at::zeros({}, at::TensorOptions(loop.config.device).dtype(loop.config.dtype()));
-  for (const auto& [name, gradient] : gradients_of(loop.parameters)) {
-    if (group.rank() == 0 || mode.cut_of(loop.parameters[name]) != nullptr) squares += gradient.square().sum();
-  }
-  return summed(squares, group).sqrt();
-}
-
 /// How a parameter, its gradient, a slot or its average is split, if it is.
-const Cut* cut_under(const Key& key, const at::Tensor& tensor, const Loop& loop, const TensorParallel& mode) {
-  const at::Tensor* parameter =
-      key.kind == Kind::Gradient || is_state(key.kind) ? loop.parameters.find(key.name) : nullptr;
-  return parameter != nullptr && tensor.dim() > 0 ? mode.cut_of(*parameter) : nullptr;
+const Cut* cut_under(const Key& key, const at::Tensor& tensor, const TensorParallel& mode) {
+  return (key.kind == Kind::Gradient || is_state(key.kind)) && tensor.dim() > 0 ? mode.by_name.find(key.name) : nullptr;
 }
 
 void install_tensor_parallel(Loop& loop) {
-  const Group& group = *loop.config.group;
+  install_ranks(loop);
+  export_by_gathering(loop);
+  const Group& group = group_along(loop.config, Axis::Tensor);
   TensorParallel& mode = loop.part<TensorParallel>();
-  loop.wrap_model.then([&] {
-    group.broadcast(loop.model.saved().values());
-    split_layers(loop, mode);
-  });
+  loop.wrap_model.then([&] { split_layers(loop, mode); });
   loop.overrides.linear = [&](const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
     const Cut* cut = mode.cut_of(weight);
     return cut != nullptr ? split_linear(x, weight, bias, *cut, group) : at::linear(x, weight, bias);
   };
-  loop.gradient_norm = [&] { return whole_norm(loop, mode); };
-  loop.place.wrap([&](const auto& place, const Key& key, const at::Tensor& own) -> Placement {
-    if (const Cut* cut = cut_under(key, own, loop, mode)) return {.kind = Placement::Kind::Sharded, .axis = cut->axis};
-    return key.kind <= Kind::Loss ? Placement() : place(key, own);
+  loop.gradient_norm.wrap([&](const auto& norm, const Tensors& gradients) {
+    Tensors counted;
+    for (const auto& [name, gradient] : gradients) {
+      if (group.rank() == 0 || mode.by_name.find(name) != nullptr) counted.set(name, gradient);
+    }
+    return joint_norm(norm(counted), group);
   });
-  unshard_by_placement(loop);
-  loop.load = [&](const Tensors& whole) {
+  loop.place.wrap([&](const auto& place, Axis axis, const Key& key, const at::Tensor& own) -> Placement {
+    const Cut* cut = axis == Axis::Tensor ? cut_under(key, own, mode) : nullptr;
+    return cut != nullptr ? Placement{.kind = Placement::Kind::Sharded, .axis = cut->axis} : place(axis, key, own);
+  });
+  loop.load.wrap([&](const auto& load, const Tensors& whole) {
     Tensors own = whole;
     for (const auto& [text, tensor] : whole) {
-      if (const Cut* cut = cut_under(Key::parse(text), tensor, loop, mode))
-        own.set(text, own_slice(tensor, cut->axis, group));
+      if (const Cut* cut = cut_under(Key::parse(text), tensor, mode)) own.set(text, own_slice(tensor, cut->axis, group));
     }
-    assign(loop.loadable(), own);
-  };
-  loop.exported = [&] {
-    Tensors own;
-    own.merge(loop.parameters, "param/");
-    Model gathered = loop.make_model(loop.config.device);
-    assign(gathered.parameters, loop.unshard(own).under("param/"));
-    assign(gathered.buffers, loop.model.buffers);
-    return gathered;
-  };
+    load(own);
+  });
 }
 
 const bool kHasTensorParallel = add_mode({
@@ -159,7 +147,7 @@ const bool kHasTensorParallel = add_mode({
           return config.scenario.has.linear ? SkipReason() : "it offers no dense layer to split (has.linear)";
         },
     .replicas = Replicas::Processes,
-    .declare = [](TrainingConfig& config) { config.splits_batch = false; },
+    .axis = Axis::Tensor,
     .install = install_tensor_parallel,
 });
 

@@ -18,7 +18,7 @@ class PlainTrainer final : public ReferenceTraining {
       : config_(std::move(config)),
         loader_(config_),
         model_(Model::build(config_, config_.device, config_.seed)),
-        optimizer_(plain_optimizer(config_.scenario.recipe, model_.parameters)) {
+        optimizer_(optimizer_of(config_.scenario.recipe, model_.parameters, {}, config_.ensemble)) {
     if (config_.scenario.initialize) model_.initialize(config_, next_batch());
   }
 
@@ -27,6 +27,7 @@ class PlainTrainer final : public ReferenceTraining {
     state.merge(model_.parameters, "param/");
     state.merge(model_.buffers, "buffer/");
     state.merge(optimizer_->slots(), "optim/");
+ state.merge(evaluations_.kept(), "optim/");
     state.merge(average_, "ema/");
     return state;
   }
@@ -38,9 +39,8 @@ class PlainTrainer final : public ReferenceTraining {
     const gpu::Tf32 tensor_cores(perturbation_.lowered && config_.arithmetic == Precision::Tf32);
     std::optional<CutFollower> cuts;
     if (perturbation_.cuts) cuts.emplace(leader, *perturbation_.cuts);
-    const Pass pass = differentiate(batch, cuts ? &*cuts : nullptr);
-    if (perturbation_.loss_scale != 1)
-      at::_foreach_div_(gradients_of(model_.parameters).values(), perturbation_.loss_scale);
+    Pass pass = differentiate(batch, cuts ? &*cuts : nullptr);
+    const Tensors carried = take_carried(pass);
     Tensors record;
     record.merge(batch, "input/");
     record.merge(pass.rows);
@@ -49,18 +49,22 @@ class PlainTrainer final : public ReferenceTraining {
     record.merge(gradients_of(model_.parameters), "grad/");
     if (cuts) record.merge(cuts->own());
     if (perturbation_.passes_only) {
-      record.merge(model_.buffers, "buffer/");
+ carry_over(config_, model_, carried);
+ record.merge(model_.buffers, "buffer/");
       return record;
     }
 
     for (const auto& [name, parameter] : model_.parameters) {
       const at::Tensor* given = leader.find("grad/" + name);
       if (given != nullptr && parameter.grad().defined() && given->sizes() == parameter.sizes()) {
-        parameter.mutable_grad() = given->to(parameter.options());
+        const at::Tensor values = given->to(parameter.options());
+        parameter.mutable_grad() = parameter.grad().is_sparse() ? values.sparse_mask(parameter.grad()) : values;
       }
     }
     const auto overflowed = [](const auto& item) { return !item.second.isfinite().all().template item<bool>(); };
-    update(/*skipped=*/config_.setup().may_skip(index_) && std::ranges::any_of(leader.under("grad/"), overflowed));
+    if (!config_.setup().may_skip(index_) || std::ranges::none_of(leader.under("grad/"), overflowed))
+      update(batch, pass.loss, leader.under("optim/"));
+    end_step(carried);
     record.set("lr", optimizer_->rates());
     record.merge(enter());
     return record;
@@ -75,16 +79,18 @@ class PlainTrainer final : public ReferenceTraining {
   double train(std::int64_t steps) override {
     return seconds_of(config_, [&] {
       for (std::int64_t step = 0; step < steps; ++step) {
-        differentiate(next_batch());
+        const Batch batch = next_batch();
+        Pass pass = differentiate(batch);
         clip();
-        update(/*skipped=*/false);
+        update(batch, pass.loss);
+        end_step(take_carried(pass));
       }
     });
   }
 
   void load(const Tensors& state, std::int64_t step, Perturbation perturbation) override {
-    assign(model_.parameters, state.under("param/"));
-    assign(model_.buffers, state.under("buffer/"));
+    assign_with_shapes(model_.parameters, state.under("param/"));
+    assign_with_shapes(model_.buffers, state.under("buffer/"));
     if (!perturbation.passes_only) optimizer_->load(state.under("optim/"));
     average_ = state.under("ema/").map([&](const at::Tensor& value) {
       return value.detach().to(config_.device, config_.dtype(), /*non_blocking=*/false, /*copy=*/true);
@@ -100,6 +106,17 @@ class PlainTrainer final : public ReferenceTraining {
   }
 
   Pass differentiate(const Batch& batch, CutFollower* cuts = nullptr) {
+    Pass pass = run_passes(batch, cuts);
+    pass.loss = pass.loss.detach();
+    optimizer_->begin_turn(config_.turn_of(index_));
+    optimizer_->schedule(config_.scenario.recipe.schedule(index_));
+    coalesce_gradients(model_.parameters);
+    if (perturbation_.loss_scale != 1)
+      at::_foreach_div_(gradients_of(model_.parameters).map(values_of).values(), perturbation_.loss_scale);
+    return pass;
+  }
+
+  Pass run_passes(const Batch& batch, CutFollower* cuts) {
     for (const auto& [name, parameter] : model_.parameters) parameter.mutable_grad().reset();
     const ForwardOptions options = ForwardOptions::of_step(config_, index_);
     const double weight = config_.weight_of(batch);
@@ -131,15 +148,42 @@ class PlainTrainer final : public ReferenceTraining {
   std::optional<double> clip() {
     const auto limit = config_.scenario.recipe.clip_norm;
     if (!limit) return std::nullopt;
-    return torch::nn::utils::clip_grad_norm_(model_.parameters.values(), *limit);
+    std::vector<at::Tensor> holders;  // LibTorch clips no sparse gradient
+    for (const at::Tensor& parameter : model_.parameters.values()) {
+      const bool sparse = parameter.grad().defined() && parameter.grad().is_sparse();
+      holders.push_back(sparse ? at::empty_like(parameter.grad()._values()) : parameter);
+      if (sparse) holders.back().mutable_grad() = parameter.grad()._values();
+    }
+    return torch::nn::utils::clip_grad_norm_(holders, *limit);
   }
 
-  void update(bool skipped) {
+  void update(const Batch& batch, const at::Tensor& loss, const Tensors& evaluations = {}) {
+    const torch::NoGradGuard no_grad;
+    if (!optimizer_->is_opaque()) return optimizer_->step();
+
+    // Its state cannot be loaded. It stays the leader's, as long as it takes each step once, from the leader's values.
+    if (perturbation_.probe) return;
+    if (updated_at_ == index_) return assign(model_.saved(), updated_);
+    const auto again = [&] {
+      const at::Tensor later = differentiate(batch).loss;
+      clip();
+      return later;
+    };
+    optimizer_->closure = evaluations_.closure_for(model_.parameters, loss, again, evaluations);
+    optimizer_->step();
+    updated_at_ = index_;
+    if (!config_.timed) updated_ = copy_of(model_.saved());
+  }
+
+  void end_step(const Tensors& carried) {
     const torch::NoGradGuard no_grad;
     const Recipe& recipe = config_.scenario.recipe;
-    optimizer_->schedule(recipe.schedule(index_++));
-    if (!skipped) optimizer_->step();
-    model_.after_update(config_);
+    ++index_;
+    carry_over(config_, model_, carried);
+    if (const std::vector<std::string> reshaped = model_.after_update(config_); !reshaped.empty()) {
+      if (!optimizer_->is_opaque() || !perturbation_.probe) optimizer_->forget(reshaped);
+      average_ = without(average_, reshaped);
+    }
     if (!recipe.ema_decay) return;
     for (const auto& [name, parameter] : model_.parameters) {
       if (const at::Tensor* mean = average_.find(name)) {
@@ -157,6 +201,9 @@ class PlainTrainer final : public ReferenceTraining {
   Tensors average_;
   std::int64_t index_ = 0;
   Perturbation perturbation_;
+  Evaluations evaluations_;
+  std::int64_t updated_at_ = -1;  ///< the last step of an opaque optimizer, and what came of it
+  Tensors updated_;
 };
 
 const bool kRegistered = [] {

@@ -20,7 +20,7 @@ void share_noise(Loop& loop) {
 
 void shuffle_per_rank(Loop& loop) {
   loop.sample = [&loop, &group = *loop.config.group] {
-    return shard_of(loop.loader.samples(loop.index, loop.config.seed - group.rank()), group);
+    return loop.loader.samples(loop.index, loop.config.seed - group.rank());
   };
 }
 
@@ -47,7 +47,7 @@ Needs ranks() {
 }
 
 Needs reducer() {
-  return needs::both(needs::that([](const TrainingConfig& config) { return config.has(Feature::Reducer); },
+  return needs::both(needs::that([](const TrainingConfig& config) { return config.has(Feature::Reducer) && !config.has(Feature::ShardsWeights); },
                                  "the mode ddp or ddp-sync-bn"),
                      needs::replicas());
 }

@@ -33,7 +33,7 @@ inline Needs any_mode() {
 }
 
 inline Needs replicas() {
-  return that([](const TrainingConfig& config) { return config.replicas > 1 && config.splits_batch; },
+  return that([](const TrainingConfig& config) { return config.shards() > 1; },
               "two or more replicas that split the batch");
 }
 

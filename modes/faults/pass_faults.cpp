@@ -7,7 +7,7 @@ namespace {
 
 void weigh_micro_batches_equally(const TrainingConfig& config, MicroBatch& micro_batch) {
   micro_batch.weight =
-      config.weight_of(micro_batch.batch) * static_cast<double>(config.micro_batches * config.replicas);
+      config.weight_of(micro_batch.batch) * static_cast<double>(config.micro_batches * config.shards());
 }
 
 void zero_before_each(Loop& loop) {

@@ -31,7 +31,7 @@ const bool kHasShardFaults = add_faults({
      .causes = {Cause::GradientScale},
      .needs = needs::replicas(),
      .inject = alter_micro_batch([](const TrainingConfig& config, MicroBatch& micro_batch) {
-       micro_batch.weight *= static_cast<double>(config.replicas);
+       micro_batch.weight *= static_cast<double>(config.shards());
      })},
     {.name = "unseeded-noise",
      .summary = "noise comes from a generator that the seed does not reach",

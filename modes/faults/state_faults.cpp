@@ -24,10 +24,9 @@ void save_with_average_swapped_in(Loop& loop) {
 }
 
 void decouple_decay(Loop& loop) {
-  loop.make_optimizer = [&loop] {
-    Recipe recipe = loop.config.scenario.recipe;
-    std::get<Adam>(recipe.optimizer).decoupled = true;
-    loop.optimizer = fused_optimizer(recipe, loop.parameters);
+  loop.new_optimizer = [](Recipe recipe, const Tensors& parameters, const Tensors&) {
+    if (auto* adam = std::get_if<Adam>(&recipe.optimizer)) adam->decoupled = true;
+    return fused_optimizer(recipe, parameters);
   };
 }
 
@@ -96,7 +95,7 @@ const bool kHasStateFaults = add_faults({
      .causes = {Cause::StaleState},
      .first_step = Resume::kStep,
      .needs = needs::mode("resume"),
-     .inject = after_loading([](Loop& loop) { loop.optimizer->load({}); })},
+     .inject = after_loading([](Loop& loop) { loop.optimizer->restore({}); })},
     {.name = "resume-reshuffles-as-epoch-0",
      .summary = "the data order starts again from the first epoch's (huggingface/accelerate#4071)",
      .shown_on = "transformer/resume",

@@ -90,7 +90,7 @@ std::int64_t peak_on_gpu(const std::string& name) {
   const Production production;
   Case chosen = Case::make(name, options);
   chosen.config.timed = true;
-  return peak_bytes_of(chosen, chosen.config);
+  return memory_of(chosen, chosen.config).peak;
 }
 
 // The simulated cuBLAS keeps 32 MB for each thread and stream, and cuDNN tunes in 256 MB.

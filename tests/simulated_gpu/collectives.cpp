@@ -48,20 +48,35 @@ class DeviceBackend final : public c10d::Backend {
     return carry({part, whole}, [&](auto& twins) { return gloo_->_reduce_scatter_base(twins[0], twins[1], options); });
   }
 
+ // A sender must not wait, or two stages could each wait for the other.
+  Work send(std::vector<at::Tensor>& tensors, int rank, int tag) override {
+    const BelowEverything plain;
+    std::vector<at::Tensor> twins = twins_of(tensors);
+    return gloo_->send(twins, rank, tag);
+  }
+  Work recv(std::vector<at::Tensor>& tensors, int rank, int tag) override {
+    return carry(tensors, [&](auto& twins) { return gloo_->recv(twins, rank, tag); });
+  }
+
  private:
   Work carry(const std::vector<at::Tensor>& tensors,
              const std::function<Work(std::vector<at::Tensor>&)>& collective) const {
-    refuse_while_capturing("a collective");
     const BelowEverything plain;
+    std::vector<at::Tensor> twins = twins_of(tensors);
+    collective(twins)->wait();
+    return c10::make_intrusive<Done>(tensors);
+  }
+
+  [[nodiscard]] std::vector<at::Tensor> twins_of(const std::vector<at::Tensor>& tensors) const {
+    refuse_while_capturing("a collective");
     std::vector<at::Tensor> twins;
     for (const at::Tensor& tensor : tensors) {
       TORCH_CHECK(tensor.device() == device_, "Tensor found on device ", tensor.device(),
                   " but backend constrained to ", device_);
       TORCH_CHECK(!as_nccl_ || tensor.is_contiguous(), "Tensors must be contiguous");
       twins.push_back(twin_of(tensor));
-    }
-    collective(twins)->wait();
-    return c10::make_intrusive<Done>(tensors);
+ }
+ return twins;
   }
 
   c10::intrusive_ptr<c10d::Backend> gloo_;

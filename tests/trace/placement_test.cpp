@@ -22,7 +22,7 @@ TEST(Gather, JoinsUnevenShardsAlongTheirAxis) {
       gathered(matrix(2, {1, 2, 4, 5}), matrix(2, {3, 6}), {.kind = Placement::Kind::Sharded, .axis = 1});
   EXPECT_EQ(values_of(columns), (Values{1, 2, 3, 4, 5, 6}));
   EXPECT_EQ(columns.shape, (std::vector<std::int64_t>{2, 3}));
-  EXPECT_EQ(gathered(array({1, 2, 3}), array({4}), {.kind = Placement::Kind::Sharded, .shape = {2, 2}}).shape,
+  EXPECT_EQ(gathered(array({1, 2, 3}), array({4}), {.kind = Placement::Kind::Sharded, .shape = {{2, 2}}}).shape,
             (std::vector<std::int64_t>{2, 2}));
   EXPECT_THROW(gathered(matrix(2, {1, 2}), matrix(1, {3}), {.kind = Placement::Kind::Sharded, .axis = 1}),
                std::runtime_error);
@@ -33,6 +33,12 @@ TEST(Gather, AddsPartialSumsAndTakesWhatOneRankOwns) {
   const Record owned = gather({{}, {{"optim/w/m", array({5})}}}, {{"optim/w/m", {.kind = Placement::Kind::Owned}}});
   EXPECT_EQ(owned.size(), 1);
   EXPECT_EQ(values_of(owned["optim/w/m"]), Values{5});
+}
+
+TEST(Gather, HoldsTheCopiesOfATiedWeightToEachOther) {
+  const Placements owned{{"param/w", {.kind = Placement::Kind::Owned}}};
+  EXPECT_EQ(gather({{{"param/w", array({1})}}, {}, {{"param/w", array({1})}}}, owned).size(), 1);
+  EXPECT_EQ(values_of(gather({{{"param/w", array({1})}}, {}, {{"param/w", array({2})}}}, owned)["replica/2/param/w"]), Values{2});
 }
 
 TEST(Gather, KeepsOnlyTheReplicasThatDiffer) {

@@ -67,6 +67,16 @@ void judge_computed(std::span<Comparison> rows, const Step& step, Precision prec
   }
 }
 
+/// A term that is a mean over the batch falls to the samples in other shares when the batch is split.
+void excuse_shares_of_the_loss(Comparisons& rows) {
+  const auto shares = std::ranges::find(rows, "output/sample_loss", &Comparison::key);
+  if (shares == rows.end() || shares->standing != Standing::Differs) return;
+  const auto is_settled = [&](const Comparison& row) { return &row == &*shares || row.standing <= Standing::Agrees; };
+  if (!rows_of(rows, Kind::Gradient, Kind::Gradient).empty() &&
+      std::ranges::all_of(rows_of(rows, Kind::Output, Kind::GradientNorm), is_settled))
+    shares->standing = Standing::Unjudged;
+}
+
 Comparisons compare_step(const Step& step, Formats formats) {
   Comparisons rows = pair_up(step.reference, step.candidate, from(step.before));
 
@@ -87,6 +97,7 @@ Comparisons compare_step(const Step& step, Formats formats) {
   }
 
   const std::set<std::string> unused = equate_zeros_with_none(rows_of(rows, Kind::Gradient, Kind::Gradient));
+  excuse_shares_of_the_loss(rows);
   for (Comparison& row : rows) {
     if (tolerance::is_measured(row.kind)) continue;
     if (row.kind == Kind::Rate) allow(row, step.reference, tolerance::rate(formats.storage));

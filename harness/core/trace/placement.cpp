@@ -7,6 +7,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "harness/core/trace/key.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -34,7 +36,7 @@ Array concatenated(const std::string& key, const std::vector<const Array*>& shar
       next = std::copy_n(static_cast<const char*>(shard->data.get()) + (index * each), each, next);
     }
   }
-  if (!placement.shape.empty() && Array{.shape = placement.shape}.size() == whole.size()) whole.shape = placement.shape;
+  if (placement.shape && Array{.shape = *placement.shape}.size() == whole.size()) whole.shape = *placement.shape;
   return whole;
 }
 
@@ -74,8 +76,14 @@ Record gather(const std::vector<Record>& ranks, const Placements& placements) {
     for (const Record& own : ranks) parts.push_back(own.find(key));
     if (const Placement* placement = placements.find(key);
         placement != nullptr && placement->kind != Placement::Kind::Replicated) {
-      std::erase(parts, nullptr);
-      whole.set(key, joined(key, parts, *placement));
+      std::vector<const Array*> held = parts;
+      std::erase(held, nullptr);
+      whole.set(key, joined(key, held, *placement));
+      const bool tied = placement->kind == Placement::Kind::Owned && held.size() > 1 && holds_state(key);
+      for (std::size_t rank = 0; tied && rank < parts.size(); ++rank) {
+        if (parts[rank] != nullptr && !same_bits(*parts[rank], *held.front()))
+          apart.set(fmt::format("replica/{}/{}", rank, key), *parts[rank]);
+      }
       continue;
     }
     if (parts.front() != nullptr) whole.set(key, *parts.front());

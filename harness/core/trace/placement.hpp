@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,12 +15,12 @@ struct Placement {
     Replicated,  ///< each has all of it, and the copies must have the same bits
     Sharded,     ///< each has a consecutive part along an axis, in the order of the ranks
     Partial,     ///< it is the sum of theirs
-    Owned,       ///< the first rank that has it counts
+    Owned,       ///< the first rank that has it counts; of state, any other copy must have the same bits
   };
 
   Kind kind = Kind::Replicated;
   std::int64_t axis = 0;
-  std::vector<std::int64_t> shape;  ///< of the whole, if it was flattened before it was sharded
+  std::optional<std::vector<std::int64_t>> shape;  ///< of the whole, if it was flattened before it was sharded
 
   /// As a trace's header has it, such as "sharded:0".
   [[nodiscard]] std::string text() const;

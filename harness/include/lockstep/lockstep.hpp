@@ -7,3 +7,4 @@
 #include <lockstep/main.hpp>
 #include <lockstep/mode.hpp>
 #include <lockstep/scenario.hpp>
+#include <lockstep/scripted.hpp>

@@ -27,7 +27,7 @@ struct Source {
 };
 
 /// For each draw so far, one number a sample that identifies it.
-const std::vector<at::Tensor>& draws_of(const Noise& noise);
+std::vector<at::Tensor>& draws_of(Noise& noise);
 
 }  // namespace detail
 
@@ -52,7 +52,7 @@ class Noise {
   [[nodiscard]] at::ScalarType dtype() const { return dtype_; }
 
  private:
-  friend const std::vector<at::Tensor>& detail::draws_of(const Noise& noise);
+  friend std::vector<at::Tensor>& detail::draws_of(Noise& noise);
 
   at::Tensor next_key();
   at::Tensor bits(at::IntArrayRef shape);
@@ -68,10 +68,18 @@ class Context : public Noise {
  public:
   using Region = std::function<at::Tensor(const at::Tensor& x, Context& context)>;
 
-  Context(detail::Source source, bool training, const detail::Overrides* overrides = nullptr)
-      : Noise(std::move(source)), training_(training), overrides_(overrides) {}
+  Context(detail::Source source, bool training, const detail::Overrides* overrides = nullptr, std::size_t turn = 0)
+      : Noise(std::move(source)), training_(training), overrides_(overrides), turn_(turn) {}
 
   [[nodiscard]] bool training() const { return training_; }
+
+  /// Whose step this is, as a place in Recipe::turns.
+  [[nodiscard]] std::size_t turn() const { return turn_; }
+
+  /// The rows of `x` from every replica, in the order of the batch, for a loss across samples. Gradients flow back.
+  at::Tensor all_gather(const at::Tensor& x);
+  /// The place of this pass's first sample among those that `all_gather` gives.
+  [[nodiscard]] std::int64_t first_row() const;
 
   /// Dropout with keyed noise. It does nothing in an evaluation.
   at::Tensor dropout(const at::Tensor& x, double probability);
@@ -89,6 +97,7 @@ class Context : public Noise {
  private:
   bool training_;
   const detail::Overrides* overrides_;
+  std::size_t turn_;
 };
 
 /// Labelled 3×32×32 images of 10 classes.

@@ -2,9 +2,16 @@
 
 #include <cstdint>
 #include <functional>
+#include <lockstep/noise.hpp>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
+
+namespace torch::optim {
+class Optimizer;
+}
 
 namespace lockstep {
 
@@ -25,6 +32,17 @@ struct Adam {
   bool decoupled = false;  ///< AdamW: the decay shrinks the weights, instead of being added to the gradient
 };
 
+/// Makes any optimizer of LibTorch's, or one of your own, for these parameters.
+using MakeOptimizer = std::function<std::shared_ptr<torch::optim::Optimizer>(const Tensors& parameters)>;
+
+/// One of several optimizers that take turns, as a GAN's do.
+struct Turn {
+  std::vector<std::string> trains{};  ///< how the names of its parameters begin, such as "generator."
+  std::variant<Sgd, Adam> optimizer{};
+  MakeOptimizer make_optimizer{};  ///< optional: in place of `optimizer`
+  std::int64_t steps = 1;          ///< in a row, before the next one's turn
+};
+
 /// What happens between a gradient and the next step. An ensemble counts as one model.
 struct Recipe {
   std::variant<Sgd, Adam> optimizer{};
@@ -37,6 +55,10 @@ struct Recipe {
   /// Keeps a moving average of the parameters, which starts as a copy after the first update and is what evaluation
   /// uses.
   std::optional<double> ema_decay{};
+  /// Optional: in place of `optimizer` and `exempt_from_decay`.
+  MakeOptimizer make_optimizer{};
+  /// Optional: in place of the one optimizer. Each step belongs to one of them, which Context::turn names.
+  std::vector<Turn> turns{};
 };
 
 // NOLINTEND(readability-redundant-member-init)

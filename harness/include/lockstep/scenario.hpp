@@ -19,7 +19,7 @@ enum class Size : std::uint8_t { Small, Full };
 
 /// The result of a forward pass. The step's loss is the sum over the samples, divided by the batch's weight.
 struct Loss {
-  at::Tensor per_sample;  ///< one value a sample
+  at::Tensor per_sample;  ///< one value a sample, or a scalar that is their mean
   Tensors outputs{};      ///< further results to compare; the first dimension runs over the samples
 };
 
@@ -55,10 +55,14 @@ struct Scenario {
   Recipe recipe{};
   /// Optional: an initialisation from the whole first batch.
   std::function<void(Model&, const Batch&)> initialize{};
-  /// Optional: runs without autograd after each update, and when an evaluation has swapped in the average.
+  /// Optional: runs without autograd after each update, and when an evaluation has swapped in the average. A parameter
+  /// to which it gives another shape starts its optimizer state and its average afresh.
   std::function<void(Model&)> after_update{};
   Traits has{};
   Defaults defaults{};
+  /// Optional: the buffers that hold something for each place in the batch from step to step, as a recurrent state
+  /// does, each with its dimension that runs over the batch. A pass finds in them the rows of its own samples.
+  Named<std::int64_t> carried{};
 };
 
 namespace detail {
@@ -86,7 +90,8 @@ AnyScenario erase(const Scenario<Model>& typed) {
           .initialize = erase(typed.initialize),
           .after_update = erase(typed.after_update),
           .has = typed.has,
-          .defaults = typed.defaults};
+          .defaults = typed.defaults,
+.carried = typed.carried};
 }
 
 void add_scenario(const std::string& name, const std::function<AnyScenario(Size)>& describe);

@@ -12,6 +12,12 @@ at::Tensor Context::dropout(const at::Tensor& x, double probability) {
   return x * (uniform(x.sizes().slice(1)) >= probability) / (1 - probability);
 }
 
+at::Tensor Context::all_gather(const at::Tensor& x) {
+  return overrides_ != nullptr && overrides_->all_gather ? overrides_->all_gather(x) : x;
+}
+
+std::int64_t Context::first_row() const { return overrides_ != nullptr ? overrides_->first_row : 0; }
+
 at::Tensor Context::region(const at::Tensor& x, const Region& work) {
   return overrides_ != nullptr && overrides_->region ? overrides_->region(x, work, *this) : work(x, *this);
 }

@@ -13,7 +13,7 @@ constexpr std::int64_t kLevels = 0x1000000;
 
 }  // namespace
 
-const std::vector<at::Tensor>& detail::draws_of(const Noise& noise) { return noise.draws_; }
+std::vector<at::Tensor>& detail::draws_of(Noise& noise) { return noise.draws_; }
 
 Noise::Noise(detail::Source source)
     : stream_(std::move(source.stream)), samples_(std::move(source.samples)), dtype_(source.dtype) {}

@@ -10,6 +10,8 @@ struct Overrides {
   std::function<at::Tensor(const at::Tensor& x, const Context::Region&, Context&)> region;
   std::function<at::Tensor(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value)> causal_attention;
   std::function<at::Tensor(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias)> linear;
+  std::function<at::Tensor(const at::Tensor& x)> all_gather;
+  std::int64_t first_row = 0;
   std::function<Loss(torch::nn::Module&, const Batch&, Context&)> loss;  ///< in place of the whole of it
 };
 

@@ -5,8 +5,8 @@
 
 namespace lockstep {
 
-/// On rank 0, one record of the whole training from each rank's own, joined as the training places them. On the other
-/// ranks, nothing.
-Tensors gather(const Group& group, const Tensors& own, const Training& training);
+/// On rank 0, one record of the whole training from each rank's own, joined axis by axis as the training places them.
+/// On the other ranks, nothing.
+Tensors gather(const Group& job, const Mesh& mesh, Tensors own, const Training& training);
 
 }  // namespace lockstep

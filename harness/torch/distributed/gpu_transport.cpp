@@ -19,7 +19,7 @@ GpuTransport open_gpu_transport(const GpuTransport::Rank& rank) {
   if (rank.own_gpus) {
     const auto options = NcclBackend::Options::create();
     options->timeout = rank.timeout;
-    options->group_name = "lockstep";
+    options->group_name = rank.group_name;
     return {
         .name = "NCCL",
         .type = c10d::ProcessGroup::BackendType::NCCL,

@@ -3,6 +3,9 @@
 #include <ATen/ATen.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <map>
 
 #include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -25,6 +28,8 @@ using BackendType = c10d::ProcessGroup::BackendType;
 
 /// The leader keeps the time. This only ends a rank of a given job whose leader has vanished without a trace.
 constexpr std::chrono::hours kPatience(24);
+/// The tag that keeps the messages of `send` apart from those of `gather`.
+constexpr int kBetweenRanks = 1;
 
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
@@ -93,6 +98,36 @@ struct Group::Parts {
   std::optional<at::Device> gpu;
   bool own_gpus = false;
   std::string gpu_transport;
+  std::string name = "lockstep";
+  std::vector<int> ranks_in_job;
+  std::map<std::string, std::unique_ptr<Group>> subgroups;
+  std::vector<std::pair<c10::intrusive_ptr<c10d::Work>, at::Tensor>> sending;
+
+  void open() {
+    messages = open_gloo(store, "messages", world);
+    gloo = open_gloo(store, "training", world);
+    training = c10::make_intrusive<c10d::ProcessGroup>(store, world.rank, world.size);
+    training->setDefaultBackend(BackendType::GLOO);
+    training->setBackend(at::kCPU, BackendType::GLOO, gloo);
+  }
+
+  void open_gpu(at::Device device, bool own) {
+    gpu = device;
+    own_gpus = own;
+    const GpuTransport transport = gpu_transport_factory()({.store = c10::make_intrusive<c10d::PrefixStore>("gpu", store),
+                                                            .gloo = gloo,
+                                                            .own_gpus = own,
+                                                            .timeout = kPatience,
+                                                            .group_name = name});
+    gpu_transport = transport.name;
+    // As init_process_group(device_id=...) does. From 2.16 on, binding the device is what makes NCCL's communicator.
+    if (transport.type == BackendType::NCCL) training->setBoundDeviceId(device);
+    training->setBackend(at::kCUDA, transport.type, transport.backend);
+    if (transport.type == BackendType::NCCL) transport.backend->eagerConnectSingleDevice(device);
+  }
+
+  /// Gloo sends only from the host.
+  [[nodiscard]] at::Device sent_from(at::Device device) const { return gpu_transport == "Gloo" ? at::kCPU : device; }
 
   /// Its length first, so that the receiver can make room.
   at::Tensor carry(at::Tensor bytes, const std::function<void(std::vector<at::Tensor>&)>& move) const {
@@ -107,12 +142,10 @@ struct Group::Parts {
 Group::Group(const World& world, std::chrono::seconds timeout) : parts_(std::make_unique<Parts>()) {
   parts_->world = world;
   parts_->store = open_store(world, timeout);
-  parts_->messages = open_gloo(parts_->store, "messages", world);
-  parts_->gloo = open_gloo(parts_->store, "training", world);
-  parts_->training = c10::make_intrusive<c10d::ProcessGroup>(parts_->store, world.rank, world.size);
-  parts_->training->setDefaultBackend(BackendType::GLOO);
-  parts_->training->setBackend(at::kCPU, BackendType::GLOO, parts_->gloo);
+  parts_->open();
 }
+
+Group::Group(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 
 Group::~Group() = default;
 
@@ -121,23 +154,11 @@ at::Device Group::use_gpu() {
   if (gpu::count() == 0) throw std::runtime_error("--device cuda: " + gpu::why_none());
   const at::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(parts_->world.local_rank % gpu::count()));
   c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);  // for good: a rank has one GPU
-  parts_->gpu = device;
-
   std::set<std::string> distinct;
   for (const Message& other : gather({.fields = {{"gpu", gpu::runtime().identity(device)}}})) {
     distinct.insert(other.fields["gpu"].get<std::string>());
   }
-  parts_->own_gpus = broadcast(Message{.fields = {{"own", std::ssize(distinct) == size()}}}).fields["own"];
-  const GpuTransport transport =
-      gpu_transport_factory()({.store = c10::make_intrusive<c10d::PrefixStore>("gpu", parts_->store),
-                               .gloo = parts_->gloo,
-                               .own_gpus = parts_->own_gpus,
-                               .timeout = kPatience});
-  parts_->gpu_transport = transport.name;
-  // As init_process_group(device_id=...) does. From 2.16 on, binding the device is what makes NCCL's communicator.
-  if (transport.type == BackendType::NCCL) parts_->training->setBoundDeviceId(device);
-  parts_->training->setBackend(at::kCUDA, transport.type, transport.backend);
-  if (transport.type == BackendType::NCCL) transport.backend->eagerConnectSingleDevice(device);
+  parts_->open_gpu(device, broadcast(Message{.fields = {{"own", std::ssize(distinct) == size()}}}).fields["own"]);
 
   const at::Tensor sum = gpu::test_pattern(rank()).to(device);
   all_reduce(sum);
@@ -151,6 +172,34 @@ at::Device Group::use_gpu() {
   return device;
 }
 
+const Group& Group::among(const std::vector<int>& ranks, const std::string& purpose) const {
+  if (std::ssize(ranks) == size() && purpose.empty()) return *this;
+  const std::string name = fmt::format("{}/{}{}", parts_->name, purpose, fmt::join(ranks, "-"));
+  std::unique_ptr<Group>& group = parts_->subgroups[name];
+  if (!group) {
+    auto parts = std::make_unique<Parts>();
+    parts->world.rank = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
+    parts->world.size = static_cast<int>(ranks.size());
+    parts->name = name;
+    parts->store = c10::make_intrusive<c10d::PrefixStore>(name, parts_->store);
+    for (const int each : ranks) parts->ranks_in_job.push_back(rank_in_job(each));
+    parts->open();
+    group.reset(new Group(std::move(parts)));
+  }
+  if (parts_->gpu && !group->parts_->gpu) group->parts_->open_gpu(*parts_->gpu, parts_->own_gpus);
+  return *group;
+}
+
+const Group& Group::along(const Mesh& mesh, Axis axis) const {
+  std::int64_t stride = 1;
+  for (const auto& [inner, ranks] : mesh) stride *= inner < axis ? ranks : 1;
+  std::vector<int> ranks;
+  for (std::int64_t place = 0; place < mesh.at(axis); ++place)
+    ranks.push_back(static_cast<int>(rank() + ((place - (rank() / stride % mesh.at(axis))) * stride)));
+  return among(ranks);
+}
+
+int Group::rank_in_job(int rank) const { return parts_->ranks_in_job.empty() ? rank : parts_->ranks_in_job[rank]; }
 int Group::rank() const { return parts_->world.rank; }
 int Group::size() const { return parts_->world.size; }
 bool Group::has_own_gpus() const { return parts_->own_gpus; }
@@ -189,25 +238,53 @@ std::vector<Message> Group::gather(const Message& message) const {
   return all;
 }
 
+void Group::send(const Message& header, const at::Tensor& tensor, int rank) const {
+  Message described = header;
+  if (tensor.defined()) described.fields["tensor"] = {static_cast<int>(tensor.scalar_type()), tensor.sizes().vec()};
+  parts_->carry(described.encoded(),
+                [&](auto& held) { parts_->sending.emplace_back(parts_->messages->send(held, rank, kBetweenRanks), held[0]); });
+  if (!tensor.defined()) return;
+  std::vector<at::Tensor> held{tensor.detach().to(parts_->sent_from(tensor.device())).contiguous()};
+  parts_->sending.emplace_back(parts_->training->send(held, rank, 0), held[0]);
+}
+
+void Group::finish_sending() const {
+  for (const auto& [work, tensor] : std::exchange(parts_->sending, {})) work->wait();
+}
+
+std::pair<Message, at::Tensor> Group::receive(int rank, at::Device device) const {
+  Message header =
+      Message::decoded(parts_->carry({}, [&](auto& held) { parts_->messages->recv(held, rank, kBetweenRanks)->wait(); }));
+  if (!header.fields.contains("tensor")) return {header, {}};
+  const nlohmann::json form = header.fields["tensor"];
+  header.fields.erase("tensor");
+  std::vector<at::Tensor> held{at::empty(form[1].get<std::vector<std::int64_t>>(),
+      at::TensorOptions(parts_->sent_from(device)).dtype(static_cast<at::ScalarType>(form[0].get<int>())))};
+  parts_->training->recv(held, rank, 0)->wait();
+  return {header, held[0].to(device)};
+}
+
 struct Group::Reducer::Parts {
   std::unique_ptr<c10d::Reducer> reducer;
 };
 
-Group::Reducer::Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes, bool find_unused) {
-  std::vector<at::Tensor> trained;
+Group::Reducer::Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes, bool find_unused, const std::set<std::string>& sparse) {
+ std::vector<at::Tensor> trained;
+ std::vector<bool> expects_sparse;
   std::unordered_map<std::size_t, std::string> names;
   for (const auto& [name, parameter] : parameters) {
     if (!parameter.requires_grad()) continue;
     names[trained.size()] = name;
     trained.push_back(parameter);
+ expects_sparse.push_back(sparse.contains(name));
   }
   // Gradients arrive roughly backwards. After one step the Reducer rebuilds the buckets in the order that it saw.
   const std::int64_t first_bytes = std::min<std::int64_t>(bucket_bytes, c10d::kDefaultFirstBucketBytes);
   auto buckets = std::get<0>(c10d::compute_bucket_assignment_by_size(
-      trained, {static_cast<std::size_t>(first_bytes), static_cast<std::size_t>(bucket_bytes)}));
+      trained, {static_cast<std::size_t>(first_bytes), static_cast<std::size_t>(bucket_bytes)}, expects_sparse));
   std::ranges::reverse(buckets);
   parts_ = std::make_unique<Parts>(Parts{
-      construct<c10d::Reducer>(trained, buckets, group.parts_->training, std::vector<bool>(trained.size()),
+      construct<c10d::Reducer>(trained, buckets, group.parts_->training, expects_sparse,
                                bucket_bytes, find_unused, /*gradient_as_bucket_view=*/false, names, first_bytes)});
 }
 

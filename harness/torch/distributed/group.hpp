@@ -5,11 +5,13 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "harness/torch/distributed/message.hpp"
 #include "harness/torch/distributed/world.hpp"
+#include "harness/torch/train/config.hpp"
 
 namespace lockstep {
 
@@ -26,7 +28,14 @@ class Group {
   /// bytes.
   at::Device use_gpu();
 
+  /// Some of these ranks, this one among them. All of those must ask, and each `purpose` has connections of its own.
+  [[nodiscard]] const Group& among(const std::vector<int>& ranks, const std::string& purpose = "") const;
+  /// The ranks that differ from this one only along that axis.
+  [[nodiscard]] const Group& along(const Mesh& mesh, Axis axis) const;
+
   [[nodiscard]] int rank() const;
+  /// The number that one of these ranks has in the whole job.
+  [[nodiscard]] int rank_in_job(int rank) const;
   [[nodiscard]] int size() const;
   [[nodiscard]] bool has_own_gpus() const;
   /// Its name, once `use_gpu` has opened it.
@@ -45,10 +54,16 @@ class Group {
   /// Every rank's message on rank 0, and none on the others.
   [[nodiscard]] std::vector<Message> gather(const Message& message) const;
 
+  /// To one other rank, without waiting for it. The tensors must stay as they are until `finish_sending`.
+  void send(const Message& header, const at::Tensor& tensor, int rank) const;
+  void finish_sending() const;
+  /// What that rank sent next. The tensor is on `device`, or undefined if it was.
+  [[nodiscard]] std::pair<Message, at::Tensor> receive(int rank, at::Device device) const;
+
   /// c10d's Reducer, which averages gradients over the ranks in buckets while the backward pass runs.
   class Reducer {
    public:
-    Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes, bool find_unused);
+    Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes, bool find_unused, const std::set<std::string>& sparse);
     Reducer(const Reducer&) = delete;
     Reducer& operator=(const Reducer&) = delete;
     ~Reducer();
@@ -64,6 +79,7 @@ class Group {
 
  private:
   struct Parts;
+  explicit Group(std::unique_ptr<Parts> parts);
   std::unique_ptr<Parts> parts_;
 };
 

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <set>
 #include <sstream>
@@ -67,9 +68,31 @@ std::int64_t count_replicas(const TrainingConfig& config, const Options& options
         fmt::format("--replicas {} is not the {} processes of this job; leave it out", *options.replicas, given->size));
   }
   std::int64_t usual = config.distributed ? kDefaultProcesses : kDefaultThreads;
-  if (config.device.is_cuda() && gpu::count() > 1) usual = gpu::count();
-  usual = std::clamp<std::int64_t>(config.batch / config.smallest_shard(), 1, usual);
+  if (config.mesh.size() > 1) {
+    usual *= kDefaultProcesses;
+  } else if (!config.mesh.contains(Axis::Stage)) {  // a model may have few parts
+    if (config.device.is_cuda() && gpu::count() > 1) usual = gpu::count();
+    usual = std::clamp<std::int64_t>(config.batch / config.smallest_shard(), 1, usual);
+  }
   return options.replicas.value_or(fault.replicas.value_or(usual));
+}
+
+/// As near to a square as can be. The inner axis, whose ranks talk the most, has the fewer.
+void size_mesh(TrainingConfig& config) {
+  std::int64_t inner = config.replicas;
+  if (config.mesh.size() > 1) {
+    for (inner = static_cast<std::int64_t>(std::sqrt(config.replicas)); config.replicas % inner != 0;) --inner;
+  }
+  for (auto& [axis, ranks] : config.mesh) ranks = axis == config.mesh.begin()->first ? inner : config.replicas / inner;
+}
+
+/// Where the user has named neither number, a mode that needs more samples than the scenario has does not fit it.
+SkipReason why_batch_is_too_small(const Case& made) {
+  const TrainingConfig& config = made.config;
+  const std::int64_t least = config.smallest_shard() * (made.has_replicas && config.replicas == 1 ? 2 : config.shards());
+  const bool named = made.options.batch || made.options.replicas || (made.fault != nullptr && made.fault->replicas);
+  if (named || config.batch >= least) return std::nullopt;
+  return fmt::format("its batch of {} is too small to split; use --batch {} or more", config.batch, least);
 }
 
 /// In the order in which they are installed. The reference has none.
@@ -90,11 +113,14 @@ std::vector<const StagedMode*> modes_of(const std::string& name) {
 
 SkipReason conflict_among(const std::vector<const StagedMode*>& modes, const std::string& scenario) {
   Named<std::string> owners;
+  int axes = 0;
   for (const StagedMode* mode : modes) {
     if (!mode->scenarios.empty() && std::ranges::count(mode->scenarios, scenario) == 0)
       return fmt::format("{} is written for {}", mode->name, fmt::join(mode->scenarios, " and "));
     std::vector<std::string> parts = mode->replaces;
-    if (mode->reach == Reach::Step) parts.emplace_back("the whole step");
+    axes += mode->axis ? 1 : 0;
+    if (axes > 2) return "a mesh has at most two axes";
+    if (mode->axis ? axes == 1 : mode->reach == Reach::Step) parts.emplace_back("the whole step");
     for (const std::string& part : parts) {
       if (const std::string* owner = owners.find(part))
         return fmt::format("{} and {} each take over {}", *owner, mode->name, part);
@@ -139,14 +165,21 @@ Case Case::make(const std::string& name, const Options& options) {
     made.unavailable = "its CUDA kernel needs a real GPU, and this one is simulated";
 
   for (const StagedMode* mode : modes) {
-    config.distributed = config.distributed || mode->replicas == Replicas::Processes;
+    if (mode->replicas == Replicas::Processes) config.mesh[mode->axis.value_or(Axis::Replicate)] = 1;
     made.has_replicas = made.has_replicas || mode->replicas != Replicas::None;
-    if (mode->replicas != Replicas::None) config.replicas = count_replicas(config, options, defaults);
+  }
+  config.distributed = !config.mesh.empty();
+  for (const StagedMode* mode : modes) {
+    if (mode->replicas != Replicas::None) {
+      config.replicas = count_replicas(config, options, defaults);
+      size_mesh(config);
+    }
     mode->declare(config);
     if (!made.unfit) made.unfit = mode->needs(config);
   }
   if (SkipReason clash = conflict_among(modes, scenario)) made.unfit = std::move(clash);
-  config.least_steps = std::max(config.least_steps, defaults.first_step + 1);
+  if (!made.unfit) made.unfit = why_batch_is_too_small(made);
+  config.least_steps = std::max({config.least_steps, defaults.first_step + 1, config.round()});
   if (!options.plant_overflow) config.planted_overflow.reset();
   return made;
 }
@@ -158,11 +191,19 @@ void Case::validate() const {
     throw UsageError(fmt::format("--batch {} is too small for the {} in {}; use {} to {}", config.batch, demand,
                                  scenario(), config.smallest_shard(), kLargestBatch));
   }
-  if (config.replicas > config.batch) {
+  if (config.mesh.size() > 1 && config.mesh.begin()->second == 1) {
+    throw UsageError(fmt::format("--replicas {} makes no mesh of two axes for {}; use 4, 6, 8 or another product",
+                                 config.replicas, name));
+  }
+  if (config.mesh.size() > 1 && config.shards() > most) {
+    throw UsageError(fmt::format("--replicas {} splits the batch of {} into {} shards, and each needs {} samples in {}; use a larger --batch",
+                                 config.replicas, config.batch, config.shards(), config.smallest_shard(), name));
+  }
+  if (config.shards() > config.batch) {
     throw UsageError(fmt::format("--replicas {} is more than the batch of {} in {}; {}", config.replicas, config.batch,
                                  scenario(), use_up_to(most)));
   }
-  if (config.replicas > most) {
+  if (config.shards() > most) {
     throw UsageError(fmt::format(
         "--replicas {} leaves a shard of the batch of {} with under {} samples, too few for the {} in {}; {}",
         config.replicas, config.batch, config.smallest_shard(), demand, scenario(), use_up_to(most)));

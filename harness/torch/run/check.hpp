@@ -5,6 +5,7 @@
 #include "harness/torch/run/case.hpp"
 #include "harness/torch/run/free_runs.hpp"
 #include "harness/torch/train/errors.hpp"
+#include "harness/torch/train/stock_draws.hpp"
 
 namespace lockstep {
 
@@ -19,6 +20,9 @@ struct LiveCheck {
   std::optional<FreeRuns> learning;
   Progress progress = [](const std::string&) {};
 };
+
+/// Why the modes do not fit the scenario, as far as trial passes show that.
+SkipReason why_model_is_unfit(const TrainingConfig& config, const StockDraws& draws);
 
 /// Vets the scenario and runs every check. An exception from the training becomes the verdict `error`.
 CaseResult check_live(LiveCheck check);

@@ -6,8 +6,13 @@
 
 namespace lockstep {
 
-/// The most memory that the tensors of a training take on any one device of any one process, over its first epoch.
+/// The bytes that the tensors of a training take, on the device of the process that needs the most.
+struct Memory {
+  std::int64_t peak = 0;  ///< over its first epoch
+  std::int64_t held = 0;  ///< after a step: parameters, gradients, optimizer state, buffers and the average
+};
+
 /// Call it under `Production`.
-std::int64_t peak_bytes_of(const Case& chosen, const TrainingConfig& timed);
+Memory memory_of(const Case& chosen, const TrainingConfig& timed);
 
 }  // namespace lockstep

@@ -53,6 +53,7 @@ class Server {
     std::string name;
     bool timed = false;
     std::int64_t steps = 0;
+ Mesh mesh;
     std::unique_ptr<Training> trainer;
   };
 
@@ -64,12 +65,14 @@ class Server {
     const std::string what = request["do"];
     if (what == "meter") {
       const Case chosen = case_of(request);
-      return most_of(peak_bytes_of(chosen, chosen.config));
+      const Memory own = memory_of(chosen, chosen.config);
+      const Json peak = most_of(own.peak).fields["most"];
+      return {.fields = {{"peak", peak}, {"held", most_of(own.held).fields["most"]}}};
     }
     Served& run = runs_[request["trainer"]];
     if (what == "make") return make(run, case_of(request));
     if (what == "train") return most_of(run.trainer->train(request["steps"]));
-    if (what == "enter") return {.tensors = gather(group_, run.trainer->enter(), *run.trainer)};
+    if (what == "enter") return {.tensors = gather(group_, run.mesh, run.trainer->enter(), *run.trainer)};
     if (what == "evaluate") return {.tensors = run.trainer->evaluate()};
     if (what == "audited") return audited(run);
     if (what == "step") return step(run);
@@ -94,6 +97,7 @@ class Server {
   Message make(Served& run, const Case& chosen) {
     run.name = chosen.name;
     run.timed = chosen.config.timed;
+ run.mesh = chosen.config.mesh;
     run.trainer = chosen.candidate(chosen.config);
     const bool cuda = chosen.config.device.is_cuda();
     return {.fields = {{"backend", cuda ? group_.gpu_transport() : "Gloo"},
@@ -102,10 +106,10 @@ class Server {
 
   Message step(Served& run) {
     const Tensors own = run.trainer->step();
-    Message record{.tensors = gather(group_, own, *run.trainer)};
+    Message record{.tensors = gather(group_, run.mesh, own, *run.trainer)};
     if (run.steps++ > 0) return record;
     for (const auto& [key, tensor] : own) {
-      const Placement placement = run.trainer->placement_of(key, tensor);
+      const Placement placement = run.trainer->placement_of(run.mesh.begin()->first, key, tensor);
       if (placement.kind != Placement::Kind::Replicated && kind_of(key) != Kind::Cut)
         record.fields[key] = placement.text();
     }

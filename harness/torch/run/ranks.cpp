@@ -98,8 +98,9 @@ std::unique_ptr<Training> Ranks::trainer(const Case& chosen, const TrainingConfi
   return std::make_unique<RemoteTrainer>(pool_for(variant), chosen, variant);
 }
 
-std::int64_t Ranks::peak_bytes(const Case& chosen, const TrainingConfig& timed) {
-  return ask_ranks(*pool_for(timed), "meter", training_of(chosen, timed)).fields["most"];
+Memory Ranks::memory(const Case& chosen, const TrainingConfig& timed) {
+  const nlohmann::json most = ask_ranks(*pool_for(timed), "meter", training_of(chosen, timed)).fields;
+  return {.peak = most["peak"], .held = most["held"]};
 }
 
 }  // namespace lockstep

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "harness/torch/distributed/worker_pool.hpp"
-#include "harness/torch/run/case.hpp"
+#include "harness/torch/run/peak_memory.hpp"
 
 namespace lockstep {
 
@@ -21,8 +21,8 @@ class Ranks {
   /// A trainer whose steps the ranks take. Its records hold the whole batch, rank 0's gradients and state, and under
   /// replica/ keys whatever state another rank has otherwise.
   static std::unique_ptr<Training> trainer(const Case& chosen, const TrainingConfig& variant);
-  /// What `peak_bytes_of` gives on the rank that needs the most.
-  static std::int64_t peak_bytes(const Case& chosen, const TrainingConfig& timed);
+  /// What `memory_of` gives on the rank that needs the most.
+  static Memory memory(const Case& chosen, const TrainingConfig& timed);
 
  private:
   static std::shared_ptr<WorkerPool> pool_for(const TrainingConfig& config);

@@ -7,6 +7,7 @@
 #include "harness/core/report/json.hpp"
 #include "harness/core/sources/compare.hpp"
 #include "harness/core/sources/recording.hpp"
+#include "harness/torch/run/check.hpp"
 #include "harness/torch/run/environment.hpp"
 #include "harness/torch/run/live_source.hpp"
 #include "harness/torch/train/records.hpp"
@@ -64,6 +65,8 @@ class CaseRecorder {
     vet_scenario(config_);
     if (trained.options.all_float64) config_.storage = config_.arithmetic = Precision::Float64;
     const StockDraws draws = find_stock_draws(config_);
+    if (const SkipReason unfit = why_model_is_unfit(config_, draws))
+      throw UsageError(fmt::format("{} cannot be recorded: {}", trained.name, *unfit));
     config_.stock_draws = draws.axes;
     own_noise_ = draws.unkeyed.has_value();
     const auto make = [this](const TrainingConfig& config) {

@@ -32,8 +32,8 @@ struct Contract {
 };
 
 /// For each random operator of LibTorch's own that a forward pass calls, the axis that runs over the samples, if one
-/// does. It is found by whether the pass trains, and by the number of draws before it.
-using SampleAxes = std::map<std::pair<bool, std::size_t>, std::optional<std::int64_t>>;
+/// does. It is found by whether the pass trains, by its turn, and by the number of draws before it.
+using SampleAxes = std::map<std::tuple<bool, std::size_t, std::size_t>, std::optional<std::int64_t>>;
 
 /// What a mode does that another mode or a fault must allow for. They ask for these, and never for a mode by name.
 enum class Feature : std::uint8_t {
@@ -48,7 +48,23 @@ enum class Feature : std::uint8_t {
   RecomputesRegions,
   FusesAttention,
   FusesUpdate,  ///< with the passes, so that nothing can come between a gradient and its update
+  ShardsWeights,   ///< the modules have their weights only while they compute
+  Stages,          ///< each rank runs a part of the forward pass
+  Checkpoints,  ///< it saves the training, and loads it again
+ ReplacesForward,
+ ReadsGradients,  ///< between the passes of one step
 };
+
+/// How the ranks along one axis of a mesh share the work. An earlier one is the inner axis, and is joined first.
+enum class Axis : std::uint8_t {
+  Shard,      ///< they split the batch and the state
+  Tensor,     ///< they split the dense layers
+  Stage,      ///< they split the model into consecutive parts
+  Replicate,  ///< they split the batch
+};
+
+/// The axes of a distributed training, with the number of ranks along each.
+using Mesh = std::map<Axis, std::int64_t>;
 
 /// One training with every setting decided. A trainer needs nothing else.
 struct TrainingConfig {
@@ -63,7 +79,7 @@ struct TrainingConfig {
   std::int64_t replicas = 1;
   std::int64_t micro_batches = 1;  ///< of each replica's shard
   std::int64_t least_steps = 1;    ///< fewer do not reach what the mode is about
-  bool splits_batch = true;        ///< over the replicas; otherwise each takes all of it
+  Mesh mesh;
   bool distributed = false;        ///< each replica is a process
   const Group* group = nullptr;    ///< in such a process, its way to the others
   at::Device device = at::kCPU;
@@ -81,6 +97,11 @@ struct TrainingConfig {
 
   [[nodiscard]] at::ScalarType dtype() const { return dtype_of(storage); }
   [[nodiscard]] bool has(Feature feature) const { return features.contains(feature); }
+  /// The parts into which the replicas split a batch.
+  [[nodiscard]] std::int64_t shards() const;
+  /// The steps in which each optimizer has had its turn, and the place of the one that takes a step.
+  [[nodiscard]] std::int64_t round() const;
+  [[nodiscard]] std::size_t turn_of(std::int64_t step) const;
   /// What the rules may know of it.
   [[nodiscard]] Setup setup() const;
   /// Batch norm needs two values a channel, and a feature map may have shrunk to one pixel.

@@ -64,7 +64,11 @@ class CutLeader final : public WatchedLoop {
 
   Tensors step() override {
     Tensors record = loop().step();
-    for (const auto& keeper : std::exchange(keepers_, {})) record.merge(std::exchange(keeper->kept, {}));
+    // An optimizer that evaluates the loss again takes the same samples, and only their first pass is judged.
+    for (const auto& keeper : std::exchange(keepers_, {})) {
+      if (record.find(keeper->kept.begin()->first) == nullptr) record.merge(keeper->kept);
+      keeper->kept = {};
+    }
     return record;
   }
 

@@ -14,7 +14,7 @@ namespace lockstep {
 std::int64_t DataLoader::short_batch() const {
   // Four fifths of the default batch are 19 samples, which split unevenly over 2, 3 or 4 replicas.
   return config_->timed ? config_->batch
-                        : std::max(config_->batch * 4 / 5, config_->replicas * config_->smallest_shard());
+                        : std::max(config_->batch * 4 / 5, config_->shards() * config_->smallest_shard());
 }
 
 at::Tensor DataLoader::samples(std::int64_t step, std::int64_t seed) {
@@ -39,6 +39,7 @@ Batch DataLoader::batch(std::int64_t step, const at::Tensor& samples) {
   const at::Tensor stream = at::scalar_tensor(stream_key(config_->seed, Purpose::Batch, step), at::kLong);
   Draw draw({stream, samples, config_->dtype()}, config_->images.get());
   Batch batch{{"sample", samples}};
+  if (!config_->scenario.carried.empty()) batch.set(kPlace, at::arange(samples.size(0), at::kLong));
   batch.merge(config_->scenario.batch(draw));
   for (const auto& [name, tensor] : batch) {
     if (!tensor.defined() || tensor.dim() == 0 || tensor.size(0) != samples.size(0)) {

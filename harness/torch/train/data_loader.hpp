@@ -8,6 +8,9 @@
 
 namespace lockstep {
 
+/// In the batch of a scenario that carries state: each sample's place in the step's whole batch.
+inline constexpr const char* kPlace = "place_in_batch";
+
 /// A training's batches. An epoch is the start of a new shuffle: two full batches and a short one, so that a few steps
 /// meet the rare events of a long run.
 class DataLoader {

@@ -3,6 +3,8 @@
 #include <c10/util/Exception.h>
 #include <fmt/format.h>
 
+#include <regex>
+
 namespace lockstep {
 
 std::string message_of(const std::exception& error) {
@@ -19,12 +21,23 @@ std::string message_of(const std::exception& error) {
       message);
 }
 
+std::optional<std::string> missing_kernel(const std::string& message) {
+  static const std::regex kLacks(
+      R"("[^"\n]+" not implemented for '\w+'|Batching rule not implemented for [\w:]+|)"
+      R"(Could not run '[^']+' with arguments from the '\w+' backend|vmap: We do not [^.\n]+|)"
+      R"(could not create a primitive descriptor[^.\n]*|derivative for [\w:']+ is not implemented)");
+  std::smatch found;
+  return std::regex_search(message, found, kLacks) ? std::optional(found.str()) : std::nullopt;
+}
+
 void rethrow_from(const std::string& where) {
   try {
     throw;
   } catch (const std::exception& error) {
     throw std::runtime_error(fmt::format("in {}: {}", where, message_of(error)));
-  } catch (...) {
+  } catch (const EarlyExit&) {
+ throw;
+} catch (...) {
     throw std::runtime_error(fmt::format("in {}: an exception that is no std::exception", where));
   }
 }

@@ -2,12 +2,19 @@
 
 #include <exception>
 #include <functional>
+#include <optional>
 #include <string>
 
 namespace lockstep {
 
 /// An exception's message, without LibTorch's backtrace.
 std::string message_of(const std::exception& error);
+
+/// Leaves a user's function on purpose. It is no std::exception, and `blamed` lets it pass.
+struct EarlyExit {};
+
+/// The first sentence of a message, if it says that LibTorch has no kernel for something.
+std::optional<std::string> missing_kernel(const std::string& message);
 
 /// In a catch block: throws the same as a std::runtime_error that begins with `where`.
 [[noreturn]] void rethrow_from(const std::string& where);

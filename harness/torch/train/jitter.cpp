@@ -30,6 +30,8 @@ at::Tensor Jitter::applied_to(const at::Tensor& tensor) {
   if (!drawn_.defined()) return tensor;
   at::Tensor copy = tensor.clone();
   apply(copy);
+  // A label must stay 1, and a probability must not pass it.
+  if (copy.is_floating_point() && !copy.is_sparse()) copy.clamp_(tensor.floor(), tensor.ceil());
   return copy;
 }
 

@@ -16,7 +16,7 @@ class Jitter {
 
   /// In place. Integers are left alone.
   void apply(const at::Tensor& tensor);
-  /// A copy, unless nothing would move.
+  /// A copy, unless nothing would move. No element moves off or past a whole number.
   at::Tensor applied_to(const at::Tensor& tensor);
 
  private:

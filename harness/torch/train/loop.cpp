@@ -12,11 +12,12 @@ namespace {
 constexpr double kClipGuard = 1e-6;
 
 void move_average(Tensors& average, const Tensors& parameters, double decay) {
-  if (average.empty()) {
-    average = copy_of(parameters);
-  } else {
-    at::_foreach_lerp_(average.values(), parameters.values(), 1 - decay);
+  if (average.size() < parameters.size()) {
+    Tensors whole = copy_of(parameters);
+    whole.merge(average);
+    average = std::move(whole);
   }
+  at::_foreach_lerp_(average.values(), parameters.values(), 1 - decay);
 }
 
 }  // namespace
@@ -30,7 +31,11 @@ Loop::Loop(TrainingConfig settings) : config(std::move(settings)), loader(config
   };
   initialize = [this](const Batch& first) { model.initialize(config, first); };
   wrap_model = [] {};
-  make_optimizer = [this, &recipe] { optimizer = plain_optimizer(recipe, parameters); };
+  shard_model = [] {};
+  make_optimizer = [this, &recipe] {
+    const bool stacks = config.has(Feature::StacksMembers);
+    optimizer = optimizer_of(recipe, parameters, stacks ? whole_.under("0.") : whole_, config.ensemble && !stacks, new_optimizer);
+  };
 
   between_steps = [] {};
   sample = [this] { return loader.samples(batches_taken, config.seed); };
@@ -41,8 +46,8 @@ Loop::Loop(TrainingConfig settings) : config(std::move(settings)), loader(config
   };
   differentiate = [this](const MicroBatch& micro_batch) {
     Pass pass = forward(micro_batch);
-    backward(pass.loss);
-    return pass;
+    backward_pass(micro_batch, pass);
+ return pass;
   };
   forward = [this](const MicroBatch& micro_batch) {
     Pass pass;
@@ -52,29 +57,39 @@ Loop::Loop(TrainingConfig settings) : config(std::move(settings)), loader(config
     return pass;
   };
   compute = [](const std::function<void()>& work) { work(); };
+  backward_pass = [this](const MicroBatch&, const Pass& pass) { backward(pass.loss); };
   backward = [](const at::Tensor& loss) { loss.backward(); };
+  carry = [this](const Tensors& rows) { carry_over(config, model, rows); };
   clip = [this, &recipe] {
     if (!recipe.clip_norm) return;
-    norm_ = gradient_norm();
-    const std::vector<at::Tensor> gradients = gradients_of(parameters).values();
+    norm_ = gradient_norm(gradients_of(parameters));
+    const std::vector<at::Tensor> gradients = gradients_of(parameters).map(values_of).values();
     if (!gradients.empty()) at::_foreach_mul_(gradients, (*recipe.clip_norm / (norm_ + kClipGuard)).clamp_max(1));
   };
-  gradient_norm = [this] {
-    const std::vector<at::Tensor> gradients = gradients_of(parameters).values();
-    return gradients.empty() ? at::zeros({}, config.dtype()) : at::stack(at::_foreach_norm(gradients)).norm();
+  gradient_norm = [this](const Tensors& gradients) {
+    if (gradients.empty()) return at::zeros({}, at::TensorOptions(config.device).dtype(config.dtype()));
+    return at::stack(at::_foreach_norm(gradients.map(values_of).values())).norm();
   };
+  whole_loss = [](const at::Tensor& own) { return own; };
   schedule = [this, &recipe] { optimizer->schedule(recipe.schedule(index)); };
   update = [this] { optimizer->step(); };
+  after_update = [this] {
+    const std::vector<std::string> reshaped = model.after_update(config);
+    if (reshaped.empty()) return;
+    optimizer->forget(reshaped);
+    average = without(average, reshaped);
+  };
   update_average = [this, &recipe] {
     if (recipe.ema_decay) move_average(average, parameters, *recipe.ema_decay);
   };
   unpack = [](const Tensors& record) { return record; };
-  place = [this](const Key& key, const at::Tensor&) -> Placement {
-    if (key.kind < Kind::Loss) return {.kind = Placement::Kind::Sharded};
-    if (key.kind == Kind::Cut && config.splits_batch) return {.kind = Placement::Kind::Sharded};
-    if (key.kind == Kind::Loss) return {.kind = Placement::Kind::Partial};
+  place = [](Axis axis, const Key& key, const at::Tensor&) -> Placement {
+    using enum Placement::Kind;
+    if (key.kind == Kind::Loss) return {.kind = axis == Axis::Tensor ? Replicated : Partial};
+    if (axis == Axis::Stage) return {.kind = Owned};
+    if (key.kind < Kind::Loss) return {.kind = axis == Axis::Tensor ? Replicated : Sharded};
     // Gradients that differ between the ranks show in the state that they lead to.
-    return {.kind = is_state(key.kind) ? Placement::Kind::Replicated : Placement::Kind::Owned};
+    return {.kind = is_state(key.kind) ? Replicated : Owned};
   };
   unshard = [](const Tensors& record) { return record; };
   load = [this](const Tensors& values) { assign(unpack(loadable()), values); };
@@ -85,22 +100,43 @@ Loop::Loop(TrainingConfig settings) : config(std::move(settings)), loader(config
 void Loop::start() {
   build();
   if (config.scenario.initialize) initialize(DataLoader(config).batch(0, loader.samples(0, config.seed)));
+  if (has_factory(config.scenario.recipe) || !config.scenario.recipe.turns.empty())
+    whole_ = model.parameters.map([](const at::Tensor& own) { return stand_in_for(own).requires_grad_(own.requires_grad()); });
   wrap_model();
+  shard_model();
   make_optimizer();
+}
+
+Pass Loop::evaluate_loss(const Batch& batch) {
+  ForwardOptions options = ForwardOptions::of_step(config, noise_drawn);
+  options.overrides = &overrides;
+  options.turn = config.turn_of(index);
+  zero_gradients();
+  Pass pass = differentiate({.model = &model, .batch = batch, .options = options, .weight = weigh(batch)});
+  pass.loss = pass.loss.detach();  // its graph would remember the shapes of parameters that grow
+
+  const torch::NoGradGuard no_grad;
+  optimizer->begin_turn(options.turn);
+  coalesce_gradients(parameters);
+  clip();
+  return pass;
 }
 
 Loop::Taken Loop::take_step() {
   Taken taken{.batch = draw(sample())};
-  ForwardOptions options = ForwardOptions::of_step(config, noise_drawn);
-  options.overrides = &overrides;
-  zero_gradients();
-  taken.pass = differentiate({.model = &model, .batch = taken.batch, .options = options, .weight = weigh(taken.batch)});
+  taken.pass = evaluate_loss(taken.batch);
+  taken.norm = norm_;
+  if (!config.timed) taken.gradients = gradients_of(parameters);
 
   const torch::NoGradGuard no_grad;
-  clip();
+  if (optimizer->is_opaque()) {
+    optimizer->closure = evaluations_.closure_for(parameters, whole_loss(taken.pass.loss),
+                                                  [&] { return whole_loss(evaluate_loss(taken.batch).loss); });
+  }
   schedule();
   update();
-  model.after_update(config);
+  if (!config.scenario.carried.empty()) carry(take_carried(taken.pass));
+  after_update();
   update_average();
   ++index;
   ++batches_taken;
@@ -113,6 +149,7 @@ Tensors Loop::state() const {
   state.merge(parameters, "param/");
   state.merge(model.buffers, "buffer/");
   state.merge(optimizer->slots(), "optim/");
+ state.merge(evaluations_.kept(), "optim/");
   state.merge(average, "ema/");
   return state;
 }
@@ -134,8 +171,8 @@ Tensors Loop::step() {
   record.merge(taken.batch, "input/");
   record.merge(taken.pass.rows);
   record.set("loss", taken.pass.loss);
-  record.merge(gradients_of(parameters), "grad/");
-  if (norm_.defined()) record.set("grad_norm", norm_);
+  record.merge(taken.gradients, "grad/");
+  if (taken.norm.defined()) record.set("grad_norm", taken.norm);
   record.set("lr", optimizer->rates());
   record.merge(state());
   return unpack(record);

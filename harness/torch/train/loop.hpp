@@ -10,6 +10,7 @@
 #include "harness/torch/data/overrides.hpp"
 #include "harness/torch/train/cut_finder.hpp"
 #include "harness/torch/train/data_loader.hpp"
+#include "harness/torch/train/evaluations.hpp"
 #include "harness/torch/train/optimizer.hpp"
 #include "harness/torch/train/pass.hpp"
 #include "harness/torch/train/training.hpp"
@@ -64,8 +65,7 @@ class Loop final : public Training {
   Tensors step() override;
   Tensors evaluate() override;
   double train(std::int64_t steps) override;
-  [[nodiscard]] Placement placement_of(const std::string& key, const at::Tensor& own) const override {
-    return place(Key::parse(key), own);
+  [[nodiscard]] Placement placement_of(Axis axis, const std::string& key, const at::Tensor& own) const override { return place(axis, Key::parse(key), own);
   }
 
   /// Under trace keys, and named after `parameters`.
@@ -98,28 +98,34 @@ class Loop final : public Training {
   Stage<void()> build;
   Stage<void(const Batch& first)> initialize;
   Stage<void()> wrap_model;
-  Stage<void()> make_optimizer;
+  Stage<void()> shard_model;
+  Stage<void()> make_optimizer;  ///< calls `new_optimizer`, once for each turn
+  NewOptimizer new_optimizer = plain_optimizer;
 
   // A step, in this order.
   Stage<void()> between_steps;
-  Stage<at::Tensor()> sample;  ///< the indices of the samples that this process takes
-  Stage<Batch(const at::Tensor& samples)> draw;
+  Stage<at::Tensor()> sample;  ///< the indices of the step's samples
+  Stage<Batch(const at::Tensor& samples)> draw;  ///< this process's part of them
   Stage<double(const Batch&)> weigh;  ///< the weight of the whole step, given this process's samples
   Stage<void()> zero_gradients;
-  Stage<Pass(const MicroBatch&)> differentiate;  ///< `forward` and `backward`, leaving gradients in `parameters`
+  Stage<Pass(const MicroBatch&)> differentiate;  ///< `forward` and `backward_pass`; leaves gradients in `parameters`
   Stage<Pass(const MicroBatch&)> forward;
   Stage<void(const std::function<void()>&)> compute;  ///< runs the model's code, in `forward` and in any recomputation
+  Stage<void(const MicroBatch&, const Pass&)> backward_pass;  ///< calls `backward`
   Stage<void(const at::Tensor& loss)> backward;
+  Stage<void(const Tensors& rows)> carry;  ///< the state that this process's samples carry to the next step
   Stage<void()> clip;  ///< calls `gradient_norm`, if the recipe clips
-  Stage<at::Tensor()> gradient_norm;
+  Stage<at::Tensor(const Tensors& gradients)> gradient_norm;
+  Stage<at::Tensor(const at::Tensor& own)> whole_loss;  ///< for an optimizer that asks
   Stage<void()> schedule;
   Stage<void()> update;
+  Stage<void()> after_update;
   Stage<void()> update_average;
 
   /// Turns a record that is named after `parameters` into one that is named after the model.
   Stage<Tensors(const Tensors&)> unpack;
-  /// How the ranks hold a tensor of such a record. By default each has a shard of the batch and all of the state.
-  Stage<Placement(const Key&, const at::Tensor& own)> place;
+  /// How the ranks along an axis hold a tensor of such a record.
+  Stage<Placement(Axis, const Key&, const at::Tensor& own)> place;
   /// Gives this rank the whole of each sharded tensor.
   Stage<Tensors(const Tensors&)> unshard;
   /// Overwrites the state, or the gradients, with whole values that are named after the model.
@@ -132,10 +138,16 @@ class Loop final : public Training {
   struct Taken {
     Batch batch;
     Pass pass;
+    Tensors gradients;
+    at::Tensor norm;
   };
 
+  /// Leaves the clipped gradients in `parameters`.
+  Pass evaluate_loss(const Batch& batch);
   Taken take_step();
 
+  Tensors whole_;  ///< stand-ins for the parameters, as the model was built
+  Evaluations evaluations_;
   at::Tensor norm_;
   std::map<std::type_index, std::shared_ptr<void>> parts_;
 };
@@ -148,8 +160,7 @@ class WatchedLoop : public Training {
   Tensors enter() override { return loop_->enter(); }
   Tensors evaluate() override { return loop_->evaluate(); }
   double train(std::int64_t steps) override { return loop_->train(steps); }
-  [[nodiscard]] Placement placement_of(const std::string& key, const at::Tensor& own) const override {
-    return loop_->placement_of(key, own);
+  [[nodiscard]] Placement placement_of(Axis axis, const std::string& key, const at::Tensor& own) const override { return loop_->placement_of(axis, key, own);
   }
 
  protected:

@@ -16,7 +16,9 @@ class MemoryMeter {
   MemoryMeter& operator=(const MemoryMeter&) = delete;
   ~MemoryMeter();
 
-  /// Ask once those tensors are gone.
+  /// What is taken now, on the first of the devices.
+ [[nodiscard]] std::int64_t bytes() const;
+ /// Ask once those tensors are gone.
   [[nodiscard]] std::int64_t peak_bytes() const;
 
  private:

@@ -69,10 +69,16 @@ void Model::initialize(const TrainingConfig& config, const Batch& first) const {
   for (const auto& member : members) config.scenario.initialize(*member, first);
 }
 
-void Model::after_update(const TrainingConfig& config) const {
-  if (!config.scenario.after_update) return;
+std::vector<std::string> Model::after_update(const TrainingConfig& config) const {
+  if (!config.scenario.after_update) return {};
   const torch::NoGradGuard no_grad;
+  const auto shapes = parameters.map([](const at::Tensor& parameter) { return parameter.sizes().vec(); });
   for (const auto& member : members) config.scenario.after_update(*member);
+  std::vector<std::string> reshaped;
+  for (const auto& [name, parameter] : parameters) {
+    if (parameter.sizes() != shapes[name]) reshaped.push_back(name);
+  }
+  return reshaped;
 }
 
 void Model::set_training(bool training) const {
@@ -97,6 +103,23 @@ Tensors gradients_of(const Tensors& parameters) {
   return gradients;
 }
 
+void coalesce_gradients(const Tensors& parameters) {
+  for (const auto& [name, parameter] : parameters) {
+    at::Tensor& gradient = parameter.mutable_grad();
+    if (gradient.defined() && gradient.is_sparse()) gradient = gradient.coalesce();
+  }
+}
+
+at::Tensor stand_in_for(const at::Tensor& tensor) { return at::zeros({}, tensor.options()).expand(tensor.sizes()); }
+
+Tensors without(const Tensors& tensors, const std::vector<std::string>& names) {
+  Tensors rest;
+  for (const auto& [key, tensor] : tensors) {
+    if (std::ranges::count(names, key.substr(0, key.find('/'))) == 0) rest.set(key, tensor);
+  }
+  return rest;
+}
+
 Tensors copy_of(const Tensors& tensors) {
   return tensors.map([](const at::Tensor& tensor) { return tensor.detach().clone(); });
 }
@@ -106,6 +129,14 @@ void assign(const Tensors& targets, const Tensors& values) {
   for (const auto& [name, value] : values) {
     if (const at::Tensor* target = targets.find(name)) target->copy_(value);
   }
+}
+
+void assign_with_shapes(const Tensors& targets, const Tensors& values) {
+  for (const auto& [name, value] : values) {
+    const at::Tensor* target = targets.find(name);
+    if (target != nullptr && target->sizes() != value.sizes()) target->set_data(target->detach().new_empty(value.sizes()));
+  }
+  assign(targets, values);
 }
 
 }  // namespace lockstep

@@ -1,8 +1,10 @@
 #include "harness/torch/train/pass.hpp"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/utils.h>
 
 #include <stdexcept>
@@ -13,42 +15,70 @@
 
 namespace lockstep {
 
+namespace {
+
+/// Runs `work` while each carried buffer has only the rows of these samples. Returns those as it left them.
+Tensors with_own_rows(const TrainingConfig& config, const torch::nn::Module& member, const Batch& batch,
+                      const std::function<void()>& work) {
+  const Tensors buffers = config.scenario.carried.empty() ? Tensors() : buffers_of(member);
+  Tensors whole;
+  const auto put_back = c10::make_scope_exit([&] {
+    for (const auto& [name, all] : whole) buffers[name].set_data(all);
+  });
+  for (const auto& [name, axis] : config.scenario.carried) {
+    whole.set(name, buffers[name].detach());
+    buffers[name].set_data(whole[name].index_select(axis, batch[kPlace]));
+  }
+  work();
+  Tensors rows;
+  for (const auto& [name, axis] : config.scenario.carried)
+    rows.set("carried/" + name, buffers[name].detach().movedim(axis, 0).to(whole[name].scalar_type()));
+  return rows;
+}
+
+}  // namespace
+
 ForwardOptions ForwardOptions::of_step(const TrainingConfig& config, std::int64_t step) {
-  return {.stream = at::scalar_tensor(stream_key(config.seed, Purpose::Forward, step), at::kLong)};
+  return {.stream = at::scalar_tensor(stream_key(config.seed, Purpose::Forward, step), at::kLong), .turn = config.turn_of(step)};
 }
 
 ForwardOptions ForwardOptions::of_evaluation(const TrainingConfig& config, std::int64_t step) {
   return {.stream = at::scalar_tensor(stream_key(config.seed, Purpose::Evaluation, step), at::kLong),
-          .training = false};
+          .training = false, .turn = config.turn_of(step)};
 }
 
 Pass forward_member(const TrainingConfig& config, torch::nn::Module& member, const Batch& batch,
                     const ForwardOptions& options) {
-  Context context({options.stream, batch["sample"], config.dtype()}, options.training, options.overrides);
-  const Loss loss = [&] {
+  Context context({options.stream, batch["sample"], config.dtype()}, options.training, options.overrides, options.turn);
+  Loss loss;
+  const Tensors carried = with_own_rows(config, member, batch, [&] {
+    // TorchScript's optimizer would put other operators in the place of dropout and batch norm.
+    const torch::jit::GraphOptimizerEnabledGuard as_written(false);
     const KeyedDraws keyed(config, context);
     const bool replaced = options.overrides != nullptr && options.overrides->loss;
-    return (replaced ? options.overrides->loss : config.scenario.loss)(member, batch, context);
-  }();
+    loss = (replaced ? options.overrides->loss : config.scenario.loss)(member, batch, context);
+  });
   const std::int64_t rows = rows_of(batch);
   if (!loss.per_sample.defined()) throw std::runtime_error("the loss is undefined; set Loss::per_sample");
-  if (loss.per_sample.dim() != 1 || loss.per_sample.size(0) != rows) {
+  const bool scalar = loss.per_sample.dim() == 0;
+  if (!scalar && loss.per_sample.sizes() != at::IntArrayRef{rows}) {
     throw std::runtime_error(fmt::format(
-        "the loss has the shape [{}]; it must have one value a sample, [{}]: reduce over every dimension but the first",
+        "the loss has the shape [{}]; it must be a scalar, or have one value a sample, [{}]: reduce over every "
+        "dimension but the first",
         fmt::join(loss.per_sample.sizes(), ", "), rows));
   }
-
-  Pass pass{.loss = loss.per_sample.sum()};
+  Pass pass{.loss = scalar ? loss.per_sample * config.weight_of(batch) : loss.per_sample.sum(), .rows = carried};
   if (config.timed) return pass;
-  for (const at::Tensor& draw : detail::draws_of(context))
-    pass.rows.set(fmt::format("noise/{}", pass.rows.size()), draw);
+  for (std::size_t count = 0; const at::Tensor& draw : detail::draws_of(context))
+    pass.rows.set(fmt::format("noise/{}", count++), draw);
   for (const auto& [name, output] : loss.outputs) {
     if (!output.defined() || output.dim() == 0 || output.size(0) != rows) {
       throw std::runtime_error(fmt::format("the output '{}' must have one row for each of the {} samples", name, rows));
     }
     pass.rows.set("output/" + name, output.detach());
   }
-  pass.rows.set("output/sample_loss", loss.per_sample.detach());
+  // Only an evaluation takes the whole batch in every mode.
+  if (!scalar || !options.training) pass.rows.set("output/sample_loss", loss.per_sample.detach().expand({rows}));
   return pass;
 }
 
@@ -78,6 +108,17 @@ Pass join(const std::vector<Pass>& parts) {
   return {.loss = loss, .rows = join(rows)};
 }
 
+Tensors take_carried(Pass& pass) {
+  Tensors carried = pass.rows.under("carried/");
+  if (!carried.empty()) pass.rows = without(pass.rows, {"carried"});
+  return carried;
+}
+
+void carry_over(const TrainingConfig& config, const Model& model, const Tensors& carried) {
+  for (const auto& [name, rows] : carried)
+    model.buffers[name].detach().movedim(config.scenario.carried[name], 0).slice(0, 0, rows.size(0)).copy_(rows);
+}
+
 Tensors evaluate_with(const TrainingConfig& config, const Model& model, const Tensors& average, const Batch& batch,
                       std::int64_t step) {
   const torch::NoGradGuard no_grad;
@@ -92,7 +133,7 @@ Tensors evaluate_with(const TrainingConfig& config, const Model& model, const Te
   model.set_training(true);
   Tensors results;
   results.merge(copy_of(pass.rows.under("output/")), "eval/");
-  assign(model.saved(), live);
+  assign_with_shapes(model.saved(), live);
   return results;
 }
 

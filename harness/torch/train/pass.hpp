@@ -18,6 +18,7 @@ struct ForwardOptions {
   at::Tensor stream;  ///< the key of its noise, an int64 scalar
   bool training = true;
   const detail::Overrides* overrides = nullptr;
+  std::size_t turn = 0;
 
   static ForwardOptions of_step(const TrainingConfig& config, std::int64_t step);
   static ForwardOptions of_evaluation(const TrainingConfig& config, std::int64_t step);
@@ -33,6 +34,11 @@ Pass forward(const TrainingConfig& config, const Model& model, const Batch& batc
 
 /// The pass over a whole batch, detached, from the passes over its consecutive parts.
 Pass join(const std::vector<Pass>& parts);
+
+/// Takes the carried state out of a pass's rows.
+Tensors take_carried(Pass& pass);
+/// Writes that of the whole batch into the model's buffers.
+void carry_over(const TrainingConfig& config, const Model& model, const Tensors& carried);
 
 /// The evaluation pass under eval/ keys, with `average` in place of the parameters. The state is left as it was.
 Tensors evaluate_with(const TrainingConfig& config, const Model& model, const Tensors& average, const Batch& batch,

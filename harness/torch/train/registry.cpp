@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <torch/nn/modules/batchnorm.h>
 
+#include <lockstep/scripted.hpp>
 #include <regex>
 #include <stdexcept>
 
@@ -31,7 +32,7 @@ bool has_batch_norm_modules(const detail::AnyScenario& scenario) {
   const std::shared_ptr<torch::nn::Module> model = scenario.model ? scenario.model() : nullptr;
   return model && std::ranges::any_of(model->modules(), [](const std::shared_ptr<torch::nn::Module>& module) {
            return module->as<torch::nn::BatchNorm1d>() || module->as<torch::nn::BatchNorm2d>() ||
-                  module->as<torch::nn::BatchNorm3d>();
+                  module->as<torch::nn::BatchNorm3d>() || (module->as<Scripted>() && module->name().starts_with("BatchNorm"));
          });
 }
 
@@ -53,6 +54,10 @@ detail::AnyScenario described(const std::function<detail::AnyScenario(Size)>& de
   try {
     detail::AnyScenario scenario = describe(size);
     vet_defaults(scenario.defaults);
+    for (const Turn& turn : scenario.recipe.turns) {
+      if (turn.steps < 1 || turn.steps > kMostSteps || turn.trains.empty())
+        throw std::runtime_error(fmt::format("each turn needs .trains, and 1 to {} .steps", kMostSteps));
+    }
     scenario.has.batch_norm =
         scenario.has.batch_norm || has_batch_norm_modules(size == Size::Small ? scenario : describe(Size::Small));
     scenario.model = blamed(scenario.model, "the scenario's model");

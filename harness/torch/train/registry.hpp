@@ -21,14 +21,20 @@ enum class Replicas : std::uint8_t { None, Threads, Processes };
 
 /// The contract of a mode whose replicas each normalise their own shard.
 inline void declare_batch_norm_per_replica(TrainingConfig& config) {
-  if (config.scenario.has.batch_norm) config.contract.batch_norm_shards = config.replicas;
+  if (config.scenario.has.batch_norm) config.contract.batch_norm_shards = config.shards();
+}
+
+/// For a mode with an update of its own, which it must know to be the right one.
+inline SkipReason needs_known_update(const TrainingConfig& config) {
+  return has_factory(config.scenario.recipe) ? "its optimizer comes from a factory, and is no Sgd or Adam of the recipe" : SkipReason();
 }
 
 /// How much of a step a mode wraps. Combined modes are installed from the inside out, whatever order they are named in.
 enum class Reach : std::uint8_t {
   Part,     ///< a stage or two
-  Shard,    ///< one replica's passes
-  Step,     ///< the passes of the whole batch; two such modes do not combine
+  Passes,  ///< the order of one replica's forward and backward passes
+ Shard,  ///< one replica's samples
+  Step,  ///< the passes of the whole batch; two such modes combine only as the axes of a mesh
   Process,  ///< settings that all threads share
 };
 
@@ -43,7 +49,10 @@ struct StagedMode {
   std::vector<std::string> replaces;   ///< parts of the step, of which no other mode in a case may replace one
   std::set<Feature> features;
   Needs needs = [](const TrainingConfig&) { return SkipReason(); };
+  /// The same, where it takes trial passes to tell. It is asked when a case is run, and not when it is listed.
+  Needs needs_of_the_model = [](const TrainingConfig&) { return SkipReason(); };
   Replicas replicas = Replicas::None;
+  std::optional<Axis> axis;  ///< of its processes, if it can share a mesh with another mode
   bool needs_gpu = false;
   bool launches_cuda = false;  ///< on a GPU it runs a kernel of its own, which a simulated one cannot
   /// What the reference may know of it.

@@ -3,43 +3,14 @@
 #include "harness/torch/train/data_loader.hpp"
 #include "harness/torch/train/kept_generator.hpp"
 #include "harness/torch/train/pass.hpp"
+#include "harness/torch/train/random_operators.hpp"
 
 namespace lockstep {
 namespace {
 
 using Shape = std::vector<std::int64_t>;
-using Draws = std::function<at::Tensor(const Shape&, bool normal)>;
-
-/// dropout(input, p, train), and its kin that work in place or on whole channels.
-void drop(const std::string& name, torch::jit::Stack& stack, const Draws& draws) {
-  const std::vector<c10::IValue> arguments = torch::jit::pop(stack, 3);
-  const at::Tensor& x = arguments[0].toTensor();
-  const double probability = arguments[1].toDouble();
-  if (!arguments[2].toBool() || probability == 0) return torch::jit::push(stack, x);
-  Shape shape = x.sizes().vec();
-  if (name.starts_with("aten::feature") && shape.size() > 2) std::fill(shape.begin() + 2, shape.end(), 1);
-  const at::Tensor mask =
-      (draws(shape, false) >= probability).to(x.scalar_type()) / (probability < 1 ? 1 - probability : 1);
-  torch::jit::push(stack, name.ends_with('_') ? x.mul_(mask) : x * mask);
-}
-
-/// Whether the operator is one whose noise can be replaced, which it then is.
-bool redraw(const c10::OperatorHandle& op, torch::jit::Stack& stack, const Draws& draws) {
-  const std::string& name = op.schema().name();
-  const auto is = [&](std::initializer_list<const char*> names) {
-    return std::ranges::find(names, name) != names.end();
-  };
-  if (is({"aten::dropout", "aten::dropout_", "aten::feature_dropout", "aten::feature_dropout_"})) {
-    drop(name, stack, draws);
-    return true;
-  }
-  if (!is({"aten::rand", "aten::rand_like", "aten::randn", "aten::randn_like"}) || op.schema().is_mutable())
-    return false;
-  op.callBoxed(stack);
-  const at::Tensor drawn = torch::jit::pop(stack).toTensor();
-  torch::jit::push(stack, draws(drawn.sizes().vec(), name.starts_with("aten::randn")).to(drawn.options()));
-  return true;
-}
+/// The axis of a draw that runs over the samples, if one does.
+using AxisOf = std::function<std::optional<std::int64_t>(const Shape&)>;
 
 at::Tensor from(Noise& noise, at::IntArrayRef shape, bool normal) {
   return normal ? noise.normal(shape) : noise.uniform(shape);
@@ -56,29 +27,69 @@ at::Tensor keyed(Context& context, Shape shape, std::optional<std::int64_t> axis
   return from(context, {c10::multiply_integers(shape) / context.rows()}, normal).view(shape).movedim(0, *axis);
 }
 
+enum class Keyed : std::uint8_t { No, OnDevice, OnHost };
+
+/// Makes the call with the context's noise, if it is one whose noise can be replaced.
+Keyed redraw(const c10::OperatorHandle& op, torch::jit::Stack& stack, Context& context, const AxisOf& axis_of) {
+  const auto mask = [&](const at::Tensor& x, at::IntArrayRef shape, double probability) {
+    const at::Tensor kept = keyed(context, shape.vec(), axis_of(shape.vec()), /*normal=*/false) >= probability;
+    return kept.to(x.scalar_type()) / (probability < 1 ? 1 - probability : 1);
+  };
+  if (call_with_masks(op, stack, mask)) return Keyed::OnDevice;
+  if (!only_draws(op)) return Keyed::No;
+
+  const std::string& name = op.schema().name();
+  if (name == "aten::rand" || name == "aten::rand_like" || name.starts_with("aten::randn")) {
+    {
+      const std::scoped_lock lock(global_generator_lock());
+      op.callBoxed(stack);
+    }
+    const at::Tensor drawn = torch::jit::pop(stack).toTensor();
+    const Shape shape = drawn.sizes().vec();
+    torch::jit::push(stack, keyed(context, shape, axis_of(shape), name.starts_with("aten::randn")).to(drawn.options()));
+    return Keyed::OnDevice;
+  }
+  call_with_seeds(op, stack, [&](at::IntArrayRef shape, std::optional<std::int64_t>& axis) {
+    axis = axis_of(shape.vec());
+    if (name == "aten::randperm") axis.reset();
+    // The CPU's generator takes 32 bits of a seed.
+    return axis ? context.integers(std::int64_t{1} << 32)
+                : at::full({1}, static_cast<std::int64_t>(context.shared_uniform() * 0x1p24), at::kLong);
+  });
+  return Keyed::OnHost;
+}
+
+SampleAxes::key_type next_draw(Context& context) {
+  return {context.training(), context.turn(), detail::draws_of(context).size()};
+}
+
 using Shapes = std::map<SampleAxes::key_type, Shape>;
 
-Shapes shapes_drawn(const TrainingConfig& config, const Model& model, std::int64_t rows,
-                    std::optional<std::string>& unkeyed) {
-  const Batch batch = DataLoader(config).batch(0, at::arange(rows, at::kLong));
+Shapes shapes_drawn(const TrainingConfig& given, const Model& model, std::int64_t rows, StockDraws& found) {
   Shapes shapes;
-  for (const bool training : {true, false}) {
-    model.set_training(training);
-    Context context({ForwardOptions::of_step(config, 0).stream, batch["sample"], config.dtype()}, training);
+  TrainingConfig config = given;
+  config.stock_draws.clear();
+  const detail::Overrides observed{.loss = [&](torch::nn::Module& member, const Batch& batch, Context& context) {
     const Interceptor observe([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-      if (!op.hasTag(at::Tag::nondeterministic_seeded) && op.schema().name().find("dropout") == std::string::npos) {
-        return op.callBoxed(stack);
-      }
-      const auto note = [&](const Shape& shape, bool normal) {
-        shapes[{training, detail::draws_of(context).size()}] = shape;
-        return keyed(context, shape, std::nullopt, normal);
-      };
-      if (redraw(op, stack, note)) return;
+      if (!may_draw(op)) return op.callBoxed(stack);
+      const Keyed how = redraw(op, stack, context, [&](const Shape& shape) {
+        shapes[next_draw(context)] = shape;
+        return std::nullopt;
+      });
+      if (how == Keyed::OnHost) found.on_host = op.schema().name();
+      if (how != Keyed::No) return;
       const KeptGenerator generator(config.device);
       op.callBoxed(stack);
-      if (generator.moved()) unkeyed = op.schema().name();
+      if (generator.moved()) found.unkeyed = op.schema().name();
     });
-    config.scenario.loss(*model.members.front(), batch, context);
+    return config.scenario.loss(member, batch, context);
+  }};
+  const Batch batch = DataLoader(config).batch(0, at::arange(rows, at::kLong));
+  for (const bool training : {true, false}) {
+    model.set_training(training);
+    ForwardOptions options{.stream = ForwardOptions::of_step(config, 0).stream, .training = training, .overrides = &observed};
+    for (; options.turn < std::max<std::size_t>(1, config.scenario.recipe.turns.size()); ++options.turn)
+      forward_member(config, *model.members.front(), batch, options);
   }
   return shapes;
 }
@@ -91,9 +102,10 @@ StockDraws find_stock_draws(const TrainingConfig& given) {
   config.members = 1;
   const Model model = Model::build(config, config.device, config.seed);
   StockDraws found;
-  const Shapes fewer = shapes_drawn(config, model, 2, found.unkeyed);
+  const std::int64_t rows = config.batch >= 4 || config.scenario.has.batch_norm ? 2 : 1;
+  const Shapes fewer = shapes_drawn(config, model, rows, found);
   if (fewer.empty()) return found;
-  for (const auto& [draw, shape] : shapes_drawn(config, model, 4, found.unkeyed)) {
+  for (const auto& [draw, shape] : config.batch > 1 ? shapes_drawn(config, model, 2 * rows, found) : fewer) {
     const Shape& other = fewer.contains(draw) ? fewer.at(draw) : shape;
     std::optional<std::int64_t>& axis = found.axes[draw];
     for (std::size_t i = 0; i < std::min(shape.size(), other.size()) && !axis; ++i) {
@@ -106,12 +118,13 @@ StockDraws find_stock_draws(const TrainingConfig& given) {
 KeyedDraws::KeyedDraws(const TrainingConfig& config, Context& context) {
   if (config.stock_draws.empty()) return;
   interceptor_.emplace([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-    const auto draws = [&](const Shape& shape, bool normal) {
-      const auto found = config.stock_draws.find({context.training(), detail::draws_of(context).size()});
-      return keyed(context, shape, found != config.stock_draws.end() ? found->second : std::optional<std::int64_t>(0),
-                   normal);
+    const auto axis_of = [&](const Shape& shape) {
+      const auto found = config.stock_draws.find(next_draw(context));
+      const std::optional<std::int64_t> axis = found != config.stock_draws.end() ? found->second : 0;
+      const bool fits = axis && *axis < std::ssize(shape) && shape[*axis] % context.rows() == 0;
+      return fits ? axis : std::nullopt;
     };
-    if (!redraw(op, stack, draws)) op.callBoxed(stack);
+    if (!may_draw(op) || redraw(op, stack, context, axis_of) == Keyed::No) op.callBoxed(stack);
   });
 }
 

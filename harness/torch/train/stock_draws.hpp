@@ -1,4 +1,4 @@
-// LibTorch's own dropout, rand and randn draw from one global generator, so what a sample gets depends on how the batch
+// LibTorch's own random operators draw from one global generator, so what a sample gets depends on how the batch
 // is split and on which thread comes first. A check gives them the Context's keyed noise instead, on both sides.
 #pragma once
 
@@ -12,6 +12,7 @@ namespace lockstep {
 
 struct StockDraws {
   SampleAxes axes;
+  std::optional<std::string> on_host;  ///< an operator whose noise is drawn sample by sample, on the CPU
   std::optional<std::string> unkeyed;  ///< an operator that draws in some other way
 };
 

@@ -11,6 +11,7 @@
 #include "harness/torch/train/interceptor.hpp"
 #include "harness/torch/train/kept_generator.hpp"
 #include "harness/torch/train/pass.hpp"
+#include "harness/torch/train/stock_draws.hpp"
 
 namespace lockstep {
 namespace {
@@ -34,9 +35,9 @@ std::optional<std::string> first_unlike(const Tensors& one, const Tensors& other
   return std::nullopt;
 }
 
-Batch batch_of(const TrainingConfig& config, std::int64_t first = 0) {
+Batch batch_of(const TrainingConfig& config) {
   DataLoader loader(config);
-  return loader.batch(0, loader.samples(0, config.seed).slice(0, first, kVettedRows));
+  return loader.batch(0, loader.samples(0, config.seed).slice(0, 0, kVettedRows));
 }
 
 /// A mistake that only the later samples show is in their number.
@@ -46,9 +47,10 @@ void vet_sample_count(const TrainingConfig& config) {
     DataLoader(config).batch(0, at::arange(first, end, at::kLong));
   };
   const std::int64_t count = config.scenario.defaults.samples;
-  make(0, std::min(count, kVettedRows));
+  const std::int64_t rows = std::min(config.batch, kVettedRows);
+ make(0, std::min(count, rows));
   try {
-    make(std::max<std::int64_t>(0, count - kVettedRows), count);
+    make(std::max<std::int64_t>(0, count - rows), count);
   } catch (const std::exception& error) {
     refuse("the data has fewer than {} samples; set defaults.samples to their number.\n({})", count, message_of(error));
   }
@@ -56,19 +58,10 @@ void vet_sample_count(const TrainingConfig& config) {
 
 void vet_batches(const TrainingConfig& config) {
   vet_sample_count(config);
-  const Batch batch = batch_of(config);
-  if (const auto name = first_unlike(batch, batch_of(config))) {
+  if (const auto name = first_unlike(batch_of(config), batch_of(config))) {
     refuse(
         "the data is not seeded: the batch's '{}' differs each time that it is made. Take random numbers from the "
         "Draw, as in draw.normal({{8}}), and stored samples by draw.samples().",
-        *name);
-  }
-  if (!config.distributed || !config.splits_batch || rows_of(batch) < 2) return;
-  if (const auto name =
-          first_unlike(batch.map([](const at::Tensor& all) { return all.slice(0, 1); }), batch_of(config, 1))) {
-    refuse(
-        "a sample's '{}' depends on its place in the batch or on the others in it, so ranks cannot each make their "
-        "own shard. Take random numbers from the Draw and stored samples by draw.samples(), and pad to a fixed length.",
         *name);
   }
 }
@@ -129,21 +122,44 @@ void vet_graph(const TrainingConfig& config, const Model& model) {
   }
 }
 
-/// By name, of the trainable parameters; undefined for one that the loss does not depend on.
-Tensors trial_gradients(const TrainingConfig& config, const Model& model) {
-  loss_of(config, model).sum().backward();
-  Tensors gradients;
-  for (const auto& [name, parameter] : model.parameters) {
-    if (parameter.requires_grad()) gradients.set(name, parameter.grad());
+void vet_carried(const TrainingConfig& config, const Model& model, bool ensemble) {
+  for (const auto& [name, axis] : config.scenario.carried) {
+    const at::Tensor* buffer = model.buffers.find(name);
+    if (buffer == nullptr) refuse("'{}' is carried, but is no buffer; pass it to register_buffer", name);
+    if (ensemble) refuse("an ensemble cannot carry state; leave --members out");
+    if (axis < 0 || axis >= buffer->dim() || buffer->size(axis) < config.batch) {
+      refuse("the carried '{}' has the shape [{}]; its dimension {} must have a row for each of the batch's {} samples",
+             name, fmt::join(buffer->sizes(), ", "), axis, config.batch);
+    }
   }
-  return gradients;
 }
 
-void vet_gradients(const TrainingConfig& config, const Model& model) {
-  for (const auto& [name, gradient] : trial_gradients(config, model)) {
-    if (gradient.defined() && gradient.layout() != at::kStrided)
-      refuse("'{}' gets a sparse gradient, which cannot be judged; switch the layer's sparse option off", name);
+/// A pass that starts from this state and from one seed, with its loss divided by the batch's weight.
+Pass pass_from(const TrainingConfig& config, const Model& model, const Tensors& state, const Batch& batch) {
+  KeptGenerator generator(config.device);
+  generator.seed(0);
+  assign_with_shapes(model.saved(), state);
+  return forward(config, model, batch, ForwardOptions::of_step(config, 0), config.weight_of(batch));
+}
+
+/// In float64, where rounding cannot be taken for either mistake.
+void vet_passes(TrainingConfig config, const Model& model) {
+  const Batch batch = batch_of(config);
+  const Tensors state = copy_of(model.saved());
+  const auto loss_on = [&](const Batch& samples) { return pass_from(config, model, state, samples).loss.item<double>(); };
+  const Pass first = pass_from(config, model, state, batch);
+  if (const double once = first.loss.item<double>(), again = loss_on(batch); std::abs(again - once) > 1e-5 * std::abs(once)) {
+    refuse(
+        "the model has unregistered state: from the same parameters, buffers and samples, its loss is {:.6g} and then "
+        "{:.6g}. Pass what it keeps between steps to register_buffer, and change that in place. If it has a row for "
+        "each sample, name it in `carried` too. Take random numbers from the Context.",
+        once, again);
   }
+  if (config.batch < 4 || first.rows.find("output/sample_loss") != nullptr) return;
+  config.stock_draws = find_stock_draws(config).axes;
+  const Batch few = batch.map([](const at::Tensor& all) { return all.slice(0, 0, 2); });
+  if (std::abs((loss_on(join({few, few})) / loss_on(few)) - 2) < 1e-6)
+    refuse("the loss is a sum over the batch; return its mean, or one value a sample");
 }
 
 /// A mode that is never asked for anything would pass without having run.
@@ -198,8 +214,7 @@ void vet_size(const TrainingConfig& config) {
   if (member) refuse_too_many(config, *member);
 }
 
-void vet_float64(TrainingConfig config) {
-  const at::ScalarType narrow = config.dtype();
+void vet_in_float64(TrainingConfig config) { const at::ScalarType narrow = config.dtype();
   config.storage = Precision::Float64;
   const Model model = Model::build(config, config.device, config.seed);
   std::string culprit = "Make tensors with the options of an input, and register constants as buffers";
@@ -215,7 +230,8 @@ void vet_float64(TrainingConfig config) {
         "the scenario has a hard-coded {}: it runs in that format, but not in float64, which the sharpest check uses. "
         "{}.\n({})",
         name_of(precision_of(narrow)), culprit, message_of(error));
-  }
+ }
+ vet_passes(config, model);
 }
 
 }  // namespace
@@ -230,21 +246,14 @@ void vet_scenario(const TrainingConfig& given) {
     if (!config.scenario.batch || !config.scenario.loss)
       refuse("the scenario has no {}", config.scenario.batch ? ".loss" : ".batch");
     vet_weights(model, Model::build(config, config.device, config.seed));
-    vet_batches(config);
-    model.initialize(config, batch_of(config));
+    vet_carried(config, model, given.ensemble);
+ vet_batches(config);
+ model.initialize(config, batch_of(config));
     vet_graph(config, model);
-    vet_gradients(config, model);
+    
     vet_traits(config, model);
   }
-  if (config.storage != Precision::Float64) vet_float64(config);
-}
-
-bool has_unused_parameters(const TrainingConfig& given) {
-  const KeptGenerator generator(given.device);
-  const TrainingConfig config = one_member(given);
-  const Model model = Model::build(config, config.device, config.seed);
-  model.initialize(config, batch_of(config));
-  return !std::ranges::all_of(trial_gradients(config, model).values(), &at::Tensor::defined);
+  vet_in_float64(config);
 }
 
 }  // namespace lockstep

@@ -9,7 +9,6 @@ namespace lockstep {
 /// what to do.
 void vet_scenario(const TrainingConfig& config);
 
-/// Whether a trainable parameter takes no part in the loss of a few samples.
-bool has_unused_parameters(const TrainingConfig& config);
+
 
 }  // namespace lockstep
