@@ -162,7 +162,8 @@ std::vector<Speed> measure_throughput(const std::vector<const Case*>& cases, con
                       .speedup = Spread::of(speedups),
                       .repetitions = kRepetitions,
                       .peak_bytes = entrant.memory.peak,
-                      .deterministic_ratio = deterministic_ratio(*chosen, (entrant.steps / 5) + 1), .held_bytes = entrant.memory.held});
+                      .deterministic_ratio = deterministic_ratio(*chosen, (entrant.steps / 5) + 1),
+                      .held_bytes = entrant.memory.held});
   }
   return speeds;
 }

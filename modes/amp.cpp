@@ -32,8 +32,8 @@ void install_scaler(Loop& loop) {
   scaler.overflowed = at::zeros_like(scaler.scale);
   scaler.unscale = [&] {
     scaler.overflowed.zero_();
-    at::_amp_foreach_non_finite_check_and_unscale_(gradients_of(loop.parameters).map(values_of).values(), scaler.overflowed,
-                                                   scaler.scale.reciprocal());
+    at::_amp_foreach_non_finite_check_and_unscale_(gradients_of(loop.parameters).map(values_of).values(),
+                                                   scaler.overflowed, scaler.scale.reciprocal());
     if (config.group != nullptr) config.group->all_reduce(scaler.overflowed);  // a rank may hold only a slice
   };
   scaler.unscale_and_clip = [&](const std::function<void()>& clip) {

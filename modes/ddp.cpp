@@ -31,7 +31,9 @@ void install_ddp(Loop& loop) {
     make_reducer(loop, ddp, habits);
   });
   loop.after_update.wrap([&](const auto& after_update) {
-    const auto shapes = [&] { return loop.parameters.map([](const at::Tensor& one) { return one.sizes().vec(); }).values(); };
+    const auto shapes = [&] {
+      return loop.parameters.map([](const at::Tensor& one) { return one.sizes().vec(); }).values();
+    };
     if (!loop.config.scenario.after_update) return after_update();
     const auto before = shapes();
     after_update();

@@ -18,6 +18,4 @@ struct Ddp {
 
 void install_ddp(Loop& loop);
 
-
-
 }  // namespace lockstep

@@ -58,7 +58,8 @@ class BlockTraffic {
     if (std::ranges::all_of(mode_->blocks, &Block::root)) return work();
     const Interceptor watch([this](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
       for_each_tensor(torch::jit::last(stack, op.schema().arguments().size()), [this](const at::Tensor& tensor) {
-        if (const auto found = by_tensor_.find(tensor.unsafeGetTensorImpl()); found != by_tensor_.end()) use(*found->second);
+        if (const auto found = by_tensor_.find(tensor.unsafeGetTensorImpl()); found != by_tensor_.end())
+          use(*found->second);
       });
       op.callBoxed(stack);
     });
@@ -110,7 +111,8 @@ class BlockTraffic {
 
  private:
   void add_block(const Tensors& parameters, bool root) {
-    Block& block = mode_->blocks.emplace_back(Block{.parameters = parameters, .layout = {parameters, *group_}, .root = root});
+    Block& block =
+        mode_->blocks.emplace_back(Block{.parameters = parameters, .layout = {parameters, *group_}, .root = root});
     block.whole = parameters.begin()->second.detach().new_zeros({block.layout.size()});
     for (const auto& [name, parameter] : parameters) {
       parameter.set_data(block.layout.tensor_in(block.whole, name).copy_(parameter.detach()));
@@ -119,7 +121,8 @@ class BlockTraffic {
     }
     block.slice = block.layout.slice_of(block.whole).clone();
     for (const auto& [name, parameter] : parameters)
-      loop_->parameters.set(name, block.layout.shard_in(block.slice, name).detach().requires_grad_(parameter.requires_grad()));
+      loop_->parameters.set(
+          name, block.layout.shard_in(block.slice, name).detach().requires_grad_(parameter.requires_grad()));
     release(block);
   }
 
@@ -187,10 +190,10 @@ void install_block_traffic(Loop& loop, const std::shared_ptr<BlockTraffic>& traf
     micro_batch.model = &traffic->modules();
     return differentiate(micro_batch);
   });
-  loop.compute.wrap([traffic](const auto& compute, const std::function<void()>& work) {
-    compute([&] { traffic->compute(work); });
-  });
-  loop.overrides.region = [traffic, inner = loop.overrides.region](const at::Tensor& x, const Context::Region& work, Context& context) {
+  loop.compute.wrap(
+      [traffic](const auto& compute, const std::function<void()>& work) { compute([&] { traffic->compute(work); }); });
+  loop.overrides.region = [traffic, inner = loop.overrides.region](const at::Tensor& x, const Context::Region& work,
+                                                                   Context& context) {
     return traffic->region([&] { return inner ? inner(x, work, context) : work(x, context); });
   };
   loop.backward_pass.wrap([traffic](const auto& backward_pass, const MicroBatch& micro_batch, const Pass& pass) {
@@ -215,7 +218,8 @@ void install_fsdp(Loop& loop) {
 
   const auto traffic = std::make_shared<BlockTraffic>(loop);
   install_block_traffic(loop, traffic);
-  loop.gradient_norm.wrap([&](const auto& norm, const Tensors& gradients) { return joint_norm(norm(gradients), group); });
+  loop.gradient_norm.wrap(
+      [&](const auto& norm, const Tensors& gradients) { return joint_norm(norm(gradients), group); });
   loop.place.wrap([traffic](const auto& place, Axis axis, const Key& key, const at::Tensor& own) {
     const FlatShards* layout = axis == Axis::Shard ? traffic->layout_of(key, own) : nullptr;
     return layout != nullptr ? layout->placement_of(key) : place(axis, key, own);

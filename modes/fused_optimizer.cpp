@@ -85,11 +85,15 @@ class Fused final : public Optimizer {
 };
 
 void install_fused_optimizer(Loop& loop) {
-  loop.new_optimizer = [](const Recipe& recipe, const Tensors& parameters, const Tensors&) { return fused_optimizer(recipe, parameters); };
+  loop.new_optimizer = [](const Recipe& recipe, const Tensors& parameters, const Tensors&) {
+    return fused_optimizer(recipe, parameters);
+  };
 }
 
-const bool kHasFusedOptimizer =
-    add_mode({.name = "fused-optimizer", .replaces = {"the update"}, .needs = needs_known_update, .install = install_fused_optimizer});
+const bool kHasFusedOptimizer = add_mode({.name = "fused-optimizer",
+                                          .replaces = {"the update"},
+                                          .needs = needs_known_update,
+                                          .install = install_fused_optimizer});
 
 }  // namespace
 

@@ -10,7 +10,8 @@ namespace {
 
 class OwnOptimizer final : public Optimizer {
  public:
-  OwnOptimizer(const Recipe& recipe, const Tensors& parameters, std::function<void(Update&)> update) : Optimizer(recipe, parameters), recipe_(recipe), parameters_(parameters), update_(std::move(update)) {}
+  OwnOptimizer(const Recipe& recipe, const Tensors& parameters, std::function<void(Update&)> update)
+      : Optimizer(recipe, parameters), recipe_(recipe), parameters_(parameters), update_(std::move(update)) {}
 
   void step() override {
     for (const ParameterGroup& group : groups()) {
@@ -64,13 +65,14 @@ void detail::add_own_mode(const std::string& name, const Mode<>& mode) {
     registry().mistake = "the mode '" + name + "' changes nothing; set its .loss, .gradients or .update";
   if (mode.loss) staged.replaces.emplace_back("the forward pass");
   if (mode.loss) staged.features.insert(Feature::ReplacesForward);
- if (mode.gradients) staged.features.insert(Feature::ReadsGradients);
- if (mode.update) staged.replaces.emplace_back("the update");
+  if (mode.gradients) staged.features.insert(Feature::ReadsGradients);
+  if (mode.update) staged.replaces.emplace_back("the update");
   staged.declare = [arithmetic = precision_of(mode.arithmetic), wide = mode.has_float64](TrainingConfig& config) {
     config.has_float64 = config.has_float64 && wide;
     if (config.storage == Precision::Float32) config.arithmetic = std::max(config.arithmetic, arithmetic);
   };
-  staged.needs = [wide = mode.has_float64, updates = mode.update != nullptr](const TrainingConfig& config) -> SkipReason {
+  staged.needs = [wide = mode.has_float64,
+                  updates = mode.update != nullptr](const TrainingConfig& config) -> SkipReason {
     if (!wide && config.storage == Precision::Float64) return "the mode has no float64";
     return updates ? needs_known_update(config) : std::nullopt;
   };
@@ -78,7 +80,8 @@ void detail::add_own_mode(const std::string& name, const Mode<>& mode) {
     if (mode.loss) loop.overrides.loss = blamed(mode.loss, where);
     if (mode.gradients) install_gradients(loop, blamed(mode.gradients, where));
     if (!mode.update) return;
-    loop.new_optimizer = [update = blamed(mode.update, where)](const Recipe& recipe, const Tensors& parameters, const Tensors&) {
+    loop.new_optimizer = [update = blamed(mode.update, where)](const Recipe& recipe, const Tensors& parameters,
+                                                               const Tensors&) {
       return std::make_unique<OwnOptimizer>(recipe, parameters, update);
     };
   };

@@ -76,7 +76,8 @@ void sum_tied_gradients(const Loop& loop, const Stages& stages, const Group& gro
     const Group& holders = group.among(stages.holders[name]);
     at::Tensor& gradient = parameter.mutable_grad();
     if (used_on_any_rank({{name, gradient.defined()}}, holders).empty()) continue;
-    gradient = gradient.defined() ? gradient.to_dense().contiguous() : at::zeros_like(parameter, at::MemoryFormat::Contiguous);
+    gradient =
+        gradient.defined() ? gradient.to_dense().contiguous() : at::zeros_like(parameter, at::MemoryFormat::Contiguous);
     holders.all_reduce(gradient);
   }
 }
@@ -95,14 +96,18 @@ void install_pipeline(Loop& loop) {
   mode.counts = [&](const std::string& name) { return mode.stages.holders[name].front() == group.rank(); };
   mode.global_norm = [&](const at::Tensor& own) { return joint_norm(own, group); };
 
-  loop.wrap_model.then([&] { mode.stages = Stages::of(loop.model, Segments::of(loop.config, loop.model), group.size()).value(); });
+  loop.wrap_model.then(
+      [&] { mode.stages = Stages::of(loop.model, Segments::of(loop.config, loop.model), group.size()).value(); });
   loop.shard_model.then([&] { keep_own_stage(loop, mode.stages, group.rank()); });
   loop.differentiate = [&](const MicroBatch& whole) { return run_schedule(loop, mode, group, whole); };
   loop.forward.wrap([&](const auto& forward, const MicroBatch& micro_batch) {
     return mode.running->forward([&] { return forward(micro_batch); });
   });
-  loop.overrides.region = [&mode, inner = loop.overrides.region](const at::Tensor& x, const Context::Region& work, Context& context) {
-    const auto run = [&](const at::Tensor& input) { return inner ? inner(input, work, context) : work(input, context); };
+  loop.overrides.region = [&mode, inner = loop.overrides.region](const at::Tensor& x, const Context::Region& work,
+                                                                 Context& context) {
+    const auto run = [&](const at::Tensor& input) {
+      return inner ? inner(input, work, context) : work(input, context);
+    };
     return mode.running != nullptr ? mode.running->region(x, context, run) : run(x);
   };
   loop.gradient_norm.wrap([&](const auto& norm, const Tensors& gradients) {
@@ -125,7 +130,8 @@ SkipReason needs_of_pipeline(const TrainingConfig& config) {
   if (config.ensemble) return "the members of an ensemble do not feed each other";
   if (config.scenario.after_update) return "its after_update needs the whole model, which no stage has";
   if (config.has(Feature::ReadsGradients)) return "the other mode reads whole gradients, which no rank has";
-  if (config.has(Feature::ReplacesForward)) return "the stages are found in the scenario's forward pass, which the other mode replaces";
+  if (config.has(Feature::ReplacesForward))
+    return "the stages are found in the scenario's forward pass, which the other mode replaces";
   return std::nullopt;
 }
 

@@ -24,7 +24,8 @@ struct Rows {
     const at::Tensor counts = at::zeros({group.size()}, at::kLong);
     counts[group.rank()] = own.size(0);
     group.all_reduce(counts);
-    return {&group, counts.slice(0, 0, group.rank()).sum().item<std::int64_t>(), own.size(0), counts.sum().item<std::int64_t>()};
+    return {&group, counts.slice(0, 0, group.rank()).sum().item<std::int64_t>(), own.size(0),
+            counts.sum().item<std::int64_t>()};
   }
 };
 
@@ -55,7 +56,8 @@ void split_the_batch(Loop& loop) {
   OnRanks& mode = loop.part<OnRanks>();
   loop.draw.wrap([&](const auto& draw, const at::Tensor& samples) {
     mode.rows = samples.size(0);
-    loop.overrides.first_row = (group.rank() * (mode.rows / group.size())) + std::min<std::int64_t>(group.rank(), mode.rows % group.size());
+    loop.overrides.first_row =
+        (group.rank() * (mode.rows / group.size())) + std::min<std::int64_t>(group.rank(), mode.rows % group.size());
     // A vector's lanes and its scalar tail round differently, so a check makes each sample within the whole batch.
     if (loop.config.timed && loop.config.scenario.carried.empty())
       return draw(samples.tensor_split(group.size())[group.rank()]);

@@ -71,7 +71,7 @@ void install_resume(Loop& loop) {
 }
 
 const bool kHasResume = add_mode({.name = "resume",
-.features = {Feature::Checkpoints},
+                                  .features = {Feature::Checkpoints},
                                   .declare = [](TrainingConfig& config) { config.least_steps = Resume::kStep + 1; },
                                   .install = install_resume});
 

@@ -25,7 +25,9 @@ class SegmentTrial {
     for_each_tensor(torch::jit::last(stack, op.schema().arguments().size()),
                     [&](const at::Tensor& tensor) { dependent = use(tensor) || dependent; });
     op.callBoxed(stack);
-    if (dependent) for_each_tensor(torch::jit::last(stack, op.schema().returns().size()), [&](const at::Tensor& result) { make(result); });
+    if (dependent)
+      for_each_tensor(torch::jit::last(stack, op.schema().returns().size()),
+                      [&](const at::Tensor& result) { make(result); });
   }
 
   at::Tensor region(const at::Tensor& x, const Context::Region& work, Context& context) {

@@ -51,7 +51,8 @@ void install_sharded_optimizer(Loop& loop) {
     scatter_gradients(loop, mode);
     return pass;
   });
-  loop.gradient_norm.wrap([&](const auto& norm, const Tensors& gradients) { return mode.global_norm(norm(gradients)); });
+  loop.gradient_norm.wrap(
+      [&](const auto& norm, const Tensors& gradients) { return mode.global_norm(norm(gradients)); });
   loop.update = [&] {
     mode.update_slice();
     group.all_gather(mode.weights, mode.layout->slice_of(mode.weights).clone());
@@ -60,7 +61,8 @@ void install_sharded_optimizer(Loop& loop) {
     assign(loop.model.parameters, whole.under("param/"));
     Tensors own = whole;
     for (const auto& [text, tensor] : whole) {
-      if (const Key key = Key::parse(text); mode.layout->holds(key, tensor)) own.set(text, mode.layout->shard_of(key, tensor));
+      if (const Key key = Key::parse(text); mode.layout->holds(key, tensor))
+        own.set(text, mode.layout->shard_of(key, tensor));
     }
     assign(loop.loadable(), own);
   };
@@ -72,7 +74,8 @@ void install_sharded_optimizer(Loop& loop) {
     return record;
   };
   loop.place.wrap([&](const auto& place, Axis axis, const Key& key, const at::Tensor& own) {
-    return key.kind != Kind::Parameter && mode.layout->holds(key, own) ? mode.layout->placement_of(key) : place(axis, key, own);
+    return key.kind != Kind::Parameter && mode.layout->holds(key, own) ? mode.layout->placement_of(key)
+                                                                       : place(axis, key, own);
   });
 }
 

@@ -8,7 +8,7 @@ namespace lockstep {
 /// The `sharded-optimizer` mode, after ZeRO. The trainable weights lie end to end in one buffer, of which each rank
 /// updates a slice. Its optimizer holds the shard of each parameter that falls in that slice, which may be empty.
 struct ShardedOptimizer {
- std::optional<FlatShards> layout;
+  std::optional<FlatShards> layout;
   at::Tensor weights;    ///< the whole buffer, padded to a multiple of the ranks
   at::Tensor gradients;  ///< this rank's slice, summed over all ranks
 

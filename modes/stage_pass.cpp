@@ -15,7 +15,7 @@ struct LaterStages : torch::autograd::Function<LaterStages> {
   static at::Tensor forward(torch::autograd::AutogradContext* node, const at::Tensor& /*x*/, const at::Tensor& anchor,
                             const StageLinks* links) {
     SavedCapsule<StageLinks>::leave(node, *links);
-    
+
     return at::zeros_like(anchor);
   }
 

@@ -12,7 +12,7 @@ struct StageLinks {
   const Group* forward;   ///< the stages, for activations
   const Group* backward;  ///< the same, for gradients, which thus never wait behind an activation
   at::Device device;
- at::ScalarType dtype;  ///< of the loss
+  at::ScalarType dtype;              ///< of the loss
   std::optional<std::size_t> first;  ///< the boundary at which it takes over from the stage before
   std::optional<std::size_t> last;   ///< and the one at which it hands on
 };

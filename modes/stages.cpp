@@ -59,7 +59,8 @@ std::optional<Stages> Stages::of(const Model& model, const Segments& segments, s
   stages.holders = users.map([&](const std::set<std::size_t>& own) {
     std::set<int> holders;
     for (const std::size_t segment : own)
-      holders.insert(static_cast<int>(std::ranges::lower_bound(stages.boundaries, segment) - stages.boundaries.begin()));
+      holders.insert(
+          static_cast<int>(std::ranges::lower_bound(stages.boundaries, segment) - stages.boundaries.begin()));
     return std::vector(holders.begin(), holders.end());
   });
   return stages;

@@ -21,7 +21,7 @@ struct Cut {
 
 struct TensorParallel {
   std::unordered_map<const c10::TensorImpl*, Cut> cuts;
- Named<Cut> by_name;
+  Named<Cut> by_name;
 
   [[nodiscard]] const Cut* cut_of(const at::Tensor& parameter) const {
     const auto found = cuts.find(parameter.unsafeGetTensorImpl());
@@ -99,7 +99,8 @@ void split_layers(Loop& loop, TensorParallel& mode) {
   for (const auto& [name, parameter] : loop.parameters) {
     if (const Cut* cut = mode.cut_of(parameter)) {
       mode.by_name.set(name, *cut);
-      parameter.set_data(own_slice(parameter, cut->axis, group_along(loop.config, Axis::Tensor)).clone(at::MemoryFormat::Contiguous));
+      parameter.set_data(
+          own_slice(parameter, cut->axis, group_along(loop.config, Axis::Tensor)).clone(at::MemoryFormat::Contiguous));
     }
   }
 }
@@ -133,7 +134,8 @@ void install_tensor_parallel(Loop& loop) {
   loop.load.wrap([&](const auto& load, const Tensors& whole) {
     Tensors own = whole;
     for (const auto& [text, tensor] : whole) {
-      if (const Cut* cut = cut_under(Key::parse(text), tensor, mode)) own.set(text, own_slice(tensor, cut->axis, group));
+      if (const Cut* cut = cut_under(Key::parse(text), tensor, mode))
+        own.set(text, own_slice(tensor, cut->axis, group));
     }
     load(own);
   });

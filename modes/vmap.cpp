@@ -58,7 +58,9 @@ void install_vmap(Loop& loop) {
       Batching batching(loop.config.members);
       for (const auto& [name, tensor] : vmap.first.parameters) batching.substitute(tensor, vmap.parameters[name]);
       for (const auto& [name, tensor] : vmap.first.buffers) batching.substitute(tensor, vmap.buffers[name]);
-      const ForwardOptions options{.stream = batching.batched(streams), .overrides = micro_batch.options.overrides, .turn = micro_batch.options.turn};
+      const ForwardOptions options{.stream = batching.batched(streams),
+                                   .overrides = micro_batch.options.overrides,
+                                   .turn = micro_batch.options.turn};
       loop.compute(
           [&] { pass = forward_member(loop.config, *micro_batch.model->members.front(), micro_batch.batch, options); });
       pass = {.loss = batching.stacked(pass.loss),

@@ -27,7 +27,7 @@ class PlainTrainer final : public ReferenceTraining {
     state.merge(model_.parameters, "param/");
     state.merge(model_.buffers, "buffer/");
     state.merge(optimizer_->slots(), "optim/");
- state.merge(evaluations_.kept(), "optim/");
+    state.merge(evaluations_.kept(), "optim/");
     state.merge(average_, "ema/");
     return state;
   }
@@ -49,8 +49,8 @@ class PlainTrainer final : public ReferenceTraining {
     record.merge(gradients_of(model_.parameters), "grad/");
     if (cuts) record.merge(cuts->own());
     if (perturbation_.passes_only) {
- carry_over(config_, model_, carried);
- record.merge(model_.buffers, "buffer/");
+      carry_over(config_, model_, carried);
+      record.merge(model_.buffers, "buffer/");
       return record;
     }
 

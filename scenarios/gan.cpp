@@ -16,10 +16,14 @@ struct Gan : torch::nn::Module {
       return nn::Conv2d(nn::Conv2dOptions(from, to, 4).stride(stride).padding(padding));
     };
     const auto leaky = [] { return nn::LeakyReLU(nn::LeakyReLUOptions().negative_slope(0.2)); };
-    generator = register_module("generator", nn::Sequential(up(kLatent, 2 * width, 1, 0), nn::BatchNorm2d(2 * width), nn::ReLU(),
-                                    up(2 * width, width, 2, 1), nn::BatchNorm2d(width), nn::ReLU(), up(width, 3, 4, 0), nn::Tanh()));
-    discriminator = register_module("discriminator", nn::Sequential(down(3, width, 4, 0), leaky(), down(width, 2 * width, 2, 1),
-                                        nn::BatchNorm2d(2 * width), leaky(), down(2 * width, 1, 1, 0), nn::Flatten(nn::FlattenOptions().start_dim(0))));
+    generator =
+        register_module("generator", nn::Sequential(up(kLatent, 2 * width, 1, 0), nn::BatchNorm2d(2 * width),
+                                                    nn::ReLU(), up(2 * width, width, 2, 1), nn::BatchNorm2d(width),
+                                                    nn::ReLU(), up(width, 3, 4, 0), nn::Tanh()));
+    discriminator =
+        register_module("discriminator", nn::Sequential(down(3, width, 4, 0), leaky(), down(width, 2 * width, 2, 1),
+                                                        nn::BatchNorm2d(2 * width), leaky(), down(2 * width, 1, 1, 0),
+                                                        nn::Flatten(nn::FlattenOptions().start_dim(0))));
   }
 
   torch::nn::Sequential generator{nullptr};
@@ -40,7 +44,8 @@ Scenario<Gan> gan(Size size) {
       .model = [size] { return std::make_shared<Gan>(size == Size::Full ? 128 : 8); },
       .batch = [](Draw& draw) { return Batch{{"image", draw.images().pixels.to(draw.dtype()) / 127.5 - 1}}; },
       .loss = adversarial_loss,
-      .recipe = {.turns = {{.trains = {"discriminator."}, .optimizer = adam}, {.trains = {"generator."}, .optimizer = adam}}},
+      .recipe = {.turns = {{.trains = {"discriminator."}, .optimizer = adam},
+                           {.trains = {"generator."}, .optimizer = adam}}},
       .has = {.images = true, .noise = true},
   };
 }

@@ -13,7 +13,8 @@ struct ExpertLayer : torch::nn::Module {
       : norm(register_module("norm", torch::nn::LayerNorm(std::vector{width}))),
         router(register_module("router", torch::nn::Linear(torch::nn::LinearOptions(width, kExperts).bias(false)))) {
     for (std::int64_t expert = 0; expert < kExperts; ++expert) {
-      experts->push_back(torch::nn::Sequential(torch::nn::Linear(width, 2 * width), torch::nn::GELU(), torch::nn::Linear(2 * width, width)));
+      experts->push_back(torch::nn::Sequential(torch::nn::Linear(width, 2 * width), torch::nn::GELU(),
+                                               torch::nn::Linear(2 * width, width)));
     }
   }
 
@@ -26,7 +27,8 @@ struct ExpertLayer : torch::nn::Module {
     at::Tensor mixed = at::zeros_like(tokens, x.scalar_type());
     for (std::int64_t expert = 0; expert < kExperts; ++expert) {
       const std::vector<at::Tensor> places = at::where(chosen == expert);
-      const at::Tensor result = experts[expert]->as<torch::nn::Sequential>()->forward(tokens.index_select(0, places[0]));
+      const at::Tensor result =
+          experts[expert]->as<torch::nn::Sequential>()->forward(tokens.index_select(0, places[0]));
       mixed = mixed.index_add(0, places[0], result * gates.index({places[0], places[1]}).unsqueeze(1));
     }
     const at::Tensor load = at::zeros_like(shares).scatter(1, chosen, 1).view({-1, kTokens, kExperts}).mean(1, true);
@@ -41,7 +43,8 @@ struct ExpertLayer : torch::nn::Module {
 
 struct Mixture : torch::nn::Module {
   explicit Mixture(std::int64_t width) : input(register_module("input", torch::nn::Linear(kTokens, width))) {
-    for (const char* name : {"first", "second"}) layers.push_back(register_module(name, std::make_shared<ExpertLayer>(width)));
+    for (const char* name : {"first", "second"})
+      layers.push_back(register_module(name, std::make_shared<ExpertLayer>(width)));
     head = register_module("head", torch::nn::Linear(width, kTokens));
   }
 
@@ -60,7 +63,8 @@ Loss mixture_loss(Mixture& model, const Batch& batch, Context& context) {
 
 Scenario<Mixture> moe(Size size) {
   const MakeOptimizer rmsprop = [](const Tensors& parameters) {
-    return std::make_shared<torch::optim::RMSprop>(parameters.values(), torch::optim::RMSpropOptions(3e-3).momentum(0.5));
+    return std::make_shared<torch::optim::RMSprop>(parameters.values(),
+                                                   torch::optim::RMSpropOptions(3e-3).momentum(0.5));
   };
   return {
       .model = [size] { return std::make_shared<Mixture>(size == Size::Full ? 512 : 16); },

@@ -20,6 +20,7 @@ file(CONFIGURE OUTPUT generated/tests/paths.hpp CONTENT [[
 #pragma once
 inline constexpr const char* kProgram = R"(@PROJECT_BINARY_DIR@/lockstep)";
 inline constexpr const char* kCoreProgram = R"(@PROJECT_BINARY_DIR@/lockstep-core)";
+inline constexpr const char* kLoopsFolder = R"(@CMAKE_CURRENT_BINARY_DIR@)";
 inline constexpr const char* kCtest = R"(@CMAKE_CTEST_COMMAND@)";
 inline constexpr const char* kSourceFolder = R"(@PROJECT_SOURCE_DIR@)";
 inline constexpr const char* kFashionMnist = R"(@LOCKSTEP_FASHION_MNIST@)";
@@ -32,6 +33,15 @@ lockstep_tests(judge_tests unit lockstep_judge_tests)
 lockstep_tests(training_tests unit lockstep_training_tests ${lockstep_everything})
 lockstep_tests(oracles oracle lockstep_oracles ${lockstep_everything})
 lockstep_tests(command_tests command lockstep_command_tests)
+lockstep_layer(own_training_tests "own_scenarios;recorder" OBJECT TORCH USES lockstep_run GTest::gmock)
+lockstep_tests(own_training_tests unit lockstep_own_training_tests ${lockstep_registered})
+foreach(program dcgan ppo language_model)
+  add_executable(${program} ../examples/loops/${program}.cpp)
+  target_link_libraries(${program} PRIVATE lockstep_library lockstep_settings)
+  target_precompile_headers(${program} REUSE_FROM lockstep_precompiled)
+  set_target_properties(${program} PROPERTIES POSITION_INDEPENDENT_CODE OFF COMPILE_OPTIONS -fPIC)
+  add_dependencies(command_tests ${program})
+endforeach()
 add_dependencies(command_tests lockstep lockstep-core)
 
 if(lockstep_torch_version VERSION_LESS 2.14)

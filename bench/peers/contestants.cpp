@@ -1,5 +1,6 @@
-// The C++ side of side_by_side.py. For each line `CASE MEMBERS SIZE DEVICE STEPS` it trains so many steps, and prints
-// the seconds. The mode may be `bare`. `peak 0 0 0 STEPS` does kPeakWork floating-point operations a step.
+// The C++ side of side_by_side.py. For each line `CASE MEMBERS REPLICAS SIZE DEVICE STEPS` it trains so many steps, and
+// prints the seconds; for no steps, the bytes that it holds and its peak. The mode may be `bare`. The case `peak` does
+// kPeakWork floating-point operations a step.
 
 #include <ATen/Version.h>
 #include <fmt/format.h>
@@ -77,8 +78,17 @@ void serve() {
   std::map<std::string, Timer> timers;
   std::string name;
   Options options;
-  for (std::int64_t members = 0, steps = 0; std::cin >> name >> members >> options.size >> options.device >> steps;) {
+  for (std::int64_t members = 0, replicas = 0, steps = 0;
+       std::cin >> name >> members >> replicas >> options.size >> options.device >> steps;) {
     options.members = members > 0 ? std::optional(members) : std::nullopt;
+    options.replicas = replicas > 0 ? std::optional(replicas) : std::nullopt;
+    if (steps == 0) {
+      Case chosen = Case::make(name, options);
+      chosen.config.timed = true;
+      const Memory memory = memory_of(chosen, chosen.config);
+      std::cout << memory.held << ' ' << memory.peak << '\n' << std::flush;
+      continue;
+    }
     Timer& timer = timers[name + std::to_string(members)];
     if (!timer) timer = timer_of(name, options);
     std::cout << timer(steps) << '\n' << std::flush;

@@ -123,7 +123,7 @@ class ResNet50(nn.Module):
         return logits
 
 
-def classifier(start: Start, scenario: str, full: bool, rank: int = 0, ranks: int = 1) -> Step:
+def classifier(scenario: str, full: bool, start: Start, rank: int = 0, ranks: int = 1) -> Step:
     model: nn.Module = (Vgg16(full) if scenario == "vgg16" else ResNet50(full)).to(start.device)
     model.load_state_dict(start.state)
     if ranks > 1:

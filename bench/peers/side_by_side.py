@@ -7,17 +7,21 @@ import statistics
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import models
 import torch
-from timers import Cpp, Timer, in_python, under_ddp
+import transformer
+from timers import Cpp, Timer, in_python, on_ranks
 
 TURN_SECONDS = 0.15
 SHORT_TURN_SECONDS = 0.02
 PEAK_WORK = 96e6  # operations in a step of `peak`, as in contestants.cpp
 KERNEL_WORK = 34  # operations for a member and a sample, counted in modes/kernel/member_step.hpp
-RACES = ("ensemble:64", "ensemble:1024", "vgg16", "resnet50")
+RACES = ("ensemble:64", "ensemble:1024", "vgg16", "resnet50", "transformer")
+SHARDING_RANKS = 4
+HEADING = "| this | ms a step | against | ms a step | times as fast (quartiles) |\n|---|--:|---|--:|---|"
 
 
 def race(timers: dict[str, Timer], rounds: int) -> dict[str, list[float]]:
@@ -70,8 +74,8 @@ class Meeting:
         self.timers = {"reference": self.cpp.timer(f"{self.scenario}/reference", self.members)}
         self.pairs: list[tuple[str, str]] = []
 
-    def lockstep(self, *words: str) -> str:
-        flags = ["--size", self.arguments.size, "--device", self.arguments.device]
+    def lockstep(self, *words: str, size: str = "") -> str:
+        flags = ["--size", size or self.arguments.size, "--device", self.arguments.device]
         flags += ["--members", str(self.members)] if self.members else []
         command = [self.arguments.build / "lockstep", *words, *flags]
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -99,16 +103,18 @@ class Meeting:
             if device == "cpu":
                 self.timers["peak"] = self.cpp.timer("peak", 0)
         else:
-            self.enter_python("Python plain", models.classifier(self.start, self.scenario, full))
+            self.enter_python("Python plain", models.classifier(self.scenario, full, self.start))
             self.pairs.append(("reference", "Python plain"))
             ranks = self.enter_mode("ddp", "Python DDP")
-            self.timers["Python DDP"] = under_ddp(self.trace, self.scenario, full, device, ranks)
+            self.timers["Python DDP"] = on_ranks(
+                self.trace, partial(models.classifier, self.scenario, full), device, ranks
+            )
         if device == "cuda":
             self.enter_mode("cuda-graph", "reference")
 
     def print_race(self) -> None:
         times = race(self.timers, self.arguments.rounds)
-        print("| this | ms a step | against | ms a step | times as fast (quartiles) |\n|---|--:|---|--:|---|")
+        print(HEADING)
         bare = self.cpp.timer(f"{self.scenario}/bare", self.members)
         bare(3)
         print_row("reference", "bare", *step_by_step(self.timers["reference"], bare, 8 * self.arguments.rounds))
@@ -122,6 +128,23 @@ class Meeting:
             limit = PEAK_WORK / statistics.median(times["peak"]) / 1e9
             print(f"\nThe kernel reaches {spread(shares)} percent of the {limit:.0f} GFLOP/s of bare multiply-adds.")
 
+    def print_sharding(self) -> None:
+        """The check is of the small size, since that of the full one is slow on a CPU."""
+        ranks, device = SHARDING_RANKS, self.arguments.device
+        self.lockstep("check", "transformer/fsdp", "--replicas", str(ranks), size="small")
+        print("| mode | MB that a rank holds | MB at its peak |\n|---|--:|--:|")
+        for mode in ("ddp", "fsdp"):
+            held, peak = self.cpp.memory(f"transformer/{mode}", ranks)
+            print(f"| {mode} | {held / 1e6:.4g} | {peak / 1e6:.4g} |", flush=True)
+        rival = partial(transformer.under_fsdp2, self.arguments.size == "full")
+        timers = {
+            "own": self.cpp.timer("transformer/fsdp", 0, ranks),
+            "rival": on_ranks(self.trace, rival, device, ranks),
+        }
+        times = race(timers, self.arguments.rounds)
+        print("\n" + HEADING)
+        print_row("fsdp", "Python FSDP2", times["own"], times["rival"])
+
 
 def main() -> None:
     parser = argparse.ArgumentParser("bench/peers/run", description=__doc__)
@@ -133,7 +156,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for name in arguments.races:
         if name not in RACES and not (name.startswith("ensemble:") and name[9:].isdigit()):
-            parser.error(f"there is no race {name}; use ensemble:MEMBERS, vgg16 or resnet50")
+            parser.error(f"there is no race {name}; use ensemble:MEMBERS, vgg16, resnet50 or transformer")
     if arguments.rounds < 2:
         parser.error("--rounds must be 2 or more")
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
@@ -142,8 +165,11 @@ def main() -> None:
         print(f"\n### {name}\n", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             meeting = Meeting(arguments, name, Path(folder))
-            meeting.enter_all()
-            meeting.print_race()
+            if name == "transformer":
+                meeting.print_sharding()
+            else:
+                meeting.enter_all()
+                meeting.print_race()
             meeting.cpp.process.communicate()
             for rank in torch.multiprocessing.active_children():
                 rank.kill()

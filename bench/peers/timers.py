@@ -29,7 +29,10 @@ def in_python(step: models.Step, device: str) -> Timer:
     return timer
 
 
-def serve_rank(pipe: Connection, trace: Path, scenario: str, full: bool, device: str, rank: int, ranks: int) -> None:
+MakeStep = Callable[[models.Start, int, int], models.Step]  # from the start, the rank and their number
+
+
+def serve_rank(pipe: Connection, trace: Path, make_step: MakeStep, device: str, rank: int, ranks: int) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     backend = "gloo"
@@ -39,17 +42,17 @@ def serve_rank(pipe: Connection, trace: Path, scenario: str, full: bool, device:
         torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
         backend = "nccl" if torch.cuda.device_count() >= ranks else "gloo"
     distributed.init_process_group(backend, f"file://{trace}/ranks", rank=rank, world_size=ranks)
-    timer = in_python(models.classifier(models.Start(trace, device), scenario, full, rank, ranks), device)
+    timer = in_python(make_step(models.Start(trace, device), rank, ranks), device)
     while True:
         pipe.send(timer(pipe.recv()))
 
 
-def under_ddp(trace: Path, scenario: str, full: bool, device: str, ranks: int) -> Timer:
+def on_ranks(trace: Path, make_step: MakeStep, device: str, ranks: int) -> Timer:
     context = multiprocessing.get_context("spawn")
     pipes = []
     for rank in range(ranks):
         near, far = context.Pipe()
-        context.Process(target=serve_rank, args=(far, trace, scenario, full, device, rank, ranks), daemon=True).start()
+        context.Process(target=serve_rank, args=(far, trace, make_step, device, rank, ranks), daemon=True).start()
         pipes.append(near)
 
     def timer(steps: int) -> float:
@@ -67,10 +70,14 @@ class Cpp:
         self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.settings = f"{size} {device}"
 
-    def timer(self, case: str, members: int) -> Timer:
-        def timer(steps: int) -> float:
-            assert self.process.stdin and self.process.stdout
-            print(case, members, self.settings, steps, file=self.process.stdin, flush=True)
-            return float(self.process.stdout.readline())
+    def timer(self, case: str, members: int, replicas: int = 0) -> Timer:
+        return lambda steps: float(self._ask(case, members, replicas, steps))
 
-        return timer
+    def memory(self, case: str, replicas: int) -> list[int]:
+        """The bytes that a rank holds between steps, and at its peak."""
+        return [int(word) for word in self._ask(case, 0, replicas, 0).split()]
+
+    def _ask(self, case: str, members: int, replicas: int, steps: int) -> str:
+        assert self.process.stdin and self.process.stdout
+        print(case, members, replicas, self.settings, steps, file=self.process.stdin, flush=True)
+        return self.process.stdout.readline()

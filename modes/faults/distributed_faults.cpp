@@ -47,8 +47,11 @@ Needs ranks() {
 }
 
 Needs reducer() {
-  return needs::both(needs::that([](const TrainingConfig& config) { return config.has(Feature::Reducer) && !config.has(Feature::ShardsWeights); },
-                                 "the mode ddp or ddp-sync-bn"),
+  return needs::both(needs::that(
+                         [](const TrainingConfig& config) {
+                           return config.has(Feature::Reducer) && !config.has(Feature::ShardsWeights);
+                         },
+                         "the mode ddp or ddp-sync-bn"),
                      needs::replicas());
 }
 

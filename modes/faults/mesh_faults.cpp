@@ -4,7 +4,6 @@
 #include "modes/fsdp.hpp"
 #include "modes/pipeline.hpp"
 
-
 namespace lockstep {
 namespace {
 
@@ -63,7 +62,9 @@ void clear_before_each_schedule(Loop& loop) {
 Needs with_fsdp() { return needs::both(needs::mode("fsdp"), needs::replicas()); }
 
 Needs with_stages() {
-  return needs::both(needs::mode("pipeline"), needs::that([](const TrainingConfig& config) { return config.replicas > 1; }, "two or more stages"));
+  return needs::both(
+      needs::mode("pipeline"),
+      needs::that([](const TrainingConfig& config) { return config.replicas > 1; }, "two or more stages"));
 }
 
 Needs uneven_last_batch() {
@@ -125,7 +126,8 @@ const bool kHasMeshFaults = add_faults({
      .inject = [](Loop& loop) { loop.part<Pipeline>().global_norm = [](const at::Tensor& own) { return own; }; },
      .shows_wherever_it_fits = false},
     {.name = "pipeline-loss-not-divided",
-     .summary = "the schedule runs backward on the summed loss, which is divided only for the log (pytorch/torchtitan#2972)",
+     .summary =
+         "the schedule runs backward on the summed loss, which is divided only for the log (pytorch/torchtitan#2972)",
      .shown_on = "transformer/pipeline",
      .causes = {Cause::GradientScale},
      .needs = with_stages(),
@@ -137,7 +139,8 @@ const bool kHasMeshFaults = add_faults({
          },
      .shows_wherever_it_fits = false},
     {.name = "stage-mixes-up-micro-batches",
-     .summary = "a gradient meets the activations of a later micro-batch, which took their buffer (deepspeedai/DeepSpeed#2800)",
+     .summary = "a gradient meets the activations of a later micro-batch, which took their buffer "
+                "(deepspeedai/DeepSpeed#2800)",
      .shown_on = "vgg16/pipeline",
      .causes = {Cause::GradientDiffers},
      .needs = with_stages(),

@@ -49,7 +49,9 @@ std::set<std::string> documented_commands() {
 
 TEST(Snippets, AreTakenFromTheExamplesThatAreBuiltAndRun) {
   std::string examples;
-  for (const std::string& text : texts_in("examples", "")) examples += text;
+  for (const char* folder : {"examples", "examples/loops"}) {
+    for (const std::string& text : texts_in(folder, "")) examples += text;
+  }
   for (const char* language : {"cpp", "cmake"}) {
     EXPECT_FALSE(blocks_of(language).empty());
     for (const std::string& block : blocks_of(language)) {

@@ -22,16 +22,15 @@ bool is_training(pid_t rank) {
   return std::string(std::istreambuf_iterator<char>(log), {}).find("at step 3") != std::string::npos;
 }
 
-/// A long case on three ranks, caught in mid-training. Orphans would become this process's children.
+/// A long case on several ranks, caught in mid-training. Orphans would become this process's children.
 class Mishap : public testing::Test {
  protected:
-  void start(const std::string& flags) {
+  void start(const std::string& flags, const std::string& name = "ensemble/ddp", std::size_t count = 3) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    leader.emplace(
-        "mkdir tmp && TMPDIR=$PWD/tmp exec ./lockstep check ensemble/ddp --replicas 3 --steps 100000 --json - " +
-        flags);
+    leader.emplace("mkdir tmp && TMPDIR=$PWD/tmp exec ./lockstep check " + name + " --replicas " +
+                   std::to_string(count) + " --steps 100000 --json - " + flags);
     const auto deadline = steady_clock::now() + 120s;
-    while (ranks.size() < 3 || !is_training(ranks.back())) {
+    while (ranks.size() < count || !is_training(ranks.back())) {
       ASSERT_LT(steady_clock::now(), deadline);
       std::this_thread::sleep_for(50ms);
       ranks = children_of(leader->pid);
@@ -71,6 +70,18 @@ TEST_P(Death, EndsTheCaseWithThatRanksLastWords) {
 
 INSTANTIATE_TEST_SUITE_P(Ranks, Death, testing::Values(0, 2));
 
+class DeathInAMesh : public Mishap, public testing::WithParamInterface<const char*> {};
+
+TEST_P(DeathInAMesh, EndsTheCaseWithThatRanksLastWords) {
+  ASSERT_NO_FATAL_FAILURE(start("", GetParam(), 4));
+  kill(ranks[2], SIGKILL);
+  EXPECT_SAYS(reason_for_error(), "rank 2 was killed by signal 9");
+}
+
+INSTANTIATE_TEST_SUITE_P(Ranks, DeathInAMesh,
+                         testing::Values("transformer/fsdp", "transformer/pipeline", "transformer/fsdp+tensor-parallel",
+                                         "transformer/pipeline+ddp+amp-bf16"));
+
 TEST_F(Mishap, AStoppedRankEndsTheCaseAfterTheTimeout) {
   ASSERT_NO_FATAL_FAILURE(start("--timeout 10"));
   kill(ranks[1], SIGSTOP);
@@ -103,6 +114,17 @@ TEST(Ranks, UnequalShardsPassOnThreeAndFourProcesses) {
         run(std::string("check vgg16-bn/ddp-sync-bn flow/sharded-optimizer --strict --steps 3 --replicas ") + replicas);
     EXPECT_EQ(outcome.status, 0) << outcome.out;
   }
+}
+
+TEST(Ranks, ShardsAndStagesPassSharplyOnThreeAndFourProcesses) {
+  for (const char* replicas : {"3", "4"}) {
+    const Exited outcome =
+        run(std::string("check transformer/fsdp transformer/pipeline --json - --replicas ") + replicas);
+    ASSERT_EQ(outcome.status, 0) << outcome.out;
+    const nlohmann::json cases = nlohmann::json::parse(outcome.out)["cases"];
+    for (const nlohmann::json& one : cases) EXPECT_LT(one.at("resolution"), 1e-6);
+  }
+  EXPECT_SAYS(run("check transformer/fsdp+tensor-parallel --replicas 3").err, "makes no mesh of two axes");
 }
 
 TEST(Ranks, JoinTheJobOfTheRealTorchrun) {

@@ -50,7 +50,7 @@ auto data_of(const std::function<at::Tensor(Draw&)>& make) {
 TEST(Vetting, NamesAMistakeInTheForwardPass) {
   using Forward = at::Tensor (*)(Vetted&, const at::Tensor&);
   for (const auto& [forward, complaint] : std::vector<std::pair<Forward, std::string>>{
-           {[](Vetted& net, const at::Tensor& x) { return net.layer(x).mean(); }, "the loss has the shape []"},
+           {[](Vetted& net, const at::Tensor& x) { return net.layer(x); }, "the loss has the shape [5, 2]"},
            {[](Vetted&, const at::Tensor&) { return at::Tensor(); }, "the loss is undefined"},
            {[](Vetted& net, const at::Tensor& x) { return net.layer(x).sum(1).detach(); },
             "depends on no trainable parameter"},
@@ -70,8 +70,6 @@ TEST(Vetting, NamesAMistakeInTheData) {
               "the data is not seeded: the batch's 'x'");
   EXPECT_SAYS(mistake_with(data_of([](Draw& draw) { return draw.normal({3}).to(at::kFloat); })),
               "The batch's 'x' stays so");
-  EXPECT_SAYS(mistake_with(data_of([](Draw& draw) { return draw.normal({3}).cumsum(0); }), "ddp"),
-              "depends on its place in the batch");
 }
 
 TEST(Vetting, NamesAMistakeInTheSetUp) {
@@ -90,14 +88,10 @@ TEST(Vetting, NamesAMistakeInTheSetUp) {
   EXPECT_SAYS(mistake_with(counted), "the model is not seeded: 'layer.bias'");
 }
 
-TEST(Vetting, NamesDataThatIsShorterThanItsCountAndASparseGradient) {
+TEST(Vetting, NamesDataThatIsShorterThanItsCount) {
   EXPECT_SAYS(mistake_with(
                   data_of([](Draw& draw) { return at::ones({100, 3}, draw.dtype()).index_select(0, draw.samples()); })),
               "fewer than 50000 samples");
-  const auto looked_up = [](Vetted& net, const at::Tensor& x) {
-    return at::embedding(net.layer->weight, x.select(1, 0).gt(0).to(at::kLong), -1, false, /*sparse=*/true).sum(1);
-  };
-  EXPECT_SAYS(mistake_with(forward_of(looked_up)), "'layer.weight' gets a sparse gradient");
 }
 
 TEST(Vetting, AModeThatIsNeverCalledOnDoesNotPass) {

@@ -48,7 +48,7 @@ class DeviceBackend final : public c10d::Backend {
     return carry({part, whole}, [&](auto& twins) { return gloo_->_reduce_scatter_base(twins[0], twins[1], options); });
   }
 
- // A sender must not wait, or two stages could each wait for the other.
+  // A sender must not wait, or two stages could each wait for the other.
   Work send(std::vector<at::Tensor>& tensors, int rank, int tag) override {
     const BelowEverything plain;
     std::vector<at::Tensor> twins = twins_of(tensors);
@@ -75,8 +75,8 @@ class DeviceBackend final : public c10d::Backend {
                   " but backend constrained to ", device_);
       TORCH_CHECK(!as_nccl_ || tensor.is_contiguous(), "Tensors must be contiguous");
       twins.push_back(twin_of(tensor));
- }
- return twins;
+    }
+    return twins;
   }
 
   c10::intrusive_ptr<c10d::Backend> gloo_;

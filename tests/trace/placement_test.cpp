@@ -38,7 +38,8 @@ TEST(Gather, AddsPartialSumsAndTakesWhatOneRankOwns) {
 TEST(Gather, HoldsTheCopiesOfATiedWeightToEachOther) {
   const Placements owned{{"param/w", {.kind = Placement::Kind::Owned}}};
   EXPECT_EQ(gather({{{"param/w", array({1})}}, {}, {{"param/w", array({1})}}}, owned).size(), 1);
-  EXPECT_EQ(values_of(gather({{{"param/w", array({1})}}, {}, {{"param/w", array({2})}}}, owned)["replica/2/param/w"]), Values{2});
+  EXPECT_EQ(values_of(gather({{{"param/w", array({1})}}, {}, {{"param/w", array({2})}}}, owned)["replica/2/param/w"]),
+            Values{2});
 }
 
 TEST(Gather, KeepsOnlyTheReplicasThatDiffer) {

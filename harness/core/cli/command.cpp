@@ -198,7 +198,7 @@ void add_compare(CLI::App& app, Command& command) {
 }
 
 void add_diff(CLI::App& app, Command& command) {
-  CLI::App* verb = app.add_subcommand("diff", "Hold one Python training to another, and time both");
+  CLI::App* verb = app.add_subcommand("diff", "Hold one training of your own to another, and time both");
   add_text(*verb, "REFERENCE", command.from, "COMMAND", "The plain training, as one shell command");
   add_text(*verb, "CANDIDATE", command.to, "COMMAND", "The fast one");
   for (const char* side : {"REFERENCE", "CANDIDATE"}) verb->get_option(side)->required();

@@ -42,37 +42,13 @@ CaseResult upgrade_script(const Command& command, const Progress& progress) {
                        options_for(command.script, command, progress));
 }
 
-CaseResult diff(const Command& command, const Console& console) {
-  const auto side = [&](const std::string& role, const std::string& text) {
-    const bool function = std::ranges::count(command.functions, role) > 0;
-    return Training{.label = "the " + role, .launch = function ? in_caller(command.channel, role) : in_shell(text)};
-  };
-  const std::string name = command.name.empty() ? command.to : command.name;
-  CaseResult result =
-      diff_trainings(side("reference", command.from), side("candidate", command.to),
-                     {.compare = options_for(name, command, [&](const std::string& doing) { console.progress(doing); }),
-                      .starting = [&](const std::string& run) { console.announce(run); },
-                      .steps = command.options.steps,
-                      .seed = command.seed,
-                      .timed = !command.no_speed,
-                      .max_resolution = command.options.max_resolution});
-  result.name = name;
-  if (result.speed) result.speed->series = name;
-  if (!command.functions.empty()) return result;
-  result.replay = own_command({"diff", command.from, command.to});
-  if (command.options.steps != kDefaultSteps) result.replay += fmt::format(" --steps {}", command.options.steps);
-  if (command.seed) result.replay += fmt::format(" --seed {}", *command.seed);
-  if (command.options.strict) result.replay += " --strict";
-  return result;
-}
-
 int run_verb(const Program& program, const Command& command, Console& console) {
   if (command.needs_libtorch()) return program.run_other_verb(command, console);
   if (command.verb == "history") return show_history(command, console);
   if (command.verb == "report") return make_report(command, console);
   if (command.verb == "diff") {
     return run_judging_verb(command, console, describe_machine(),
-                            [&](const Progress&, const AddCase& add) { add(diff(command, console)); });
+                            [&](const Progress&, const AddCase& add) { add(run_diff(command, console)); });
   }
   return run_judging_verb(
       command, console, program.describe_environment(), [&](const Progress& progress, const AddCase& add) {
@@ -88,6 +64,32 @@ void hold_standard_descriptors() {
 }
 
 }  // namespace
+
+CaseResult run_diff(const Command& command, const Console& console, const Named<Launch>& functions) {
+  const auto side = [&](const std::string& role, const std::string& text) {
+    Side made{.label = "the " + role, .launch = in_shell(text)};
+    if (std::ranges::count(command.functions, role) > 0) made.launch = in_caller(command.channel, role);
+    if (const Launch* function = functions.find(role)) made.launch = *function;
+    return made;
+  };
+  const std::string name = command.name.empty() ? command.to : command.name;
+  CaseResult result =
+      diff_trainings(side("reference", command.from), side("candidate", command.to),
+                     {.compare = options_for(name, command, [&](const std::string& doing) { console.progress(doing); }),
+                      .starting = [&](const std::string& run) { console.announce(run); },
+                      .steps = command.options.steps,
+                      .seed = command.seed,
+                      .timed = !command.no_speed,
+                      .max_resolution = command.options.max_resolution});
+  result.name = name;
+  if (result.speed) result.speed->series = name;
+  if (!command.functions.empty() || !functions.empty()) return result;
+  result.replay = own_command({"diff", command.from, command.to});
+  if (command.options.steps != kDefaultSteps) result.replay += fmt::format(" --steps {}", command.options.steps);
+  if (command.seed) result.replay += fmt::format(" --seed {}", *command.seed);
+  if (command.options.strict) result.replay += " --strict";
+  return result;
+}
 
 int run_program(const Program& program, const std::vector<std::string>& arguments) {
   try {

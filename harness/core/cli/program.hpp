@@ -3,6 +3,8 @@
 #include <functional>
 
 #include "harness/core/cli/console.hpp"
+#include "harness/core/diff/side.hpp"
+#include "harness/core/report/result.hpp"
 #include "harness/core/system/machine.hpp"
 
 namespace lockstep {
@@ -16,6 +18,9 @@ struct Program {
     return error.what();
   };
 };
+
+/// The one case of the verb `diff`. `functions` may have the "reference" and the "candidate", in place of the commands.
+CaseResult run_diff(const Command& command, const Console& console, const Named<Launch>& functions = {});
 
 /// Reads a command line, does what it says, and returns the exit status.
 int run_program(const Program& program, const std::vector<std::string>& arguments);

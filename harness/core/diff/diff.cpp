@@ -34,7 +34,7 @@ bool starts_apart(const CaseResult& result) {
 
 class Diff {
  public:
-  Diff(const Training& reference, const Training& candidate, const DiffOptions& options)
+  Diff(const Side& reference, const Side& candidate, const DiffOptions& options)
       : options_(&options),
         runner_({.steps = options.steps,
                  .seed = options.seed,
@@ -43,7 +43,7 @@ class Diff {
         leader_(runner_.source(candidate, nullptr, [this](const Run& run) { return wants(run); })),
         follower_(runner_.source(reference, &leader_, [this](const Run& run) { return wants(run); })) {}
 
-  CaseResult run(const Training& reference, const Training& candidate) {
+  CaseResult run(const Side& reference, const Side& candidate) {
     CaseResult result = judge();
     if (passes(result.verdict)) require_equal_lengths(reference, result);
     if (passes(result.verdict)) limit(result);
@@ -95,7 +95,7 @@ class Diff {
   }
 
   /// The follower stops where its leader did, so only a run of its own shows whether it would have gone on.
-  void require_equal_lengths(const Training& reference, CaseResult& result) {
+  void require_equal_lengths(const Side& reference, CaseResult& result) {
     const Header& led = leader_.trace().header();
     std::int64_t steps = follower_.trace().header().steps;
     if (steps == led.steps && led.steps < led.asked)
@@ -137,7 +137,7 @@ class Diff {
 
 }  // namespace
 
-CaseResult diff_trainings(const Training& reference, const Training& candidate, const DiffOptions& options) {
+CaseResult diff_trainings(const Side& reference, const Side& candidate, const DiffOptions& options) {
   const auto began = std::chrono::steady_clock::now();
   CaseResult result;
   try {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/core/diff/training.hpp"
+#include "harness/core/diff/side.hpp"
 #include "harness/core/sources/compare.hpp"
 
 namespace lockstep {
@@ -14,8 +14,8 @@ struct DiffOptions {
   std::optional<double> max_resolution;
 };
 
-/// Holds one Python training to another, and reruns each as often as the checks need. A training that fails gives the
+/// Holds one training to another, and reruns each as often as the checks need. A training that fails gives the
 /// verdict `error`. The result's environment has the `reference_torch` too.
-CaseResult diff_trainings(const Training& reference, const Training& candidate, const DiffOptions& options);
+CaseResult diff_trainings(const Side& reference, const Side& candidate, const DiffOptions& options);
 
 }  // namespace lockstep

@@ -19,10 +19,10 @@ std::string purpose_of(const Run& run) {
   return words;
 }
 
-std::runtime_error never_trained(const Training& training, const Finished& run) {
+std::runtime_error never_trained(const Side& training, const Finished& run) {
   return std::runtime_error(fmt::format(
       "{} ended without a step of a torch.optim.Optimizer. It must run Python on this machine, without -I, -E or -S, "
-      "and keep the environment that it is given.{}{}",
+      "or C++ that calls lockstep::Recorder::step, and keep the environment that it is given.{}{}",
       training.label, run.output.empty() ? "" : " The end of its output:\n", last_words(run.output)));
 }
 
@@ -34,7 +34,7 @@ bool has_steps(const std::filesystem::path& folder) {
 
 Runner::Runner(RunnerOptions options) : options_(std::move(options)) { unpack_recorder(scratch_ / "python"); }
 
-StoredSource Runner::source(const Training& training, StoredSource* leader, std::function<bool(const Run&)> wanted) {
+StoredSource Runner::source(const Side& training, StoredSource* leader, std::function<bool(const Run&)> wanted) {
   const std::filesystem::path home =
       scratch_ / fmt::format("{}-{}", leader != nullptr ? "follower" : "leader", ++sources_);
   const auto offers = [leader, wanted = std::move(wanted)](const Run& run) {
@@ -55,7 +55,7 @@ StoredSource Runner::source(const Training& training, StoredSource* leader, std:
   return StoredSource(home, {.offers = offers, .write = write, .leader_of = leader_of});
 }
 
-void Runner::record(const Training& training, nlohmann::json request, const std::string& purpose, bool& discovers) {
+void Runner::record(const Side& training, nlohmann::json request, const std::string& purpose, bool& discovers) {
   const std::filesystem::path folder = request["trace"];
   const std::filesystem::path named = scratch_ / "named";
   request.update({{"discovers", discovers}, {"named", named}});
@@ -70,7 +70,7 @@ void Runner::record(const Training& training, nlohmann::json request, const std:
   if (!has_steps(folder)) throw never_trained(training, finished);
 }
 
-nlohmann::json Runner::time(const Training& training, std::int64_t steps, std::int64_t judged) {
+nlohmann::json Runner::time(const Side& training, std::int64_t steps, std::int64_t judged) {
   constexpr std::uintmax_t kMostBytes = 100'000'000;
   const std::filesystem::path file = scratch_ / fmt::format("timing-{}.json", runs_);
   nlohmann::json request = Run();
@@ -80,7 +80,7 @@ nlohmann::json Runner::time(const Training& training, std::int64_t steps, std::i
   return nlohmann::json::parse(read_file(file, kMostBytes));
 }
 
-Finished Runner::launch(const Training& training, nlohmann::json request, const std::string& purpose) {
+Finished Runner::launch(const Side& training, nlohmann::json request, const std::string& purpose) {
   throw_if_interrupted();
   options_.starting(fmt::format("run {}: {}{}", ++runs_, training.label, purpose));
   const std::string recorder = scratch_ / "python";

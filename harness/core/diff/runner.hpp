@@ -2,7 +2,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "harness/core/diff/training.hpp"
+#include "harness/core/diff/side.hpp"
 #include "harness/core/sources/stored.hpp"
 #include "harness/core/system/files.hpp"
 
@@ -23,16 +23,15 @@ class Runner {
   explicit Runner(RunnerOptions options);
 
   /// With a leader, each run follows the leader's own. `wanted` may withhold runs that the training could give.
-  [[nodiscard]] StoredSource source(const Training& training, StoredSource* leader,
-                                    std::function<bool(const Run&)> wanted);
+  [[nodiscard]] StoredSource source(const Side& training, StoredSource* leader, std::function<bool(const Run&)> wanted);
 
   /// Runs it unwatched, and returns the timing that the recorder wrote. The weights are summed after `judged` steps.
-  nlohmann::json time(const Training& training, std::int64_t steps, std::int64_t judged);
+  nlohmann::json time(const Side& training, std::int64_t steps, std::int64_t judged);
 
  private:
   /// `discovers` says whether the recorder looks for the model itself, and is corrected if that was the wrong guess.
-  void record(const Training& training, nlohmann::json request, const std::string& purpose, bool& discovers);
-  Finished launch(const Training& training, nlohmann::json request, const std::string& purpose);
+  void record(const Side& training, nlohmann::json request, const std::string& purpose, bool& discovers);
+  Finished launch(const Side& training, nlohmann::json request, const std::string& purpose);
 
   HeldSignals signals_;
   RunnerOptions options_;

@@ -25,11 +25,11 @@ double samples_in(const Header& header) {
 
 }  // namespace
 
-void add_speed(Runner& runner, const Training& reference, const Training& candidate, const Trace& recorded,
+void add_speed(Runner& runner, const Side& reference, const Side& candidate, const Trace& recorded,
                CaseResult& result) {
   const Header& header = recorded.header();
   const std::int64_t judged = header.start + header.steps;
-  const auto time = [&](const Training& side) { return runner.time(side, std::max(kTimedSteps, judged), judged); };
+  const auto time = [&](const Side& side) { return runner.time(side, std::max(kTimedSteps, judged), judged); };
   Speed speed{.replicas = std::max<std::int64_t>(1, header.setup.replicas), .reference_peak_bytes = 0};
   std::vector<double> rates;
   std::vector<double> speedups;

@@ -6,7 +6,6 @@
 namespace lockstep {
 
 /// Times both trainings unwatched, and adds their speed to a result. `recorded` is the candidate's trace.
-void add_speed(Runner& runner, const Training& reference, const Training& candidate, const Trace& recorded,
-               CaseResult& result);
+void add_speed(Runner& runner, const Side& reference, const Side& candidate, const Trace& recorded, CaseResult& result);
 
 }  // namespace lockstep

@@ -125,6 +125,7 @@ void run_each(CheckContext& context, std::vector<Judgement>& checks) {
     // Later checks matter only if they diverge earlier, or at the same step for a better reason.
     if (check.finding)
       context.steps = std::clamp<std::int64_t>(check.finding->step - context.start + 1, 1, context.steps);
+    if (check.finding && check.precision == Precision::Float64) context.wrong_in_float64 = check.finding->step;
     context.diverged = context.diverged || check.finding;
     checks.push_back(std::move(check));
   };

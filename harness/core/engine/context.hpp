@@ -30,7 +30,8 @@ struct CheckContext {
   /// Hears of each run that a check was left out for.
   std::function<void(Source& side, const Run&)> lacks = [](Source&, const Run&) {};
 
-  bool diverged = false;  ///< in an earlier check
+  bool diverged = false;                         ///< in an earlier check
+  std::optional<std::int64_t> wrong_in_float64;  ///< the step at which the logic diverged
   std::vector<std::string> notes;
   double overhead_seconds = 0;
 

@@ -34,6 +34,18 @@ bool allows_results_only(const std::vector<UserTolerance>& tolerances, const Rec
          !allows([](Kind kind) { return kind == Kind::Cut; });
 }
 
+/// A term that is a mean over the batch falls to the samples in other shares when the batch is split.
+void excuse_shares_of_the_loss(const LayerStep& step, LayerRows& rows) {
+  const auto shares = std::ranges::find_if(rows, &LayerRow::diverges);
+  if (std::ranges::count_if(rows, &LayerRow::diverges) != 1 || shares->depth.key != kSampleLoss) return;
+  const Array* truth = step.truth.find("loss");
+  const Array* total = step.candidate.find("loss");
+  if (truth != nullptr && total != nullptr && truth->shape == total->shape &&
+      measure(*truth, *total).relative() <=
+          std::min(shares->depth.allowance, tolerance::layers::kLeftInTheSum * shares->depth.error))
+    shares->state = LayerRow::State::ReachesNoLoss;
+}
+
 class LayerWalk {
  public:
   LayerWalk(CheckContext& context, const LayerRuns& runs, Precision format)
@@ -88,6 +100,12 @@ class LayerWalk {
       rows = without_other_quantities(rows,
                                       compare(index, led, tolerance::layers::reach(format_), [](const LayerStep&) {}));
     }
+    // Float64 flips no decision, and float32 hardly ever, so those few rows are what diverged there.
+    if (context_->wrong_in_float64 == number && format_ == Precision::Float32 &&
+        std::ranges::none_of(rows, &LayerRow::diverges)) {
+      for (LayerRow& row : rows)
+        row.state = row.state == LayerRow::State::Flipped ? LayerRow::State::Diverges : row.state;
+    }
     judge_.step(number, std::move(rows));
     judge_.find(number, std::move(updates.finding));
     sound_steps_ += updates.sound ? 1 : 0;
@@ -119,6 +137,7 @@ class LayerWalk {
     const LayerStep step{.truth = truth, .own = own, .candidate = pair_ ? in_order : led};
     also(step);
     LayerRows rows = compare_layers(step, format_, context_->tolerances);
+    excuse_shares_of_the_loss(step, rows);
     // Noise that could not be replayed spoils nothing, as long as both sides happen to draw the same.
     if (pair_ && why_skipped_.empty() && std::ranges::any_of(rows, &LayerRow::diverges))
       why_skipped_ = pair_->why_forward_may_differ(truth, led);

@@ -242,6 +242,8 @@ constexpr double reach(Precision format) { return format == Precision::Float32 ?
 inline constexpr int kMendsWithin = 8;
 /// A value that is off by this much, has no gradient and changes no result when it is doubted, is never used.
 inline constexpr double kUnusedError = 0.3;
+/// Errors in the samples' losses have cancelled, if their sum has at most this share of them.
+inline constexpr double kLeftInTheSum = 0.25;
 /// The share of the tensors that the working resolution speaks for.
 inline constexpr double kUsual = 0.95;
 

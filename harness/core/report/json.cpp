@@ -85,7 +85,7 @@ Json of_speed(const Speed& speed) {
             {"replicas", speed.replicas}};
   if (speed.deterministic_ratio) json["deterministic_ratio"] = number(*speed.deterministic_ratio);
   if (speed.held_bytes) json["held_bytes"] = *speed.held_bytes;
- if (speed.reference_peak_bytes) json["reference_peak_bytes"] = *speed.reference_peak_bytes;
+  if (speed.reference_peak_bytes) json["reference_peak_bytes"] = *speed.reference_peak_bytes;
   return json;
 }
 

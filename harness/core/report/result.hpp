@@ -30,7 +30,7 @@ struct Speed {
   std::int64_t peak_bytes = 0;                ///< on any one device of any one process
   std::optional<double> deterministic_ratio;  ///< its speed with deterministic kernels, over that without
   std::optional<std::int64_t> reference_peak_bytes;
- std::optional<std::int64_t> held_bytes;  ///< between two steps
+  std::optional<std::int64_t> held_bytes;  ///< between two steps
 };
 
 /// A difference from plain training that the mode declares, and its size at step 0.

@@ -69,7 +69,7 @@ void judge_computed(std::span<Comparison> rows, const Step& step, Precision prec
 
 /// A term that is a mean over the batch falls to the samples in other shares when the batch is split.
 void excuse_shares_of_the_loss(Comparisons& rows) {
-  const auto shares = std::ranges::find(rows, "output/sample_loss", &Comparison::key);
+  const auto shares = std::ranges::find(rows, std::string_view(kSampleLoss), &Comparison::key);
   if (shares == rows.end() || shares->standing != Standing::Differs) return;
   const auto is_settled = [&](const Comparison& row) { return &row == &*shares || row.standing <= Standing::Agrees; };
   if (!rows_of(rows, Kind::Gradient, Kind::Gradient).empty() &&

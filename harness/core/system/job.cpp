@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <fstream>
 #include <sstream>
@@ -38,12 +39,21 @@ class Reaper {
   Reaper(const Reaper&) = delete;
   Reaper& operator=(const Reaper&) = delete;
   ~Reaper() {
-    for (std::vector<pid_t> left; !(left = children()).empty();) {
+    for (std::vector<pid_t> left; !(left = new_children()).empty();) {
       for (const pid_t child : left) kill(child, SIGKILL);
       for (const pid_t child : left) waitpid(child, nullptr, 0);
     }
     prctl(PR_SET_CHILD_SUBREAPER, 0);
   }
+
+ private:
+  [[nodiscard]] std::vector<pid_t> new_children() const {
+    std::vector<pid_t> found = children();
+    std::erase_if(found, [this](pid_t child) { return std::ranges::count(earlier_, child) > 0; });
+    return found;
+  }
+
+  std::vector<pid_t> earlier_ = children();  ///< a test suite may have some of its own
 };
 
 std::string end_of(const std::filesystem::path& log) {

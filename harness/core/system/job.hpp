@@ -35,7 +35,7 @@ struct Job {
   std::filesystem::path done;  ///< once this file is there, the job has succeeded
 };
 
-/// Runs a job without input until it ends or is done, and then kills every process that descends from this one.
+/// Runs a job without input until it ends or is done, and then kills every process that descends from it.
 /// The result has only the end of the output.
 Finished run_job(const Job& job);
 

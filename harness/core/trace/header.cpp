@@ -149,6 +149,8 @@ std::string Header::text() const {
   if (!unrepeatable.empty()) json["unrepeatable"] = unrepeatable;
   if (!narrowed_by.empty()) json["narrowed_by"] = narrowed_by;
   if (!notes.empty()) json["notes"] = notes;
+  if (!frozen.empty()) json["frozen"] = frozen;
+  if (!unheld.empty()) json["unheld"] = unheld;
   for (const auto& [key, placement] : placements) json["placements"][key] = placement;
   json["order"] = order;
   return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";

@@ -44,6 +44,9 @@ std::optional<Kind> find_kind(std::string_view key);
 /// As its keys begin, without the slash.
 std::string_view name_of(Kind kind);
 
+/// Each sample's share of a scenario's loss.
+inline constexpr const char* kSampleLoss = "output/sample_loss";
+
 /// A follower has these if it needed one of its leader's draws twice, or from another distribution.
 inline constexpr const char* kSharedDraw = "draw/shared";
 inline constexpr const char* kOtherDraw = "draw/other";

@@ -14,7 +14,7 @@ CaseResult check_upgrade(const std::vector<std::string>& script, const Installat
       job.command = command;
       return run_job(job);
     };
-    return Training{.label = fmt::format("{} under {}", script.front(), side.name), .launch = launch};
+    return Side{.label = fmt::format("{} under {}", script.front(), side.name), .launch = launch};
   };
   CaseResult result = diff_trainings(under(from), under(to), {.compare = options, .starting = options.progress});
   if (const Named<std::string> facts = std::exchange(result.environment, {}); !facts.empty()) {

@@ -1,4 +1,4 @@
-// All that a scenario or a mode needs.
+// All that a scenario, a mode or a recorded loop needs.
 #pragma once
 
 #include <torch/torch.h>
@@ -6,5 +6,6 @@
 #include <lockstep/check.hpp>
 #include <lockstep/main.hpp>
 #include <lockstep/mode.hpp>
+#include <lockstep/recorder.hpp>
 #include <lockstep/scenario.hpp>
 #include <lockstep/scripted.hpp>

@@ -91,7 +91,7 @@ AnyScenario erase(const Scenario<Model>& typed) {
           .after_update = erase(typed.after_update),
           .has = typed.has,
           .defaults = typed.defaults,
-.carried = typed.carried};
+          .carried = typed.carried};
 }
 
 void add_scenario(const std::string& name, const std::function<AnyScenario(Size)>& describe);

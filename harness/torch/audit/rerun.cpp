@@ -179,6 +179,17 @@ bool uses_tf32(const Call& call, const at::Tensor& result) {
                               (name.find("convolution") != std::string::npos && at::globalContext().allowTF32CuDNN()));
 }
 
+bool is_input_under_out(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments, std::size_t place) {
+  const auto is_written = [&](std::size_t which) { return schema.is_mutable({c10::SchemaArgType::input, which}); };
+  if (!schema.is_mutable() || !arguments[place].isTensor() || is_written(place)) return false;
+  for (std::size_t other = 0; other < arguments.size(); ++other) {
+    if (arguments[other].isTensor() && is_written(other) &&
+        arguments[other].toTensor().is_alias_of(arguments[place].toTensor()))
+      return true;
+  }
+  return false;
+}
+
 /// `after` and `returned` are the kernel's results; `exact` and `probed` hold the same two, end to end.
 Accuracy worst_result(const Call& call, c10::ArrayRef<c10::IValue> after, c10::ArrayRef<c10::IValue> returned,
                       const Values& exact, const Values& probed) {
@@ -201,6 +212,8 @@ Accuracy worst_result(const Call& call, c10::ArrayRef<c10::IValue> after, c10::A
           result.actual.sizes() != result.exact.sizes() || result.exact.sizes() != result.probed.sizes()) {
         continue;
       }
+      // The rerun has separate copies of a tensor that is both an input and `out`.
+      if (argument && is_input_under_out(call.op.schema(), after, place)) continue;
       if (argument && befores[i].equal(result.actual) && befores[i].to(result.exact.scalar_type()).equal(result.exact))
         continue;
       const Precision format = uses_tf32(call, result.actual) ? std::max(precision, Precision::Tf32) : precision;

@@ -16,7 +16,7 @@ struct GpuTransport {
     c10::intrusive_ptr<c10d::Backend> gloo;  ///< the job's, which gives the rank and the size too
     bool own_gpus;                           ///< no two ranks share one
     std::chrono::milliseconds timeout;
- std::string group_name;
+    std::string group_name;
   };
 
   std::string name;  ///< for the report

@@ -6,13 +6,13 @@
 #include <fmt/ranges.h>
 
 #include <map>
-
 #include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torch/csrc/distributed/c10d/comm.hpp>
+#include <torch/csrc/distributed/c10d/logger.hpp>
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 
 #include "harness/torch/distributed/gpu_transport.hpp"
@@ -114,11 +114,12 @@ struct Group::Parts {
   void open_gpu(at::Device device, bool own) {
     gpu = device;
     own_gpus = own;
-    const GpuTransport transport = gpu_transport_factory()({.store = c10::make_intrusive<c10d::PrefixStore>("gpu", store),
-                                                            .gloo = gloo,
-                                                            .own_gpus = own,
-                                                            .timeout = kPatience,
-                                                            .group_name = name});
+    const GpuTransport transport =
+        gpu_transport_factory()({.store = c10::make_intrusive<c10d::PrefixStore>("gpu", store),
+                                 .gloo = gloo,
+                                 .own_gpus = own,
+                                 .timeout = kPatience,
+                                 .group_name = name});
     gpu_transport = transport.name;
     // As init_process_group(device_id=...) does. From 2.16 on, binding the device is what makes NCCL's communicator.
     if (transport.type == BackendType::NCCL) training->setBoundDeviceId(device);
@@ -241,8 +242,9 @@ std::vector<Message> Group::gather(const Message& message) const {
 void Group::send(const Message& header, const at::Tensor& tensor, int rank) const {
   Message described = header;
   if (tensor.defined()) described.fields["tensor"] = {static_cast<int>(tensor.scalar_type()), tensor.sizes().vec()};
-  parts_->carry(described.encoded(),
-                [&](auto& held) { parts_->sending.emplace_back(parts_->messages->send(held, rank, kBetweenRanks), held[0]); });
+  parts_->carry(described.encoded(), [&](auto& held) {
+    parts_->sending.emplace_back(parts_->messages->send(held, rank, kBetweenRanks), held[0]);
+  });
   if (!tensor.defined()) return;
   std::vector<at::Tensor> held{tensor.detach().to(parts_->sent_from(tensor.device())).contiguous()};
   parts_->sending.emplace_back(parts_->training->send(held, rank, 0), held[0]);
@@ -253,39 +255,44 @@ void Group::finish_sending() const {
 }
 
 std::pair<Message, at::Tensor> Group::receive(int rank, at::Device device) const {
-  Message header =
-      Message::decoded(parts_->carry({}, [&](auto& held) { parts_->messages->recv(held, rank, kBetweenRanks)->wait(); }));
+  Message header = Message::decoded(
+      parts_->carry({}, [&](auto& held) { parts_->messages->recv(held, rank, kBetweenRanks)->wait(); }));
   if (!header.fields.contains("tensor")) return {header, {}};
   const nlohmann::json form = header.fields["tensor"];
   header.fields.erase("tensor");
-  std::vector<at::Tensor> held{at::empty(form[1].get<std::vector<std::int64_t>>(),
-      at::TensorOptions(parts_->sent_from(device)).dtype(static_cast<at::ScalarType>(form[0].get<int>())))};
+  std::vector<at::Tensor> held{
+      at::empty(form[1].get<std::vector<std::int64_t>>(),
+                at::TensorOptions(parts_->sent_from(device)).dtype(static_cast<at::ScalarType>(form[0].get<int>())))};
   parts_->training->recv(held, rank, 0)->wait();
   return {header, held[0].to(device)};
 }
 
 struct Group::Reducer::Parts {
-  std::unique_ptr<c10d::Reducer> reducer;
+  std::shared_ptr<c10d::Reducer> reducer;
+  /// The Reducer takes for granted that it has one, as soon as its unused parameters change.
+  std::shared_ptr<c10d::Logger> logger = std::make_shared<c10d::Logger>(reducer);
 };
 
-Group::Reducer::Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes, bool find_unused, const std::set<std::string>& sparse) {
- std::vector<at::Tensor> trained;
- std::vector<bool> expects_sparse;
+Group::Reducer::Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes, bool find_unused,
+                        const std::set<std::string>& sparse) {
+  std::vector<at::Tensor> trained;
+  std::vector<bool> expects_sparse;
   std::unordered_map<std::size_t, std::string> names;
   for (const auto& [name, parameter] : parameters) {
     if (!parameter.requires_grad()) continue;
     names[trained.size()] = name;
     trained.push_back(parameter);
- expects_sparse.push_back(sparse.contains(name));
+    expects_sparse.push_back(sparse.contains(name));
   }
   // Gradients arrive roughly backwards. After one step the Reducer rebuilds the buckets in the order that it saw.
   const std::int64_t first_bytes = std::min<std::int64_t>(bucket_bytes, c10d::kDefaultFirstBucketBytes);
   auto buckets = std::get<0>(c10d::compute_bucket_assignment_by_size(
       trained, {static_cast<std::size_t>(first_bytes), static_cast<std::size_t>(bucket_bytes)}, expects_sparse));
   std::ranges::reverse(buckets);
-  parts_ = std::make_unique<Parts>(Parts{
-      construct<c10d::Reducer>(trained, buckets, group.parts_->training, expects_sparse,
-                               bucket_bytes, find_unused, /*gradient_as_bucket_view=*/false, names, first_bytes)});
+  parts_ = std::make_unique<Parts>(
+      Parts{construct<c10d::Reducer>(trained, buckets, group.parts_->training, expects_sparse, bucket_bytes,
+                                     find_unused, /*gradient_as_bucket_view=*/false, names, first_bytes)});
+  parts_->reducer->set_logger(parts_->logger);
 }
 
 Group::Reducer::~Reducer() = default;

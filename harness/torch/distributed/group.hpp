@@ -63,7 +63,8 @@ class Group {
   /// c10d's Reducer, which averages gradients over the ranks in buckets while the backward pass runs.
   class Reducer {
    public:
-    Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes, bool find_unused, const std::set<std::string>& sparse);
+    Reducer(const Group& group, const Tensors& parameters, std::int64_t bucket_bytes, bool find_unused,
+            const std::set<std::string>& sparse);
     Reducer(const Reducer&) = delete;
     Reducer& operator=(const Reducer&) = delete;
     ~Reducer();

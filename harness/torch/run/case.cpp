@@ -89,7 +89,8 @@ void size_mesh(TrainingConfig& config) {
 /// Where the user has named neither number, a mode that needs more samples than the scenario has does not fit it.
 SkipReason why_batch_is_too_small(const Case& made) {
   const TrainingConfig& config = made.config;
-  const std::int64_t least = config.smallest_shard() * (made.has_replicas && config.replicas == 1 ? 2 : config.shards());
+  const std::int64_t least =
+      config.smallest_shard() * (made.has_replicas && config.replicas == 1 ? 2 : config.shards());
   const bool named = made.options.batch || made.options.replicas || (made.fault != nullptr && made.fault->replicas);
   if (named || config.batch >= least) return std::nullopt;
   return fmt::format("its batch of {} is too small to split; use --batch {} or more", config.batch, least);
@@ -196,8 +197,9 @@ void Case::validate() const {
                                  config.replicas, name));
   }
   if (config.mesh.size() > 1 && config.shards() > most) {
-    throw UsageError(fmt::format("--replicas {} splits the batch of {} into {} shards, and each needs {} samples in {}; use a larger --batch",
-                                 config.replicas, config.batch, config.shards(), config.smallest_shard(), name));
+    throw UsageError(fmt::format(
+        "--replicas {} splits the batch of {} into {} shards, and each needs {} samples in {}; use a larger --batch",
+        config.replicas, config.batch, config.shards(), config.smallest_shard(), name));
   }
   if (config.shards() > config.batch) {
     throw UsageError(fmt::format("--replicas {} is more than the batch of {} in {}; {}", config.replicas, config.batch,

@@ -66,11 +66,14 @@ void add_learning(const LiveCheck& check, CaseResult& result) {
 
 void run_live(LiveCheck& check, CaseResult& result) {
   const StockDraws draws = find_stock_draws(check.config);
-  if (const SkipReason unfit = why_model_is_unfit(check.config, draws)) return withdraw(result, Verdict::Skipped, *unfit);
+  if (const SkipReason unfit = why_model_is_unfit(check.config, draws))
+    return withdraw(result, Verdict::Skipped, *unfit);
   if (draws.unkeyed) {
     return withdraw(result, Verdict::Inconclusive,
-                    fmt::format("The model draws from LibTorch's global generator through {}, so the two sides cannot get the same noise. Draw from the Context. "
- "If that is a recurrent layer on packed sequences, set its dropout to 0, and put a Dropout module between separate layers.",
+                    fmt::format("The model draws from LibTorch's global generator through {}, so the two sides cannot "
+                                "get the same noise. Draw from the Context. "
+                                "If that is a recurrent layer on packed sequences, set its dropout to 0, and put a "
+                                "Dropout module between separate layers.",
                                 *draws.unkeyed));
   }
   check.config.stock_draws = draws.axes;
@@ -90,13 +93,14 @@ void run_live(LiveCheck& check, CaseResult& result) {
     std::ranges::move(source.notes(), std::back_inserter(result.notes));
   }
   if (!draws.axes.empty())
-    result.notes.insert(result.notes.begin(),
-                        "LibTorch's own random operators were given keyed noise, on both sides.");
+    result.notes.insert(result.notes.begin(), "LibTorch's own random operators were given keyed noise, on both sides.");
   if (check.learning) add_learning(check, result);
 }
 
 /// The user's own code is there to be judged, so a kernel that it lacks is an error.
-bool is_from_own_mode(const std::exception& error) { return message_of(error).find("in the mode ") != std::string::npos; }
+bool is_from_own_mode(const std::exception& error) {
+  return message_of(error).find("in the mode ") != std::string::npos;
+}
 
 LiveCheck check_of(const Case& chosen, const MakeCandidate& make_candidate, const Progress& progress) {
   const Options& options = chosen.options;
@@ -113,9 +117,12 @@ LiveCheck check_of(const Case& chosen, const MakeCandidate& make_candidate, cons
 
 std::optional<std::string> describe_placement(const TrainingConfig& config, const Settings& settings) {
   if (config.replicas == 1 && !config.distributed) return std::nullopt;
-  const std::string mesh = config.mesh.size() > 1 ? fmt::format(" in a {} x {} mesh", config.mesh.rbegin()->second, config.mesh.begin()->second) : "";
-  const std::string who = config.distributed ? fmt::format("{} processes{} over {}", config.replicas, mesh, settings.backend)
-                                             : fmt::format("{} threads", config.replicas);
+  const std::string mesh = config.mesh.size() > 1 ? fmt::format(" in a {} x {} mesh", config.mesh.rbegin()->second,
+                                                                config.mesh.begin()->second)
+                                                  : "";
+  const std::string who = config.distributed
+                              ? fmt::format("{} processes{} over {}", config.replicas, mesh, settings.backend)
+                              : fmt::format("{} threads", config.replicas);
   if (config.replicas == 1)
     return fmt::format("One rank ran over {}, so nothing crossed between devices.", settings.backend);
   const char* gpu = gpu::simulated() ? "simulated GPU" : "GPU";
@@ -133,7 +140,8 @@ SkipReason why_model_is_unfit(const TrainingConfig& config, const StockDraws& dr
   Habits habits = habits_of(config);
   habits.draws_on_host = draws.on_host;
   SkipReason reason = why_unfit(config, habits);
-  for (const std::string& mode : config.modes) reason = reason ? reason : registry().modes[mode].needs_of_the_model(config);
+  for (const std::string& mode : config.modes)
+    reason = reason ? reason : registry().modes[mode].needs_of_the_model(config);
   return reason;
 }
 
@@ -150,7 +158,8 @@ CaseResult check_live(LiveCheck check) {
   } catch (const std::exception& error) {
     if (result.finding) {
       result.notes.push_back("A later check failed: " + message_of(error));
-    } else if (const auto kernel = vetted && !is_from_own_mode(error) ? missing_kernel(message_of(error)) : std::nullopt) {
+    } else if (const auto kernel =
+                   vetted && !is_from_own_mode(error) ? missing_kernel(message_of(error)) : std::nullopt) {
       withdraw(result, Verdict::Skipped, "LibTorch lacks a kernel for this mode: " + *kernel);
     } else {
       withdraw(result, Verdict::Error, message_of(error));
@@ -161,7 +170,8 @@ CaseResult check_live(LiveCheck check) {
           "format.");
     }
     if (vetted && !check.config.modes.empty() && result.reason.starts_with("in the scenario's forward pass"))
-      result.notes.emplace_back("It does run plainly. If it is not meant for this mode, name the others in defaults.modes.");
+      result.notes.emplace_back(
+          "It does run plainly. If it is not meant for this mode, name the others in defaults.modes.");
   }
   if (result.finding && declared != check.config.contract)
     result.notes.emplace_back("The mode declares a difference from plain training, which --strict does not allow.");

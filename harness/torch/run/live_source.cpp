@@ -74,7 +74,7 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
                      .lowered = variation.lowered,
                      .loss_scale = variation.loss_scale * (variation.lowered ? kLossScale : 1),
                      .passes_only = passes_only_,
-.probe = probing_,
+                     .probe = probing_,
                      .cuts = cuts_ ? std::optional(variation.reach) : std::nullopt});
     if (variation.jitter == 0) return;
     for (const auto& [key, tensor] : training().enter()) {
@@ -84,7 +84,8 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
 
   Record follow(const Record& leader) override {
     const auto needed = [&](const std::string& key) {
-      return (!passes_only_ && (key.starts_with("grad/") || key.find("/evaluation-") != std::string::npos)) || key.starts_with("cut/");
+      return (!passes_only_ && (key.starts_with("grad/") || key.find("/evaluation-") != std::string::npos)) ||
+             key.starts_with("cut/");
     };
     const Tensors given = as_tensors_like(only(leader, needed), model_);
     const Tensors own = run([&] { return training().follow(given); });

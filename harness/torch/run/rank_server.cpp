@@ -53,7 +53,7 @@ class Server {
     std::string name;
     bool timed = false;
     std::int64_t steps = 0;
- Mesh mesh;
+    Mesh mesh;
     std::unique_ptr<Training> trainer;
   };
 
@@ -97,7 +97,7 @@ class Server {
   Message make(Served& run, const Case& chosen) {
     run.name = chosen.name;
     run.timed = chosen.config.timed;
- run.mesh = chosen.config.mesh;
+    run.mesh = chosen.config.mesh;
     run.trainer = chosen.candidate(chosen.config);
     const bool cuda = chosen.config.device.is_cuda();
     return {.fields = {{"backend", cuda ? group_.gpu_transport() : "Gloo"},

@@ -14,9 +14,7 @@ Setup TrainingConfig::setup() const {
   };
   double memory = memory_of(scenario.recipe.optimizer);
   for (const Turn& turn : scenario.recipe.turns) memory = std::max(memory, memory_of(turn.optimizer));
-  return {.formats = {.storage = storage,
-                      .arithmetic = arithmetic,
-                      .memory = memory},
+  return {.formats = {.storage = storage, .arithmetic = arithmetic, .memory = memory},
           .scales_loss = has(Feature::ScalesLoss),
           .planted_overflow = planted_overflow,
           .statistics_per_replica = contract.batch_norm_shards > 1,

@@ -47,12 +47,12 @@ enum class Feature : std::uint8_t {
   CapturesGraph,
   RecomputesRegions,
   FusesAttention,
-  FusesUpdate,  ///< with the passes, so that nothing can come between a gradient and its update
-  ShardsWeights,   ///< the modules have their weights only while they compute
-  Stages,          ///< each rank runs a part of the forward pass
-  Checkpoints,  ///< it saves the training, and loads it again
- ReplacesForward,
- ReadsGradients,  ///< between the passes of one step
+  FusesUpdate,    ///< with the passes, so that nothing can come between a gradient and its update
+  ShardsWeights,  ///< the modules have their weights only while they compute
+  Stages,         ///< each rank runs a part of the forward pass
+  Checkpoints,    ///< it saves the training, and loads it again
+  ReplacesForward,
+  ReadsGradients,  ///< between the passes of one step
 };
 
 /// How the ranks along one axis of a mesh share the work. An earlier one is the inner axis, and is joined first.
@@ -80,8 +80,8 @@ struct TrainingConfig {
   std::int64_t micro_batches = 1;  ///< of each replica's shard
   std::int64_t least_steps = 1;    ///< fewer do not reach what the mode is about
   Mesh mesh;
-  bool distributed = false;        ///< each replica is a process
-  const Group* group = nullptr;    ///< in such a process, its way to the others
+  bool distributed = false;      ///< each replica is a process
+  const Group* group = nullptr;  ///< in such a process, its way to the others
   at::Device device = at::kCPU;
   Precision storage = Precision::Float32;
   Precision arithmetic = Precision::Float32;  ///< the coarsest format in the passes, where the storage is float32

@@ -29,12 +29,6 @@ at::Tensor on_host(const at::Tensor& tensor, std::optional<std::int64_t> members
   return at::empty(values.sizes(), at::kFloat).copy_(values);
 }
 
-/// Keeps the finder's own operators from autocast, and from the interceptors of modes.
-class Unwatched {
-  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset |
-                                            c10::DispatchKeySet(c10::DispatchKey::TESTING_ONLY_GenericWrapper)};
-};
-
 /// One version of one tensor. It has several names if it is one layer's output and the next one's input.
 struct Site {
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;  ///< so that its address is not reused
@@ -58,7 +52,7 @@ struct CutFinder::Pass : std::enable_shared_from_this<Pass> {
 
   at::Tensor visit_gradient(Site& site, const at::Tensor& gradient) const {
     if (!gradient.defined() || gradient.layout() != at::kStrided) return gradient;
-    const Unwatched unwatched;
+    const Unintercepted unseen;
     const at::Tensor values = on_host(gradient, site.members);
     if (loss_scale != 1) values.div_(loss_scale);
     const std::string count = site.gradients++ == 0 ? "" : std::to_string(site.gradients);
@@ -84,6 +78,14 @@ class CutFinder::Watch {
 
   static inline thread_local Watch* innermost = nullptr;
   static inline thread_local Pass* running = nullptr;
+
+  void call(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+    const c10::FunctionSchema& schema = op.schema();
+    call(schema.name(), torch::jit::last(stack, schema.arguments().size()), [&] {
+      op.callBoxed(stack);
+      return torch::jit::last(stack, schema.returns().size());
+    });
+  }
 
   /// `run` makes the call, and returns its results.
   void call(std::string_view name, c10::ArrayRef<c10::IValue> arguments,
@@ -184,7 +186,7 @@ class CutFinder::Watch {
   }
 
   static at::Tensor summary_of(const at::Tensor& result) {
-    const Unwatched unwatched;
+    const Unintercepted unseen;
     return result.detach().abs().sum(at::kFloat);
   }
 
@@ -200,7 +202,7 @@ class CutFinder::Watch {
   }
 
   void visit(const std::shared_ptr<Pass>& pass, const std::string& name, at::Tensor tensor) {
-    const Unwatched unwatched;
+    const Unintercepted unseen;
     std::optional<std::int64_t> members;
     if (const auto behind = finder_->unbatch_ ? finder_->unbatch_(tensor) : std::nullopt)
       std::tie(tensor, members) = *behind;
@@ -236,22 +238,44 @@ const CutFinder::Owner* CutFinder::owner_of(const at::Tensor& tensor) {
   return found != owners_.end() ? &found->second : nullptr;
 }
 
-void CutFinder::forward(const Model& model, std::shared_ptr<CutVisitor> visitor,
-                        const std::function<at::Tensor()>& pass) {
-  const auto own = std::make_shared<Pass>();
+void CutFinder::claim(const Model& model, const std::shared_ptr<Pass>& pass) {
+  const std::scoped_lock lock(mutex_);
+  for (std::size_t order = 0; const auto& [name, parameter] : model.parameters)
+    owners_[parameter.unsafeGetTensorImpl()] = {.order = order++, .name = name, .pass = pass};
+  for (const auto& item : model.buffers) owners_[item.second.unsafeGetTensorImpl()] = {};
+}
+
+std::shared_ptr<CutFinder::Pass> CutFinder::forward(const Model& model, std::shared_ptr<CutVisitor> visitor,
+                                                    const std::function<at::Tensor()>& pass) {
+  auto own = std::make_shared<Pass>();
   own->visitor = std::move(visitor);
-  {
-    const std::scoped_lock lock(mutex_);
-    for (std::size_t order = 0; const auto& [name, parameter] : model.parameters)
-      owners_[parameter.unsafeGetTensorImpl()] = {.order = order++, .name = name, .pass = own};
-    for (const auto& item : model.buffers) owners_[item.second.unsafeGetTensorImpl()] = {};
-  }
+  claim(model, own);
   Watch::running = own.get();
   const auto leave = c10::make_scope_exit([] { Watch::running = nullptr; });
   const at::Tensor loss = pass();
   own->finished = true;
   if (loss.requires_grad())
     loss.register_hook([own](const at::Tensor& gradient) { own->loss_scale = gradient.item<double>(); });
+  return own;
+}
+
+void CutFinder::return_to(const Model& model, const std::shared_ptr<Pass>& pass) {
+  claim(model, pass);
+  const std::scoped_lock lock(mutex_);
+  for (const auto& item : hooked_) *item.second = pass;
+}
+
+std::shared_ptr<void> CutFinder::watch_from_now(const Model& model, std::shared_ptr<CutVisitor> visitor) {
+  const auto own = std::make_shared<Pass>();
+  own->visitor = std::move(visitor);
+  claim(model, own);
+  return std::make_shared<Interceptor>(
+      [own, watch = std::make_shared<Watch>(*this)](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+        if (!at::GradMode::is_enabled()) return op.callBoxed(stack);
+        Watch::running = own.get();
+        const auto leave = c10::make_scope_exit([] { Watch::running = nullptr; });
+        watch->call(op, stack);
+      });
 }
 
 void CutFinder::watch_partial_sums(const Tensors& parameters, bool stacks) {
@@ -265,7 +289,7 @@ void CutFinder::watch_partial_sums(const Tensors& parameters, bool stacks) {
                                   const at::Tensor& gradient) {
         const std::shared_ptr<Pass> pass = latest->lock();
         if (!pass || !pass->finished || !gradient.defined() || gradient.layout() != at::kStrided) return;
-        const Unwatched unwatched;
+        const Unintercepted unseen;
         const at::Tensor rows = gradient.detach().reshape({stacks ? gradient.size(0) : 1, -1});
         pass->visitor->visit(key, rows.to(at::kFloat).norm(2, 1).cpu() / std::abs(pass->loss_scale), stacks);
       });
@@ -276,13 +300,8 @@ void CutFinder::watch_partial_sums(const Tensors& parameters, bool stacks) {
 
 void CutFinder::watch(const std::function<void()>& work) {
   Watch watch(*this);
-  const Interceptor interceptor([&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-    const c10::FunctionSchema& schema = op.schema();
-    watch.call(schema.name(), torch::jit::last(stack, schema.arguments().size()), [&] {
-      op.callBoxed(stack);
-      return torch::jit::last(stack, schema.returns().size());
-    });
-  });
+  const Interceptor interceptor(
+      [&](const c10::OperatorHandle& op, torch::jit::Stack& stack) { watch.call(op, stack); });
   work();
 }
 

@@ -35,8 +35,16 @@ class CutFinder {
  public:
   explicit CutFinder(Unbatch unbatch = nullptr) : unbatch_(std::move(unbatch)) {}
 
+  struct Pass;
+
   /// Around one forward pass of this copy of the model. It returns the loss, whose gradient tells the loss scale.
-  void forward(const Model& model, std::shared_ptr<CutVisitor> visitor, const std::function<at::Tensor()>& pass);
+  std::shared_ptr<Pass> forward(const Model& model, std::shared_ptr<CutVisitor> visitor,
+                                const std::function<at::Tensor()>& pass);
+  /// Before that pass's backward pass, where other forward passes have come between the two.
+  void return_to(const Model& model, const std::shared_ptr<Pass>& pass);
+  /// For a loop that does not say where its passes begin. While the result lives, all that this thread computes with a
+  /// graph counts as one pass.
+  std::shared_ptr<void> watch_from_now(const Model& model, std::shared_ptr<CutVisitor> visitor);
   /// Within `forward`: the visitor will also get the norm of what this pass adds to each gradient. Stacks have a row
   /// for each member.
   void watch_partial_sums(const Tensors& parameters, bool stacks);
@@ -47,7 +55,6 @@ class CutFinder {
                                    const std::function<at::Tensor()>& apply);
 
  private:
-  struct Pass;
   class Watch;
 
   /// A parameter, or with no name a buffer.
@@ -58,6 +65,8 @@ class CutFinder {
   };
 
   [[nodiscard]] const Owner* owner_of(const at::Tensor& tensor);
+
+  void claim(const Model& model, const std::shared_ptr<Pass>& pass);
 
   Unbatch unbatch_;
   std::mutex mutex_;

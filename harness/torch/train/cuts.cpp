@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include <deque>
 #include <set>
 
 #include "harness/core/trace/cut.hpp"
@@ -46,12 +47,20 @@ class CutLeader final : public WatchedLoop {
         keepers_.push_back(keeper);
       }
       Pass pass;
-      finder_.forward(*micro_batch.model, keeper, [&] {
+      const auto watched = finder_.forward(*micro_batch.model, keeper, [&] {
         const bool stacks = loop().config.has(Feature::StacksMembers);
         if (!whole) finder_.watch_partial_sums(stacks ? loop().parameters : micro_batch.model->parameters, stacks);
         return (pass = forward(micro_batch)).loss;
       });
+      if (loop().config.has(Feature::Stages)) in_flight_.push_back(watched);
       return pass;
+    });
+    loop().backward_pass.wrap([this](const auto& backward_pass, const MicroBatch& micro_batch, const Pass& pass) {
+      if (!in_flight_.empty()) {
+        finder_.return_to(*micro_batch.model, in_flight_.front());
+        in_flight_.pop_front();
+      }
+      backward_pass(micro_batch, pass);
     });
     loop().compute.wrap(
         [this](const auto& compute, const std::function<void()>& work) { compute([&] { finder_.watch(work); }); });
@@ -76,6 +85,7 @@ class CutLeader final : public WatchedLoop {
   CutFinder finder_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<CutKeeper>> keepers_;
+  std::deque<std::shared_ptr<CutFinder::Pass>> in_flight_;  ///< in a pipeline
 };
 
 /// The axis along which the parts make up the whole, if there is one.

@@ -36,8 +36,8 @@ void rethrow_from(const std::string& where) {
   } catch (const std::exception& error) {
     throw std::runtime_error(fmt::format("in {}: {}", where, message_of(error)));
   } catch (const EarlyExit&) {
- throw;
-} catch (...) {
+    throw;
+  } catch (...) {
     throw std::runtime_error(fmt::format("in {}: an exception that is no std::exception", where));
   }
 }

@@ -23,7 +23,8 @@ Optimizer::Closure Evaluations::closure_for(const Tensors& parameters, const at:
       weights = copy_of(parameters);
       const at::AutoGradMode with_grad(true);
       latest = again().detach();
-      for (const auto& [name, gradient] : gradients_of(parameters)) parameters[name].mutable_grad() = keep(name, gradient);
+      for (const auto& [name, gradient] : gradients_of(parameters))
+        parameters[name].mutable_grad() = keep(name, gradient);
     }
     return keep("loss", latest.to(at::kDouble));
   };

@@ -33,7 +33,9 @@ Habits habits_of(const TrainingConfig& given) {
     habits.gathers = true;
     return x;
   }};
-  const auto shapes = [&] { return model.saved().map([](const at::Tensor& one) { return one.sizes().vec(); }).values(); };
+  const auto shapes = [&] {
+    return model.saved().map([](const at::Tensor& one) { return one.sizes().vec(); }).values();
+  };
   const auto first_shapes = shapes();
   const std::size_t turns = config.scenario.recipe.turns.size();
   for (std::int64_t step = 0; step < std::max<std::int64_t>(kTrialSteps, turns); ++step) {
@@ -42,7 +44,8 @@ Habits habits_of(const TrainingConfig& given) {
     options.turn = turns > 0 ? step % turns : 0;
     const Batch batch = loader.batch(step, loader.samples(step, config.seed).slice(0, 0, 2));
     for (const auto& [name, parameter] : model.parameters) parameter.mutable_grad().reset();
-    if (const at::Tensor loss = forward_member(config, *model.members.front(), batch, options).loss; loss.requires_grad())
+    if (const at::Tensor loss = forward_member(config, *model.members.front(), batch, options).loss;
+        loss.requires_grad())
       loss.backward();
     for (const auto& [name, parameter] : model.parameters) {
       habits.unused_parameters = habits.unused_parameters || (parameter.requires_grad() && !parameter.grad().defined());
@@ -58,7 +61,8 @@ std::optional<std::string> why_unfit(const TrainingConfig& config, const Habits&
   const bool stacks = config.has(Feature::StacksMembers);
   const bool graph = config.has(Feature::CapturesGraph);
   const bool reshapes = config.has(Feature::LaysOutWeights) || config.mesh.contains(Axis::Tensor);
-  if (habits.gathers && (config.micro_batches > 1 || (config.replicas > 1 && !config.distributed) || config.has(Feature::ReadsGradients)))
+  if (habits.gathers &&
+      (config.micro_batches > 1 || (config.replicas > 1 && !config.distributed) || config.has(Feature::ReadsGradients)))
     return "its loss gathers the whole batch, which this mode's micro-batches or threads do not share";
   if (habits.gathers && config.contract != Contract{})
     return "its loss gathers the whole batch, while batch norm would see each shard alone; use ddp-sync-bn";
@@ -67,11 +71,14 @@ std::optional<std::string> why_unfit(const TrainingConfig& config, const Habits&
     return "its optimizer may need whole tensors or evaluate the loss again, which this mode does not allow for";
   if (!habits.saves_optimizer && config.has(Feature::Checkpoints)) return "its optimizer has no save and load";
   if (!habits.sparse.empty() && (stacks || graph || (config.has(Feature::Reducer) && !config.device.is_cpu())))
-    return fmt::format("'{}' gets a sparse gradient, for which LibTorch has no kernel in this mode", *habits.sparse.begin());
-  if (habits.unused_parameters && config.has(Feature::Reducer) && config.has(Feature::RecomputesRegions) && !config.has(Feature::ShardsWeights))
+    return fmt::format("'{}' gets a sparse gradient, for which LibTorch has no kernel in this mode",
+                       *habits.sparse.begin());
+  if (habits.unused_parameters && config.has(Feature::Reducer) && config.has(Feature::RecomputesRegions) &&
+      !config.has(Feature::ShardsWeights))
     return "some of its parameters are idle at times, and c10d's Reducer cannot tell those from a recomputed region's";
   if (habits.draws_on_host && (stacks || graph))
-    return fmt::format("{} is given its noise sample by sample, which this mode does not allow; draw from the Context", *habits.draws_on_host);
+    return fmt::format("{} is given its noise sample by sample, which this mode does not allow; draw from the Context",
+                       *habits.draws_on_host);
   if (!config.scenario.carried.empty() && (graph || config.has(Feature::Stages)))
     return "it carries state from step to step, which this mode does not hand on";
   return std::nullopt;

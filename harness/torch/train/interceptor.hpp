@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 
@@ -24,6 +25,12 @@ class Interceptor {
  private:
   Handler handler_;
   const Interceptor* outer_;
+};
+
+/// While it lives, this thread's operators are kept from autocast and from every interceptor.
+class Unintercepted {
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset |
+                                            c10::DispatchKeySet(c10::DispatchKey::TESTING_ONLY_GenericWrapper)};
 };
 
 }  // namespace lockstep

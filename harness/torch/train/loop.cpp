@@ -34,7 +34,8 @@ Loop::Loop(TrainingConfig settings) : config(std::move(settings)), loader(config
   shard_model = [] {};
   make_optimizer = [this, &recipe] {
     const bool stacks = config.has(Feature::StacksMembers);
-    optimizer = optimizer_of(recipe, parameters, stacks ? whole_.under("0.") : whole_, config.ensemble && !stacks, new_optimizer);
+    optimizer = optimizer_of(recipe, parameters, stacks ? whole_.under("0.") : whole_, config.ensemble && !stacks,
+                             new_optimizer);
   };
 
   between_steps = [] {};
@@ -47,7 +48,7 @@ Loop::Loop(TrainingConfig settings) : config(std::move(settings)), loader(config
   differentiate = [this](const MicroBatch& micro_batch) {
     Pass pass = forward(micro_batch);
     backward_pass(micro_batch, pass);
- return pass;
+    return pass;
   };
   forward = [this](const MicroBatch& micro_batch) {
     Pass pass;
@@ -101,7 +102,8 @@ void Loop::start() {
   build();
   if (config.scenario.initialize) initialize(DataLoader(config).batch(0, loader.samples(0, config.seed)));
   if (has_factory(config.scenario.recipe) || !config.scenario.recipe.turns.empty())
-    whole_ = model.parameters.map([](const at::Tensor& own) { return stand_in_for(own).requires_grad_(own.requires_grad()); });
+    whole_ = model.parameters.map(
+        [](const at::Tensor& own) { return stand_in_for(own).requires_grad_(own.requires_grad()); });
   wrap_model();
   shard_model();
   make_optimizer();
@@ -149,7 +151,7 @@ Tensors Loop::state() const {
   state.merge(parameters, "param/");
   state.merge(model.buffers, "buffer/");
   state.merge(optimizer->slots(), "optim/");
- state.merge(evaluations_.kept(), "optim/");
+  state.merge(evaluations_.kept(), "optim/");
   state.merge(average, "ema/");
   return state;
 }

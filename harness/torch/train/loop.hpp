@@ -65,7 +65,8 @@ class Loop final : public Training {
   Tensors step() override;
   Tensors evaluate() override;
   double train(std::int64_t steps) override;
-  [[nodiscard]] Placement placement_of(Axis axis, const std::string& key, const at::Tensor& own) const override { return place(axis, Key::parse(key), own);
+  [[nodiscard]] Placement placement_of(Axis axis, const std::string& key, const at::Tensor& own) const override {
+    return place(axis, Key::parse(key), own);
   }
 
   /// Under trace keys, and named after `parameters`.
@@ -104,9 +105,9 @@ class Loop final : public Training {
 
   // A step, in this order.
   Stage<void()> between_steps;
-  Stage<at::Tensor()> sample;  ///< the indices of the step's samples
+  Stage<at::Tensor()> sample;                    ///< the indices of the step's samples
   Stage<Batch(const at::Tensor& samples)> draw;  ///< this process's part of them
-  Stage<double(const Batch&)> weigh;  ///< the weight of the whole step, given this process's samples
+  Stage<double(const Batch&)> weigh;             ///< the weight of the whole step, given this process's samples
   Stage<void()> zero_gradients;
   Stage<Pass(const MicroBatch&)> differentiate;  ///< `forward` and `backward_pass`; leaves gradients in `parameters`
   Stage<Pass(const MicroBatch&)> forward;
@@ -114,7 +115,7 @@ class Loop final : public Training {
   Stage<void(const MicroBatch&, const Pass&)> backward_pass;  ///< calls `backward`
   Stage<void(const at::Tensor& loss)> backward;
   Stage<void(const Tensors& rows)> carry;  ///< the state that this process's samples carry to the next step
-  Stage<void()> clip;  ///< calls `gradient_norm`, if the recipe clips
+  Stage<void()> clip;                      ///< calls `gradient_norm`, if the recipe clips
   Stage<at::Tensor(const Tensors& gradients)> gradient_norm;
   Stage<at::Tensor(const at::Tensor& own)> whole_loss;  ///< for an optimizer that asks
   Stage<void()> schedule;
@@ -160,7 +161,8 @@ class WatchedLoop : public Training {
   Tensors enter() override { return loop_->enter(); }
   Tensors evaluate() override { return loop_->evaluate(); }
   double train(std::int64_t steps) override { return loop_->train(steps); }
-  [[nodiscard]] Placement placement_of(Axis axis, const std::string& key, const at::Tensor& own) const override { return loop_->placement_of(axis, key, own);
+  [[nodiscard]] Placement placement_of(Axis axis, const std::string& key, const at::Tensor& own) const override {
+    return loop_->placement_of(axis, key, own);
   }
 
  protected:

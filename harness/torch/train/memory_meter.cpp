@@ -27,7 +27,7 @@ class Ledger final : public c10::Allocator {
   }
   void close() const { c10::SetCPUAllocator(usual_); }
   [[nodiscard]] std::int64_t held() const { return held_; }
-[[nodiscard]] std::int64_t peak() const { return peak_; }
+  [[nodiscard]] std::int64_t peak() const { return peak_; }
 
   c10::DataPtr allocate(std::size_t bytes) override {
     void* data = usual_->raw_allocate(bytes);
@@ -71,7 +71,9 @@ MemoryMeter::~MemoryMeter() {
   if (gpus_.empty()) Ledger::get().close();
 }
 
-std::int64_t MemoryMeter::bytes() const { return gpus_.empty() ? Ledger::get().held() : gpu::runtime().allocated(gpus_.front()); }
+std::int64_t MemoryMeter::bytes() const {
+  return gpus_.empty() ? Ledger::get().held() : gpu::runtime().allocated(gpus_.front());
+}
 
 std::int64_t MemoryMeter::peak_bytes() const {
   std::int64_t most = gpus_.empty() ? Ledger::get().peak() : 0;

@@ -17,8 +17,8 @@ class MemoryMeter {
   ~MemoryMeter();
 
   /// What is taken now, on the first of the devices.
- [[nodiscard]] std::int64_t bytes() const;
- /// Ask once those tensors are gone.
+  [[nodiscard]] std::int64_t bytes() const;
+  /// Ask once those tensors are gone.
   [[nodiscard]] std::int64_t peak_bytes() const;
 
  private:

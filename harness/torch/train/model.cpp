@@ -134,7 +134,8 @@ void assign(const Tensors& targets, const Tensors& values) {
 void assign_with_shapes(const Tensors& targets, const Tensors& values) {
   for (const auto& [name, value] : values) {
     const at::Tensor* target = targets.find(name);
-    if (target != nullptr && target->sizes() != value.sizes()) target->set_data(target->detach().new_empty(value.sizes()));
+    if (target != nullptr && target->sizes() != value.sizes())
+      target->set_data(target->detach().new_empty(value.sizes()));
   }
   assign(targets, values);
 }

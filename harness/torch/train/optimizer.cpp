@@ -1,6 +1,5 @@
 #include "harness/torch/train/optimizer.hpp"
 
-
 #include <torch/optim.h>
 
 #include <sstream>
@@ -79,6 +78,10 @@ class FromFactory final : public Optimizer {
 
   [[nodiscard]] Tensors save() const override {
     if (!is_opaque()) return slots();
+    // L-BFGS cannot serialise its scratch space, which it makes anew if there is none.
+    for (const auto& item : algorithm_->state()) {
+      if (auto* state = dynamic_cast<optim::LBFGSParamState*>(item.second.get())) state->al(std::nullopt);
+    }
     const auto bytes_of = [](const std::function<void(torch::serialize::OutputArchive&)>& fill) {
       torch::serialize::OutputArchive archive;
       fill(archive);

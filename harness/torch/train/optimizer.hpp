@@ -56,15 +56,18 @@ class Optimizer {
   double rate_;
 };
 
-/// Where a mode holds only some of the parameters, or in other shapes, `whole` has a tensor of the model's shape for each.
-using NewOptimizer = std::function<std::unique_ptr<Optimizer>(const Recipe&, const Tensors& parameters, const Tensors& whole)>;
+/// Where a mode holds only some of the parameters, or in other shapes, `whole` has a tensor of the model's shape for
+/// each.
+using NewOptimizer =
+    std::function<std::unique_ptr<Optimizer>(const Recipe&, const Tensors& parameters, const Tensors& whole)>;
 
 /// From torch::optim, or from the recipe's factory.
 std::unique_ptr<Optimizer> plain_optimizer(const Recipe& recipe, const Tensors& parameters, const Tensors& whole);
 
 /// What `make` gives or, if the recipe has turns, one that has each of theirs. `numbered` names begin with a member's
 /// number.
-std::unique_ptr<Optimizer> optimizer_of(const Recipe& recipe, const Tensors& parameters, const Tensors& whole, bool numbered, const NewOptimizer& make = plain_optimizer);
+std::unique_ptr<Optimizer> optimizer_of(const Recipe& recipe, const Tensors& parameters, const Tensors& whole,
+                                        bool numbered, const NewOptimizer& make = plain_optimizer);
 
 /// Whether an optimizer of the recipe comes from a factory.
 bool has_factory(const Recipe& recipe);

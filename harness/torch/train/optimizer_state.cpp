@@ -24,9 +24,13 @@ bool with_state_type(const optim::Optimizer& optimizer, const auto& visit) {
 template <class State>
 std::vector<std::pair<const char*, at::Tensor*>> tensors_in(State& state) {
   if constexpr (requires { state.exp_avg(); }) {
-    return {{"/exp_avg", &state.exp_avg()}, {"/exp_avg_sq", &state.exp_avg_sq()}, {"/max_exp_avg_sq", &state.max_exp_avg_sq()}};
+    return {{"/exp_avg", &state.exp_avg()},
+            {"/exp_avg_sq", &state.exp_avg_sq()},
+            {"/max_exp_avg_sq", &state.max_exp_avg_sq()}};
   } else if constexpr (requires { state.square_avg(); }) {
-    return {{"/square_avg", &state.square_avg()}, {"/momentum_buffer", &state.momentum_buffer()}, {"/grad_avg", &state.grad_avg()}};
+    return {{"/square_avg", &state.square_avg()},
+            {"/momentum_buffer", &state.momentum_buffer()},
+            {"/grad_avg", &state.grad_avg()}};
   } else if constexpr (requires { state.sum(); }) {
     return {{"/sum", &state.sum()}};
   } else {
@@ -82,13 +86,15 @@ void load_slots(optim::Optimizer& optimizer, const Tensors& parameters, const Te
       auto state = std::make_unique<State>();
       // State that only some ranks had is no whole tensor. The step that left it so has diverged.
       const at::Tensor* first = slots.find(name + tensors_in(*state).front().first);
-      if (first == nullptr || first->sizes() != parameter.sizes() || !held.contains(parameter.unsafeGetTensorImpl())) continue;
+      if (first == nullptr || first->sizes() != parameter.sizes() || !held.contains(parameter.unsafeGetTensorImpl()))
+        continue;
       if constexpr (requires { state->step(); }) state->step(slots[name + "/step"].item().toLong());
       for (const auto& [slot, tensor] : tensors_in(*state)) {
         const at::Tensor* given = slots.find(name + slot);
         if (given == nullptr) continue;
         const at::Tensor* spare = old.find(name + slot);
-        const bool fits = spare != nullptr && spare->sizes() == parameter.sizes() && spare->options().type_equal(parameter.options());
+        const bool fits =
+            spare != nullptr && spare->sizes() == parameter.sizes() && spare->options().type_equal(parameter.options());
         *tensor = (fits ? *spare : at::empty_like(parameter.detach())).copy_(given->to_dense());
       }
       optimizer.state().emplace(parameter.unsafeGetTensorImpl(), std::move(state));

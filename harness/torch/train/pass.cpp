@@ -9,6 +9,7 @@
 
 #include <stdexcept>
 
+#include "harness/core/trace/key.hpp"
 #include "harness/torch/data/hash.hpp"
 #include "harness/torch/train/data_loader.hpp"
 #include "harness/torch/train/stock_draws.hpp"
@@ -39,12 +40,14 @@ Tensors with_own_rows(const TrainingConfig& config, const torch::nn::Module& mem
 }  // namespace
 
 ForwardOptions ForwardOptions::of_step(const TrainingConfig& config, std::int64_t step) {
-  return {.stream = at::scalar_tensor(stream_key(config.seed, Purpose::Forward, step), at::kLong), .turn = config.turn_of(step)};
+  return {.stream = at::scalar_tensor(stream_key(config.seed, Purpose::Forward, step), at::kLong),
+          .turn = config.turn_of(step)};
 }
 
 ForwardOptions ForwardOptions::of_evaluation(const TrainingConfig& config, std::int64_t step) {
   return {.stream = at::scalar_tensor(stream_key(config.seed, Purpose::Evaluation, step), at::kLong),
-          .training = false, .turn = config.turn_of(step)};
+          .training = false,
+          .turn = config.turn_of(step)};
 }
 
 Pass forward_member(const TrainingConfig& config, torch::nn::Module& member, const Batch& batch,
@@ -78,7 +81,7 @@ Pass forward_member(const TrainingConfig& config, torch::nn::Module& member, con
     pass.rows.set("output/" + name, output.detach());
   }
   // Only an evaluation takes the whole batch in every mode.
-  if (!scalar || !options.training) pass.rows.set("output/sample_loss", loss.per_sample.detach().expand({rows}));
+  if (!scalar || !options.training) pass.rows.set(kSampleLoss, loss.per_sample.detach().expand({rows}));
   return pass;
 }
 

@@ -6,7 +6,6 @@
 
 #include "harness/torch/train/kept_generator.hpp"
 
-
 namespace lockstep {
 namespace {
 
@@ -42,7 +41,8 @@ void recur_by_layers(const c10::OperatorHandle& op, torch::jit::Stack& stack, co
   const std::int64_t layers = std::exchange(argument(op, given, "num_layers"), 1).toInt();
   const double probability = std::exchange(argument(op, given, "dropout"), 0.0).toDouble();
   const c10::IValue all_states = argument(op, given, "hx");
-  const std::vector<at::Tensor> states = all_states.isTensor() ? std::vector{all_states.toTensor()} : all_states.toTensorVector();
+  const std::vector<at::Tensor> states =
+      all_states.isTensor() ? std::vector{all_states.toTensor()} : all_states.toTensorVector();
   const std::vector<at::Tensor> weights = argument(op, given, "params").toTensorVector();
   const std::int64_t each = std::ssize(weights) / layers;
 
@@ -56,7 +56,8 @@ void recur_by_layers(const c10::OperatorHandle& op, torch::jit::Stack& stack, co
     op.callBoxed(call);
     const at::Tensor& x = call.front().toTensor();
     given.front() = layer + 1 < layers ? x * mask(x, x.sizes(), probability) : x;
-    for (std::size_t state = 0; state < states.size(); ++state) last_states[state].push_back(call[state + 1].toTensor());
+    for (std::size_t state = 0; state < states.size(); ++state)
+      last_states[state].push_back(call[state + 1].toTensor());
   }
   torch::jit::push(stack, given.front());
   for (const std::vector<at::Tensor>& parts : last_states) torch::jit::push(stack, at::cat(parts));
@@ -88,7 +89,8 @@ Arguments for_part(const c10::OperatorHandle& op, Arguments given, const at::Ten
       const std::int64_t own_axis = axis.value_or(0) + tensor.dim() - result.dim();
       if (axis && !counts_samples && own_axis >= 0 && tensor.size(own_axis) == result.size(*axis))
         tensor = tensor.narrow(own_axis, start, length);
-      value = tensor.to(at::kCPU, tensor.is_floating_point() ? at::kDouble : tensor.scalar_type(), false, /*copy=*/true);
+      value =
+          tensor.to(at::kCPU, tensor.is_floating_point() ? at::kDouble : tensor.scalar_type(), false, /*copy=*/true);
     } else if (name == "size" && axis) {
       std::vector<std::int64_t> shape = result.sizes().vec();
       shape[*axis] = length;
@@ -117,11 +119,29 @@ bool may_draw(const c10::OperatorHandle& op) {
 
 bool only_draws(const c10::OperatorHandle& op) {
   const std::vector<c10::Argument>& arguments = op.schema().arguments();
-  return std::ranges::none_of(arguments, &c10::Argument::is_out) &&
-         is_one_of(op, {"rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm", "random",
-                        "uniform", "normal", "bernoulli", "multinomial", "exponential", "cauchy", "log_normal",
-                        "geometric", "poisson", "binomial", "_standard_gamma", "_sample_dirichlet", "rrelu",
-                        "alpha_dropout", "feature_alpha_dropout"});
+  return std::ranges::none_of(arguments, &c10::Argument::is_out) && is_one_of(op, {"rand",
+                                                                                   "rand_like",
+                                                                                   "randn",
+                                                                                   "randn_like",
+                                                                                   "randint",
+                                                                                   "randint_like",
+                                                                                   "randperm",
+                                                                                   "random",
+                                                                                   "uniform",
+                                                                                   "normal",
+                                                                                   "bernoulli",
+                                                                                   "multinomial",
+                                                                                   "exponential",
+                                                                                   "cauchy",
+                                                                                   "log_normal",
+                                                                                   "geometric",
+                                                                                   "poisson",
+                                                                                   "binomial",
+                                                                                   "_standard_gamma",
+                                                                                   "_sample_dirichlet",
+                                                                                   "rrelu",
+                                                                                   "alpha_dropout",
+                                                                                   "feature_alpha_dropout"});
 }
 
 bool call_with_masks(const c10::OperatorHandle& op, torch::jit::Stack& stack, const DropoutMask& mask) {
@@ -154,7 +174,6 @@ void call_with_seeds(const c10::OperatorHandle& op, torch::jit::Stack& stack, co
   const at::Tensor seeds = seeds_for(result.sizes(), axis).cpu();
   if (result.numel() == 0) return torch::jit::push(stack, result);
 
-  
   const std::int64_t parts = axis ? seeds.numel() : 1;
   const std::int64_t length = axis ? result.size(*axis) / parts : 0;
   std::vector<at::Tensor> drawn;

@@ -32,7 +32,8 @@ bool has_batch_norm_modules(const detail::AnyScenario& scenario) {
   const std::shared_ptr<torch::nn::Module> model = scenario.model ? scenario.model() : nullptr;
   return model && std::ranges::any_of(model->modules(), [](const std::shared_ptr<torch::nn::Module>& module) {
            return module->as<torch::nn::BatchNorm1d>() || module->as<torch::nn::BatchNorm2d>() ||
-                  module->as<torch::nn::BatchNorm3d>() || (module->as<Scripted>() && module->name().starts_with("BatchNorm"));
+                  module->as<torch::nn::BatchNorm3d>() ||
+                  (module->as<Scripted>() && module->name().starts_with("BatchNorm"));
          });
 }
 

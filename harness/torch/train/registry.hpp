@@ -26,15 +26,16 @@ inline void declare_batch_norm_per_replica(TrainingConfig& config) {
 
 /// For a mode with an update of its own, which it must know to be the right one.
 inline SkipReason needs_known_update(const TrainingConfig& config) {
-  return has_factory(config.scenario.recipe) ? "its optimizer comes from a factory, and is no Sgd or Adam of the recipe" : SkipReason();
+  return has_factory(config.scenario.recipe) ? "its optimizer comes from a factory, and is no Sgd or Adam of the recipe"
+                                             : SkipReason();
 }
 
 /// How much of a step a mode wraps. Combined modes are installed from the inside out, whatever order they are named in.
 enum class Reach : std::uint8_t {
   Part,     ///< a stage or two
-  Passes,  ///< the order of one replica's forward and backward passes
- Shard,  ///< one replica's samples
-  Step,  ///< the passes of the whole batch; two such modes combine only as the axes of a mesh
+  Passes,   ///< the order of one replica's forward and backward passes
+  Shard,    ///< one replica's samples
+  Step,     ///< the passes of the whole batch; two such modes combine only as the axes of a mesh
   Process,  ///< settings that all threads share
 };
 

@@ -87,7 +87,8 @@ Shapes shapes_drawn(const TrainingConfig& given, const Model& model, std::int64_
   const Batch batch = DataLoader(config).batch(0, at::arange(rows, at::kLong));
   for (const bool training : {true, false}) {
     model.set_training(training);
-    ForwardOptions options{.stream = ForwardOptions::of_step(config, 0).stream, .training = training, .overrides = &observed};
+    ForwardOptions options{
+        .stream = ForwardOptions::of_step(config, 0).stream, .training = training, .overrides = &observed};
     for (; options.turn < std::max<std::size_t>(1, config.scenario.recipe.turns.size()); ++options.turn)
       forward_member(config, *model.members.front(), batch, options);
   }

@@ -37,7 +37,8 @@ class Training {
   /// Enters and takes steps without recording, and returns the seconds until the device had finished them.
   virtual double train(std::int64_t steps) = 0;
   /// For a rank: how the ranks along an axis hold this tensor of its records.
-  [[nodiscard]] virtual Placement placement_of(Axis /*axis*/, const std::string& /*key*/, const at::Tensor& /*own*/) const {
+  [[nodiscard]] virtual Placement placement_of(Axis /*axis*/, const std::string& /*key*/,
+                                               const at::Tensor& /*own*/) const {
     return {};
   }
   /// Nothing, if it trains in this process.
@@ -52,7 +53,7 @@ struct Perturbation {
   bool lowered = false;                                 ///< its passes are in the training's arithmetic
   double loss_scale = 1;                                ///< undone before clipping
   bool passes_only =
-      false;  ///< it takes no optimizer state and makes no update, and records only its buffers of the state
+      false;           ///< it takes no optimizer state and makes no update, and records only its buffers of the state
   bool probe = false;  ///< the step will be taken again
   std::optional<double> cuts;  ///< it goes on from the leader's tensors at each cut, with this reach
 };

@@ -25,7 +25,7 @@ class TakingTurns final : public Optimizer {
     Tensors taken;
     for (const Turn& turn : recipe.turns) {
       const Tensors all = trained_in(turn, whole.empty() ? parameters : whole, numbered);
- if (all.empty())
+      if (all.empty())
         throw std::runtime_error(fmt::format("no parameter's name begins with '{}'", fmt::join(turn.trains, "' or '")));
       Recipe own = recipe;
       own.optimizer = turn.optimizer;

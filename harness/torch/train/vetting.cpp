@@ -6,6 +6,7 @@
 
 #include <unordered_set>
 
+#include "harness/core/trace/key.hpp"
 #include "harness/torch/train/data_loader.hpp"
 #include "harness/torch/train/errors.hpp"
 #include "harness/torch/train/interceptor.hpp"
@@ -48,7 +49,7 @@ void vet_sample_count(const TrainingConfig& config) {
   };
   const std::int64_t count = config.scenario.defaults.samples;
   const std::int64_t rows = std::min(config.batch, kVettedRows);
- make(0, std::min(count, rows));
+  make(0, std::min(count, rows));
   try {
     make(std::max<std::int64_t>(0, count - rows), count);
   } catch (const std::exception& error) {
@@ -146,16 +147,19 @@ Pass pass_from(const TrainingConfig& config, const Model& model, const Tensors& 
 void vet_passes(TrainingConfig config, const Model& model) {
   const Batch batch = batch_of(config);
   const Tensors state = copy_of(model.saved());
-  const auto loss_on = [&](const Batch& samples) { return pass_from(config, model, state, samples).loss.item<double>(); };
+  const auto loss_on = [&](const Batch& samples) {
+    return pass_from(config, model, state, samples).loss.item<double>();
+  };
   const Pass first = pass_from(config, model, state, batch);
-  if (const double once = first.loss.item<double>(), again = loss_on(batch); std::abs(again - once) > 1e-5 * std::abs(once)) {
+  if (const double once = first.loss.item<double>(), again = loss_on(batch);
+      std::abs(again - once) > 1e-5 * std::abs(once)) {
     refuse(
         "the model has unregistered state: from the same parameters, buffers and samples, its loss is {:.6g} and then "
         "{:.6g}. Pass what it keeps between steps to register_buffer, and change that in place. If it has a row for "
         "each sample, name it in `carried` too. Take random numbers from the Context.",
         once, again);
   }
-  if (config.batch < 4 || first.rows.find("output/sample_loss") != nullptr) return;
+  if (config.batch < 4 || first.rows.find(kSampleLoss) != nullptr) return;
   config.stock_draws = find_stock_draws(config).axes;
   const Batch few = batch.map([](const at::Tensor& all) { return all.slice(0, 0, 2); });
   if (std::abs((loss_on(join({few, few})) / loss_on(few)) - 2) < 1e-6)
@@ -214,7 +218,8 @@ void vet_size(const TrainingConfig& config) {
   if (member) refuse_too_many(config, *member);
 }
 
-void vet_in_float64(TrainingConfig config) { const at::ScalarType narrow = config.dtype();
+void vet_in_float64(TrainingConfig config) {
+  const at::ScalarType narrow = config.dtype();
   config.storage = Precision::Float64;
   const Model model = Model::build(config, config.device, config.seed);
   std::string culprit = "Make tensors with the options of an input, and register constants as buffers";
@@ -230,8 +235,8 @@ void vet_in_float64(TrainingConfig config) { const at::ScalarType narrow = confi
         "the scenario has a hard-coded {}: it runs in that format, but not in float64, which the sharpest check uses. "
         "{}.\n({})",
         name_of(precision_of(narrow)), culprit, message_of(error));
- }
- vet_passes(config, model);
+  }
+  vet_passes(config, model);
 }
 
 }  // namespace
@@ -247,10 +252,10 @@ void vet_scenario(const TrainingConfig& given) {
       refuse("the scenario has no {}", config.scenario.batch ? ".loss" : ".batch");
     vet_weights(model, Model::build(config, config.device, config.seed));
     vet_carried(config, model, given.ensemble);
- vet_batches(config);
- model.initialize(config, batch_of(config));
+    vet_batches(config);
+    model.initialize(config, batch_of(config));
     vet_graph(config, model);
-    
+
     vet_traits(config, model);
   }
   vet_in_float64(config);

@@ -9,6 +9,4 @@ namespace lockstep {
 /// what to do.
 void vet_scenario(const TrainingConfig& config);
 
-
-
 }  // namespace lockstep

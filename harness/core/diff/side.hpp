@@ -10,7 +10,7 @@ namespace lockstep {
 using Launch = std::function<Finished(Job)>;
 
 /// One side of a diff.
-struct Training {
+struct Side {
   std::string label;  ///< for messages
   Launch launch;
 };

@@ -1,4 +1,4 @@
-#include "harness/core/diff/training.hpp"
+#include "harness/core/diff/side.hpp"
 
 #include <sys/socket.h>
 
