@@ -77,7 +77,7 @@ add_test(NAME Ranks.SpanTwoNetworkNamespaces COMMAND "${CMAKE_CURRENT_SOURCE_DIR
 set_tests_properties(Ranks.SpanTwoNetworkNamespaces PROPERTIES LABELS command SKIP_RETURN_CODE 77 TIMEOUT 300)
 
 set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
-foreach(file recorder traces runner diff diff_trainings diff_commands layers real_models cuda_reenacted cuda)
+foreach(file recorder traces runner diff diff_trainings diff_commands bisect version_2 layers real_models cuda_reenacted cuda)
   add_test(NAME Python.${file} COMMAND "${python_tests}/run" -m pytest -p no:cacheprovider "${python_tests}/test_${file}.py")
   set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
@@ -108,6 +108,7 @@ nightly_test(EveryReleaseBuilds "${PROJECT_SOURCE_DIR}/ci/releases")
 nightly_test(FreeRunningTracesRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep.py")
 nightly_test(ModelsOfOthersRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep_layers.py")
 nightly_test(ArchitecturesOfOthersAreJudgedSharply "${python_tests}/run" "${python_tests}/sweep_architectures.py")
+nightly_test(BisectFindsEveryPlantedCommit "${python_tests}/run" "${python_tests}/sweep_bisect.py")
 nightly_test(ReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")
 nightly_test(SanitizersFindNothing "${PROJECT_SOURCE_DIR}/ci/sanitize")
 

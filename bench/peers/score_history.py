@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 from asv import step_detect
@@ -26,7 +27,27 @@ def simulate(generator: random.Random, nights: int, change: int | None) -> Rates
     return [rate * generator.uniform(0.4, 0.8) if generator.random() < 1 / 30 else rate for rate in rates]
 
 
-def by_lockstep(program: str, histories: list[Rates]) -> tuple[list[list[int]], float]:
+def correlated(generator: random.Random) -> Rates:
+    """3% noise that correlates by 0.8 from night to night."""
+    offsets = [generator.gauss(0, 0.03)]
+    while len(offsets) < NIGHTS:
+        offsets.append(0.8 * offsets[-1] + generator.gauss(0, 0.6 * 0.03))
+    return [1000 * (1 + offset) for offset in offsets]
+
+
+def two_speeds(stays: float, generator: random.Random) -> Rates:
+    """2% noise about two speeds 15% apart. `stays` is the chance that a night has the speed of the last."""
+    slow = [generator.random() < 0.5]
+    while len(slow) < NIGHTS:
+        slow.append(slow[-1] == (generator.random() < stays))
+    return [(850 if one else 1000) * generator.gauss(1, 0.02) for one in slow]
+
+
+def both_noises(generator: random.Random) -> Rates:
+    return [rate * generator.choice([1, 0.85]) for rate in correlated(generator)]
+
+
+def by_lockstep(program: str, histories: list[Rates], alarms_only: bool = False) -> tuple[list[list[int]], float]:
     """The nights of the slowdowns in each history, and the seconds that the program took."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "history.csv")
@@ -34,13 +55,14 @@ def by_lockstep(program: str, histories: list[Rates]) -> tuple[list[list[int]], 
             print("time,commit,name,machine,samples_per_second", file=text)
             for name, rates in enumerate(histories):
                 for night, rate in enumerate(rates):
-                    print(f"{datetime(2020, 1, 1) + timedelta(night):%FT%TZ},c{night},{name},m,{rate:.2f}", file=text)
+                    day = datetime(2026, 1, 1) + timedelta(night - len(rates))  # so that none has stopped
+                    print(f"{day:%FT%TZ},c{night},{name},m,{rate:.2f}", file=text)
         began = time.perf_counter()
         output = subprocess.run([program, "history", file, "--json", "-"], stdout=subprocess.PIPE).stdout
         seconds = time.perf_counter() - began
     found: list[list[int]] = [[] for _ in histories]
     for change in json.loads(output)["changes"]:
-        if change["ratio"] < 1:
+        if change["alarms"] if alarms_only else change["ratio"] < 1:
             found[int(change["name"])].append(int(change["commit"][1:]))
     return found, seconds
 
@@ -54,6 +76,42 @@ def by_asv(rates: Rates) -> list[int]:
     """Its steps, without the threshold of 5% that its regressions have, which would drop half of these."""
     steps = step_detect.detect_steps([1 / rate for rate in rates])
     return [after[0] for before, after in zip(steps, steps[1:], strict=False) if after[2] > before[2]]
+
+
+def red_by(tool: Callable[[Rates], list[int]], looks: list[Rates]) -> list[bool]:
+    """Whether a slowdown began in the last 14 nights of each look."""
+    return [any(night + 14 >= len(rates) for night in tool(rates)) for rates in looks]
+
+
+def print_lasting_noise(program: str, count: int) -> None:
+    noises: dict[str, Callable[[random.Random], Rates]] = {
+        "3% that correlates by 0.8": correlated,
+        "two speeds, drawn each night": partial(two_speeds, 0.5),
+        "both at once": both_noises,
+        "two speeds, in spells of 3 nights": partial(two_speeds, 2 / 3),
+        "two speeds, in spells of 10 nights": partial(two_speeds, 0.9),
+    }
+    tools: list[Callable[[list[Rates]], list[bool]]] = [
+        lambda looks: list(map(bool, by_lockstep(program, looks, alarms_only=True)[0])),
+        partial(red_by, by_asv),
+        partial(red_by, by_otava),
+    ]
+    print("\nFlat nights that are red; slowdowns of 30% that are red within eight nights:\n")
+    print("| noise | lockstep | asv | Apache Otava |\n|---|--:|--:|--:|")
+    for name, noise in noises.items():
+        generator = random.Random(1)
+        flat = [noise(generator) for _ in range(count)]
+        looks = [rates[:nights] for rates in flat for nights in range(10, NIGHTS + 1, 5)]
+        slowed = []
+        for rates in flat:
+            change = generator.randint(10, NIGHTS - 10)
+            slowed += [rates[:change] + [0.7 * rate for rate in rates[change : change + n]] for n in range(1, 9)]
+        cells = []
+        for tool in tools:
+            red = tool(slowed)
+            caught = sum(any(red[first : first + 8]) for first in range(0, len(red), 8))
+            cells.append(f"{sum(tool(looks)) / len(looks):.1%}; {caught / count:.0%}")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def main(program: str, count: int) -> None:
@@ -70,6 +128,8 @@ def main(program: str, count: int) -> None:
         found = tool()
         placed = sum(any(abs(night - true) <= 2 for night in own) for true, own in zip(changes, found, strict=False))
         print(f"| {name} | {placed / count:.1%} | {sum(map(bool, found[count:])) / count:.1%} |", flush=True)
+
+    print_lasting_noise(program, count // 10)
 
     # A nightly job looks at each history anew every night.
     nightly = [rates[:nights] for rates in histories[count : count + 200] for nights in range(1, NIGHTS + 1)]

@@ -1,5 +1,6 @@
 """Ways to have a contestant train some steps, and learn the seconds that they took."""
 
+import contextlib
 import os
 import subprocess
 import time
@@ -43,8 +44,9 @@ def serve_rank(pipe: Connection, trace: Path, make_step: MakeStep, device: str, 
         backend = "nccl" if torch.cuda.device_count() >= ranks else "gloo"
     distributed.init_process_group(backend, f"file://{trace}/ranks", rank=rank, world_size=ranks)
     timer = in_python(make_step(models.Start(trace, device), rank, ranks), device)
-    while True:
-        pipe.send(timer(pipe.recv()))
+    with contextlib.suppress(EOFError):  # the race is over
+        while True:
+            pipe.send(timer(pipe.recv()))
 
 
 def on_ranks(trace: Path, make_step: MakeStep, device: str, ranks: int) -> Timer:

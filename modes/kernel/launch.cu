@@ -9,7 +9,9 @@ constexpr int kThreads = 128;
 template <class Real>
 __global__ void train_members(Step<Real> step) {
   const std::int64_t member = (static_cast<std::int64_t>(blockIdx.x) * kThreads) + threadIdx.x;
-  if (member < step.members) train<1>(step, member);
+  if (member >= step.members) return;
+  differentiate<1, 1>(step, member);
+  update(step, member, member + 1);
 }
 
 template <class Real>

@@ -49,9 +49,9 @@ LOCKSTEP_ANYWHERE Real series(Real r, double coefficient = 1) {
   }
 }
 
-/// 1/(1 + exp(t)) to within a few eps, with no branch or call to keep it from being vectorised.
+/// exp(t) = exp(rest) × power, where the rest is within ±ln(2)/2 and the power is one of 2.
 template <class Real>
-LOCKSTEP_ANYWHERE Real sigmoid_of_minus(Real t) {
+LOCKSTEP_ANYWHERE void reduce(Real t, Real& rest, Real& power) {
   constexpr bool kSingle = sizeof(Real) == 4;
   using Bits = std::conditional_t<kSingle, std::uint32_t, std::uint64_t>;
   constexpr Real kLimit = kSingle ? 87 : 708;  // exp stays a normal number
@@ -65,15 +65,33 @@ LOCKSTEP_ANYWHERE Real sigmoid_of_minus(Real t) {
   t = t < -kLimit ? -kLimit : t;
   const Real shifted = (t * static_cast<Real>(1.4426950408889634)) + kShift;
   const Real n = shifted - kShift;
-  const Real r = (t - (n * kLogHigh)) - (n * kLogLow);
-  const auto power =
-      __builtin_bit_cast(Real, static_cast<Bits>(__builtin_bit_cast(Bits, shifted) << (kSingle ? 23 : 52)));
-  return 1 / ((series<0, kSingle ? 6 : 12>(r) * power) + 1);
+  rest = (t - (n * kLogHigh)) - (n * kLogLow);
+  power = __builtin_bit_cast(Real, static_cast<Bits>(__builtin_bit_cast(Bits, shifted) << (kSingle ? 23 : 52)));
 }
 
-/// Forward, backward and Adam for the members from `first` on.
-template <int kLanes, class Real>
-LOCKSTEP_ANYWHERE void train(const Step<Real>& step, std::int64_t first) {
+/// The denominators 1 + exp(t) of some members' sigmoids for `count` samples, to within a few eps and with no branch or
+/// call. One sigmoid is a chain of 70 cycles, longer than a CPU looks ahead, so each part of it has a loop of its own.
+template <int kLanes, int kSamples, class Real>
+LOCKSTEP_ANYWHERE void find_denominators(const Real (&weights)[kRows][kLanes], const Real* x, int count,
+                                         Real (&outputs)[kSamples * kLanes]) {
+  Real powers[kSamples * kLanes];
+  for (int sample = 0; sample < count; ++sample) {
+    const Real x0 = x[2 * sample];
+    const Real x1 = x[(2 * sample) + 1];
+    LOCKSTEP_LANES
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int place = (sample * kLanes) + lane;
+      reduce((weights[0][lane] * x0) + ((weights[1][lane] * x1) + weights[2][lane]), outputs[place], powers[place]);
+    }
+  }
+  LOCKSTEP_LANES
+  for (int i = 0; i < count * kLanes; ++i)
+    outputs[i] = (series<0, sizeof(Real) == 4 ? 6 : 12>(outputs[i]) * powers[i]) + 1;
+}
+
+/// The losses and gradients of the members from `first` on, by so many samples at a time.
+template <int kLanes, int kSamples, class Real>
+LOCKSTEP_ANYWHERE void differentiate(const Step<Real>& step, std::int64_t first) {
   Real weights[kRows][kLanes];
   Real sums[kRows][kLanes] = {};
   Real losses[kLanes] = {};
@@ -81,34 +99,46 @@ LOCKSTEP_ANYWHERE void train(const Step<Real>& step, std::int64_t first) {
     for (int lane = 0; lane < kLanes; ++lane) weights[row][lane] = -step.weights[(row * step.members) + first + lane];
   }
 
-  for (std::int64_t sample = 0; sample < step.samples; ++sample) {
-    const Real x0 = step.x[2 * sample];
-    const Real x1 = step.x[(2 * sample) + 1];
-    Real outputs[kLanes];
-    LOCKSTEP_LANES
-    for (int lane = 0; lane < kLanes; ++lane)
-      outputs[lane] = sigmoid_of_minus((weights[0][lane] * x0) + ((weights[1][lane] * x1) + weights[2][lane]));
-    LOCKSTEP_LANES
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const Real slope = outputs[lane] - (outputs[lane] * outputs[lane]);
-      losses[lane] += outputs[lane];
-      sums[0][lane] += slope * x0;
-      sums[1][lane] += slope * x1;
-      sums[2][lane] += slope;
+  for (std::int64_t begin = 0; begin < step.samples; begin += kSamples) {
+    const int count = step.samples - begin < kSamples ? static_cast<int>(step.samples - begin) : kSamples;
+    const Real* x = step.x + (2 * begin);
+    Real outputs[kSamples * kLanes];
+    find_denominators<kLanes, kSamples>(weights, x, count, outputs);
+    for (int sample = 0; sample < count; ++sample) {
+      const Real x0 = x[2 * sample];
+      const Real x1 = x[(2 * sample) + 1];
+      LOCKSTEP_LANES
+      for (int lane = 0; lane < kLanes; ++lane) {
+        Real& output = outputs[(sample * kLanes) + lane];
+        output = 1 / output;
+        const Real slope = output - (output * output);
+        losses[lane] += output;
+        sums[0][lane] += slope * x0;
+        sums[1][lane] += slope * x1;
+        sums[2][lane] += slope;
+      }
     }
     if (step.outputs == nullptr) continue;
-    for (int lane = 0; lane < kLanes; ++lane) step.outputs[(sample * step.members) + first + lane] = outputs[lane];
+    for (int i = 0; i < count * kLanes; ++i)
+      step.outputs[((begin + (i / kLanes)) * step.members) + first + (i % kLanes)] = outputs[i];
   }
 
   for (int lane = 0; lane < kLanes; ++lane) step.losses[first + lane] = losses[lane] * step.share;
   for (int row = 0; row < kRows; ++row) {
+    for (int lane = 0; lane < kLanes; ++lane)
+      step.gradients[(row * step.members) + first + lane] = sums[row][lane] * step.share;
+  }
+}
+
+/// Adam, for the members from `begin` to `end`.
+template <class Real>
+LOCKSTEP_ANYWHERE void update(const Step<Real> step, std::int64_t begin, std::int64_t end) {
+  for (int row = 0; row < kRows; ++row) {
     LOCKSTEP_LANES
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const std::int64_t place = (row * step.members) + first + lane;
-      const Real gradient = sums[row][lane] * step.share;
+    for (std::int64_t place = (row * step.members) + begin; place < (row * step.members) + end; ++place) {
+      const Real gradient = step.gradients[place];
       const Real mean = step.exp_avg[place] + (step.one_minus_beta1 * (gradient - step.exp_avg[place]));
       const Real square = (step.beta2 * step.exp_avg_sq[place]) + (step.one_minus_beta2 * gradient * gradient);
-      step.gradients[place] = gradient;
       step.exp_avg[place] = mean;
       step.exp_avg_sq[place] = square;
       step.weights[place] -= step.step_size * mean / ((std::sqrt(square) * step.inverse_root_of_correction) + step.eps);

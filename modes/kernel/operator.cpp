@@ -15,12 +15,15 @@ namespace {
 
 /// Less than so many sigmoids are done before a second thread has started on them.
 constexpr std::int64_t kWorthAThread = 8192;
+/// With a block of members, so many samples stay in the first cache.
+constexpr int kSamplesAtOnce = 32;
 
 template <class Real>
 void run_on_cpu(const Step<Real>& step, const at::Tensor& losses) {
   const auto train_blocks = [&](std::int64_t begin, std::int64_t end) {
     vectorised([step, begin, end] {
-      for (std::int64_t first = begin; first < end; first += kBlock) train<kBlock>(step, first);
+      for (std::int64_t first = begin; first < end; first += kBlock) differentiate<kBlock, kSamplesAtOnce>(step, first);
+      update(step, begin, end);
     });
   };
   const std::int64_t grain = kWorthAThread / step.samples;
@@ -30,7 +33,8 @@ void run_on_cpu(const Step<Real>& step, const at::Tensor& losses) {
   members.for_each(
       [&](char** data, const std::int64_t* /*strides*/, std::int64_t count) {
         const std::int64_t begin = reinterpret_cast<Real*>(data[0]) - step.losses;
-        train_blocks(at::divup(begin, kBlock) * kBlock, begin + count);  // the blocks that begin in its share
+        // The blocks that begin in its share.
+        train_blocks(at::divup(begin, kBlock) * kBlock, at::divup(begin + count, kBlock) * kBlock);
       },
       grain);
 }

@@ -5,7 +5,7 @@ from functools import partial
 from lockstep._diff import run_diff
 
 
-def rerun(plain, fast, max_resolution=1e300):
+def rerun(plain, fast, max_resolution=1e300, flags=()):
     """The case of the result."""
-    flags = ["--no-speed", "--steps", str(plain.steps), "--max-resolution", str(max_resolution)]
+    flags = ["--no-speed", "--steps", str(plain.steps), "--max-resolution", str(max_resolution), *flags]
     return run_diff(partial(plain.record, "unused"), partial(fast.record, "unused"), flags).to_dict()

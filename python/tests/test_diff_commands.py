@@ -51,14 +51,19 @@ def left_behind(folder):
 
 
 @pytest.mark.parametrize(
-    ("script", "plain", "right"),
-    [("ensemble", "loop", "fixed"), ("flow", "plain", "fixed"), ("vgg16", "plain", "parallel")],
+    ("script", "plain", "right", "cause"),
+    [
+        ("ensemble", "loop", "fixed", "missing-gradient"),
+        ("flow", "plain", "fixed", "missing-gradient"),
+        ("vgg16", "plain", "parallel", "missing-gradient"),
+        ("accumulate", "plain", "fixed", "forward-differs"),
+    ],
 )
-def test_the_examples_get_their_verdicts(monkeypatch, script, plain, right):
+def test_the_examples_get_their_verdicts(monkeypatch, script, plain, right, cause):
     monkeypatch.syspath_prepend(ROOT / "examples/python")
     main = runpy.run_path(str(ROOT / "examples/python" / f"{script}.py"))["main"]
     results = [lockstep.diff(partial(main, plain), partial(main, other), 2, speed=False) for other in ("broken", right)]
-    assert [outcome(result.to_dict()) for result in results] == ["missing-gradient at step 0", "pass"]
+    assert [outcome(result.to_dict()) for result in results] == [f"{cause} at step 0", "pass"]
 
 
 def test_a_run_ends_after_its_last_step_and_the_users_sitecustomize_runs(tmp_path):

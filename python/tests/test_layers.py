@@ -206,6 +206,13 @@ def test_an_update_that_rounds_away_in_bfloat16_is_found(monkeypatch, rate, expe
     assert outcome(rerun(plain, replace(plain, dtype=torch.bfloat16))) == expected
 
 
+def test_a_tolerance_in_a_layer_does_not_excuse_an_update(monkeypatch):
+    monkeypatch.setitem(OPTIMIZERS, "adam", lambda parameters: torch.optim.Adam(parameters, 1e-5))
+    plain = Training("tanh", steps=2)
+    flags = ["--tolerance", "*", "cut/*", "0.05", "a rough kernel"]
+    assert outcome(rerun(plain, replace(plain, dtype=torch.bfloat16), flags=flags)) == "no-update at step 0"
+
+
 class Residual(nn.Sequential):
     def forward(self, x):
         return x + 0.1 * super().forward((x * 10).sin())

@@ -66,8 +66,8 @@ TEST(Help, EveryFlagOfEveryVerbIsInTheManual) {
   std::string manual;
   for (const std::string& page : texts_in("docs", ".md")) manual += page;
   const std::regex flag("--[a-z][a-z-]+");
-  for (const char* verb :
-       {"list", "check", "selftest", "bench", "history", "report", "record", "compare", "diff", "upgrade", "replay"}) {
+  for (const char* verb : {"list", "check", "selftest", "bench", "history", "report", "record", "compare", "diff",
+                           "bisect", "upgrade", "replay"}) {
     const std::string help = run(verb + std::string(" --help")).out;
     EXPECT_SAYS(help, verb);
     for (std::sregex_iterator found(help.begin(), help.end(), flag); found != std::sregex_iterator(); ++found)

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "harness/core/history/printers.hpp"
+#include "tests/paths.hpp"
 #include "tests/scratch_folder.hpp"
 
 namespace lockstep {
@@ -87,6 +88,83 @@ TEST(Trend, NamesTheCommitsAndTheSoftwareThatChanged) {
   const Trend trend = trend_in(series);
   EXPECT_EQ(describe(trend, trend.changes.at(0)),
             "20.0% slower since 1970-01-01, in the commits c9..c10. LibTorch went from 2.13.0 to 2.14.1.");
+}
+
+/// Of 100 histories under that noise: the share of red nights, and how many are red within eight nights of losing 30%.
+std::pair<double, int> scores_under(const std::function<double()>& noise) {
+  int red = 0;
+  int caught = 0;
+  for (int history = 0; history < 100; ++history) {
+    Series series;
+    for (int night = 0; night < 100; ++night) {
+      series.runs.push_back({.rate = noise()});
+      if (night % 5 == 4) red += trend_in(series).alarms() ? 1 : 0;
+    }
+    series.runs.resize(10 + history * 4 / 5);
+    bool alarmed = false;
+    for (int night = 0; night < 8; ++night) {
+      series.runs.push_back({.rate = 0.7 * noise()});
+      alarmed = alarmed || trend_in(series).alarms();
+    }
+    caught += alarmed ? 1 : 0;
+  }
+  return {red / 2000.0, caught};
+}
+
+TEST(Trend, NoiseThatLastsIsNoSlowdown) {
+  std::mt19937_64 random(0);  // NOLINT(bugprone-random-generator-seed): the test must repeat
+  std::normal_distribution normal;
+  double offset = 0;
+  const std::vector<std::function<double()>> noises{
+      [&] { return 1 + (offset = (0.8 * offset) + (0.6 * 0.03 * normal(random))); },
+      [&] { return (random() % 2 == 0 ? 0.85 : 1) * (1 + (0.02 * normal(random))); },
+      [&] { return (random() % 4 == 0 ? 0.85 : 1) * (1 + (0.02 * normal(random))); }};
+  for (const auto& noise : noises) {
+    const auto [red, caught] = scores_under(noise);
+    EXPECT_LE(red, 0.02);
+    EXPECT_GE(caught, 90);
+  }
+}
+
+std::vector<Trend> sample(const std::string& name) {
+  return find_trends(read_history(std::string(kSourceFolder) + "/tests/history/samples/" + name + ".csv"));
+}
+
+TEST(Trend, AYoungSeriesThatHalvesAlarms) {
+  const Trend trend = sample("young").at(0);
+  EXPECT_TRUE(trend.alarms());
+  EXPECT_NEAR(trend.changes.at(0).ratio, 0.5, 0.02);
+  EXPECT_SAYS(as_text({trend}, "h.csv"), "bisect --speed --good c001abc --bad c002abc");
+  EXPECT_TRUE(trend_in(series_of({{2, 50}, {6, 100}})).changes.empty());  // its first nights were busy
+}
+
+TEST(Trend, AShortSlowdownIsReportedAsRecovered) {
+  const Trend trend = sample("recovered").at(0);
+  EXPECT_TRUE(trend.alarms());
+  EXPECT_EQ(trend.changes.at(0).recovers, trend.changes.at(0).run + 4);
+  EXPECT_SAYS(describe(trend, trend.changes.at(0)), "It recovered on");
+}
+
+TEST(Trend, DriftAlarmsAsOneChangeUntilItIsAccepted) {
+  Trend trend = sample("drift").at(0);
+  ASSERT_EQ(trend.changes.size(), 1);
+  EXPECT_TRUE(trend.alarms());
+  EXPECT_NEAR(trend.changes[0].ratio, 0.78, 0.03);
+  EXPECT_SAYS(describe(trend, trend.changes[0]), "by steady drift");
+  trend.series.runs.back().accepted = "the model grows";
+  trend.series.runs.insert(trend.series.runs.end(), 5, {.rate = 775});
+  trend = trend_in(trend.series);
+  EXPECT_FALSE(trend.alarms());
+  EXPECT_EQ(trend.changes.at(0).accepted, "the model grows");
+}
+
+TEST(Trend, NewAndStoppedSeriesAreListedAndDoNotAlarm) {
+  for (const char* name : {"renamed", "stale", "vanished"}) {
+    EXPECT_FALSE(std::ranges::any_of(sample(name), &Trend::alarms)) << name;
+    EXPECT_EQ(std::ranges::count(sample(name), Age::Stopped, &Trend::age), 1) << name;
+  }
+  EXPECT_SAYS(as_text(sample("renamed"), "h.csv"), "It may continue a/b on ci, at 49% of that speed.");
+  EXPECT_SAYS(as_text(sample("vanished"), "h.csv"), "a/gone on ci\n  Stopped: its last run was on 2026-09-30.");
 }
 
 }  // namespace

@@ -6,13 +6,23 @@
 namespace lockstep {
 namespace {
 
+/// Through a member whose bias is all that it has.
+template <class Real>
+Real sigmoid_of_minus(Real t) {
+  const Real weights[kernel::kRows][1] = {{0}, {0}, {t}};
+  const Real x[2] = {};
+  Real denominator[1];
+  kernel::find_denominators<1, 1>(weights, x, 1, denominator);
+  return 1 / denominator[0];
+}
+
 template <class Real>
 double worst_error_of_sigmoid() {
   double worst = 0;
   for (int hundredths = -8000; hundredths <= 8000; ++hundredths) {
     const auto t = static_cast<Real>(hundredths / 100.0);
     const long double exact = 1 / (1 + std::exp(static_cast<long double>(t)));
-    worst = std::max(worst, static_cast<double>(std::abs((kernel::sigmoid_of_minus(t) / exact) - 1)));
+    worst = std::max(worst, static_cast<double>(std::abs((sigmoid_of_minus(t) / exact) - 1)));
   }
   return worst / std::numeric_limits<Real>::epsilon();
 }
@@ -20,9 +30,9 @@ double worst_error_of_sigmoid() {
 TEST(Kernel, ItsSigmoidIsWithinAFewEpsAndKeepsNan) {
   EXPECT_LT(worst_error_of_sigmoid<float>(), 4);
   EXPECT_LT(worst_error_of_sigmoid<double>(), 4);
-  EXPECT_EQ(kernel::sigmoid_of_minus(-INFINITY), 1);
-  EXPECT_LT(kernel::sigmoid_of_minus(INFINITY), 1e-37);
-  EXPECT_TRUE(std::isnan(kernel::sigmoid_of_minus(NAN)));
+  EXPECT_EQ(sigmoid_of_minus(-INFINITY), 1);
+  EXPECT_LT(sigmoid_of_minus(INFINITY), 1e-37);
+  EXPECT_TRUE(std::isnan(sigmoid_of_minus(NAN)));
 }
 
 TEST(Kernel, PassesWithMembersThatFillNoBlockAndOnThreadsThatSplitOne) {
@@ -44,9 +54,15 @@ TEST(Kernel, GivesOneMemberAloneWhatItGetsInABlock) {
                              0.001, 0.05, 1, 1e-8});
     return at::Tensor(state);
   };
-  const at::Tensor in_a_block = train([](const auto& step) { kernel::train<32>(step, 0); });
+  const at::Tensor in_a_block = train([](const auto& step) {
+    kernel::differentiate<32, 4>(step, 0);
+    kernel::update(step, 0, 32);
+  });
   const at::Tensor alone = train([](const auto& step) {
-    for (int member = 0; member < 32; ++member) kernel::train<1>(step, member);
+    for (int member = 0; member < 32; ++member) {
+      kernel::differentiate<1, 1>(step, member);
+      kernel::update(step, member, member + 1);
+    }
   });
   EXPECT_TRUE(alone.allclose(in_a_block, 1e-13, 1e-15));
 }

@@ -120,15 +120,15 @@ struct Growing : nn::Module {
   at::Tensor points = register_parameter("points", at::randn({4, 8}));
 };
 
-Own growing() {
+Own growing(std::int64_t most) {
   Own own = training_of<Growing>(
       [](Growing& model, const Batch& batch, Context&) {
         return Loss{error_of(batch["x"].mm(model.points.t()).softmax(1).mm(model.points), batch)};
       },
       {.optimizer = Adam{}, .ema_decay = 0.9});
-  own.after_update = [](nn::Module& model) {
+  own.after_update = [most](nn::Module& model) {
     const at::Tensor& points = model.as<Growing>()->points;
-    if (points.size(0) < 7) points.set_data(at::cat({points, 0.5 * points.slice(0, 0, 1)}));
+    if (points.size(0) < most) points.set_data(at::cat({points, 0.5 * points.slice(0, 0, 1)}));
   };
   return own;
 }
@@ -273,7 +273,8 @@ const bool kHasRealTrainings = [] {
            return Loss{error_of(y + model.unregistered, batch)};
          });
        }},
-      {"growing", growing},
+      {"growing", [] { return growing(7); }},
+      {"ever_growing", [] { return growing(1000); }},
       {"sparse", [] { return sparse({.optimizer = Sgd{.lr = 0.1, .momentum = 0.9}}); }},
       {"sparse_adagrad",
        [] {
@@ -319,6 +320,7 @@ INSTANTIATE_TEST_SUITE_P(Own, RealTraining,
                              {"projected", {"fsdp"}},
                              {"recurrent", {"ddp+accumulate", "data-parallel", "resume"}},
                              {"growing", {"resume+fused-optimizer", "ddp", "data-parallel"}},
+                             {"ever_growing", {"resume", "amp-bf16"}},
                              {"sparse", {"ddp", "amp-fp16", "fused-optimizer", "fsdp", "data-parallel+accumulate"}},
                              {"sparse_adagrad", {"resume", "ddp"}},
                              {"scripted", {"ddp-sync-bn", "accumulate"}}}),
@@ -326,7 +328,8 @@ INSTANTIATE_TEST_SUITE_P(Own, RealTraining,
 
 TEST(RealTrainings, StillShowTheirFaults) {
   EXPECT_THAT(check("ungathered/ddp"), Diverges("forward-differs"));
-  for (const char* name : {"signum", "lbfgs", "turns", "contrastive", "recurrent", "sparse", "growing", "mean_term"})
+  for (const char* name :
+       {"signum", "lbfgs", "turns", "contrastive", "recurrent", "sparse", "growing", "ever_growing", "mean_term"})
     EXPECT_EQ(check(std::string(name) + "/ddp", {"--fault", "gradients-summed"}).verdict, "diverged") << name;
   for (const char* name : {"signum", "rmsprop"})
     EXPECT_EQ(check(std::string(name) + "/resume", {"--fault", "resume-drops-moments"}).step, 4) << name;

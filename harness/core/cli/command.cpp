@@ -197,14 +197,18 @@ void add_compare(CLI::App& app, Command& command) {
   add_waivers(*verb, command.options);
 }
 
+void add_script_flags(CLI::App& verb, Command& command) {
+  add_number(verb, "--steps", command.options.steps, 1, kMostSteps, fmt::format("Steps to judge ({})", kDefaultSteps));
+  add_number(verb, "--seed", command.seed, 0, std::numeric_limits<std::int32_t>::max(),
+             "Seed torch, NumPy and Python before each command starts");
+}
+
 void add_diff(CLI::App& app, Command& command) {
   CLI::App* verb = app.add_subcommand("diff", "Hold one training of your own to another, and time both");
   add_text(*verb, "REFERENCE", command.from, "COMMAND", "The plain training, as one shell command");
   add_text(*verb, "CANDIDATE", command.to, "COMMAND", "The fast one");
   for (const char* side : {"REFERENCE", "CANDIDATE"}) verb->get_option(side)->required();
-  add_number(*verb, "--steps", command.options.steps, 1, kMostSteps, fmt::format("Steps to judge ({})", kDefaultSteps));
-  add_number(*verb, "--seed", command.seed, 0, std::numeric_limits<std::int32_t>::max(),
-             "Seed torch, NumPy and Python before each command starts");
+  add_script_flags(*verb, command);
   verb->add_flag("--no-speed", command.no_speed, "Do not time them");
   add_text(*verb, "--name", command.name, "TEXT", "The case's name in results and the history (the candidate)");
   add_strict(*verb, command.options);
@@ -215,6 +219,20 @@ void add_diff(CLI::App& app, Command& command) {
   // How lockstep.diff drives it.
   verb->add_option("--channel", command.channel)->group("");
   verb->add_option("--function", command.functions)->allow_extra_args(false)->group("");
+}
+
+void add_bisect(CLI::App& app, Command& command) {
+  CLI::App* verb = app.add_subcommand("bisect", "Find the first commit whose training diverges, or is slower");
+  add_text(*verb, "TRAINING", command.to, "COMMAND", "One shell command, which runs at the top of each commit's tree");
+  add_text(*verb, "--good", command.good, "COMMIT", "The commit that the others are held to");
+  for (const char* name : {"TRAINING", "--good"}) verb->get_option(name)->required();
+  add_text(*verb, "--bad", command.bad, "COMMIT", "A later one (HEAD)");
+  verb->add_flag("--speed", command.speed, "Look for a slowdown, and not for a divergence");
+  add_text(*verb, "--build", command.build, "COMMAND", "Run this once in each commit's tree, before the training");
+  add_script_flags(*verb, command);
+  add_strict(*verb, command.options);
+  add_waivers(*verb, command.options);
+  verb->remove_option(verb->get_option("--known-failure"));
 }
 
 void add_upgrade(CLI::App& app, Command& command) {
@@ -260,6 +278,7 @@ std::optional<Command> parse_command(std::vector<std::string> arguments, Verbs o
   add_record(app, command);
   add_compare(app, command);
   add_diff(app, command);
+  add_bisect(app, command);
   add_upgrade(app, command);
   app.add_subcommand("replay", "Judge one operator call that the audit saved")
       ->add_option("FILE", command.patterns, "The file that a kernel-error names")

@@ -37,6 +37,10 @@ struct Command {
   std::string name;  ///< of the one case of `diff`
   std::optional<std::int64_t> seed;
   bool no_speed = false;
+  std::string good;
+  std::string bad = "HEAD";
+  std::string build;
+  bool speed = false;                  ///< `bisect` looks for a slowdown
   int channel = -1;                    ///< a socket to the Python that called `diff`
   std::vector<std::string> functions;  ///< the sides that it runs itself
 
@@ -44,7 +48,7 @@ struct Command {
   [[nodiscard]] bool logs_speeds() const { return (verb == "bench" || verb == "diff") && !history.empty(); }
   /// Whether it needs the scenarios, and so LibTorch.
   [[nodiscard]] bool needs_libtorch() const {
-    return verb != "history" && verb != "report" && verb != "compare" && verb != "diff" &&
+    return verb != "history" && verb != "report" && verb != "compare" && verb != "diff" && verb != "bisect" &&
            (verb != "upgrade" || script.empty());
   }
 };

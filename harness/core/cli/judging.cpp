@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "harness/core/cli/history_writer.hpp"
+#include "harness/core/diff/timing.hpp"
 #include "harness/core/engine/waivers.hpp"
 #include "harness/core/page/page.hpp"
 #include "harness/core/report/google_benchmark.hpp"
@@ -56,6 +57,7 @@ int run_judging_verb(const Command& command, Console& console, Named<std::string
   const Result result = judge_all(command, console, std::move(environment), judge,
                                   [&](const CaseResult& one) { console.print(as_text(one)); });
   console.print(summary_of(result));
+  if (command.verb == "bench" && !result.speeds().empty()) answer_timing_request(result.speeds().front());
   if (command.logs_speeds()) log_speeds(result, command.history);
   write_page(command, console, result);
   return exit_status(result);

@@ -5,6 +5,7 @@
 
 #include <iostream>
 
+#include "harness/core/cli/bisecting.hpp"
 #include "harness/core/cli/judging.hpp"
 #include "harness/core/cli/outputs.hpp"
 #include "harness/core/cli/reports.hpp"
@@ -45,6 +46,7 @@ CaseResult upgrade_script(const Command& command, const Progress& progress) {
 int run_verb(const Program& program, const Command& command, Console& console) {
   if (command.needs_libtorch()) return program.run_other_verb(command, console);
   if (command.verb == "history") return show_history(command, console);
+  if (command.verb == "bisect") return run_bisect(command, console);
   if (command.verb == "report") return make_report(command, console);
   if (command.verb == "diff") {
     return run_judging_verb(command, console, describe_machine(),

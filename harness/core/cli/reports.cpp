@@ -34,7 +34,7 @@ void accept_slowdowns(const Command& command) {
     for (const Trend& trend : trends_for(command, std::move(history))) {
       if (trend.series.name != names && !selects(names, trend.series.name)) continue;
       for (const Change& change : trend.changes) {
-        if (change.alarms) lines.insert(trend.series.runs[change.run].line);
+        if (change.alarms) lines.insert(trend.series.runs[change.drifts_to.value_or(change.run)].line);
       }
     }
     if (lines.empty())

@@ -25,6 +25,20 @@ double samples_in(const Header& header) {
 
 }  // namespace
 
+double seconds_of_a_step(Runner& runner, const Side& side, std::int64_t steps) {
+  const std::vector<double> seconds = step_seconds(runner.time(side, std::max(kTimedSteps, steps), 1));
+  if (seconds.empty()) throw std::runtime_error(side.label + " takes one step, which cannot be timed");
+  return Spread::of(seconds).low;
+}
+
+void answer_timing_request(const Speed& speed) {
+  const char* text = std::getenv("LOCKSTEP_RUN");
+  const nlohmann::json request = nlohmann::json::parse(text != nullptr ? text : "{}");
+  if (!request.contains("timing")) return;
+  const nlohmann::json timing{{"ends", {0, 1 / speed.samples_per_second.median}}, {"peak_bytes", speed.peak_bytes}};
+  replace_file(request["timing"].get<std::string>(), {timing.dump()});
+}
+
 void add_speed(Runner& runner, const Side& reference, const Side& candidate, const Trace& recorded,
                CaseResult& result) {
   const Header& header = recorded.header();

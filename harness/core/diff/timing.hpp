@@ -8,4 +8,10 @@ namespace lockstep {
 /// Times both trainings unwatched, and adds their speed to a result. `recorded` is the candidate's trace.
 void add_speed(Runner& runner, const Side& reference, const Side& candidate, const Trace& recorded, CaseResult& result);
 
+/// Runs a training unwatched, for at least `steps`. A busy machine only ever adds time, so this is the lower quartile.
+double seconds_of_a_step(Runner& runner, const Side& side, std::int64_t steps);
+
+/// Lets `bench` be the command of `bisect --speed`: if a Runner asked this process for its timing, it gets this speed.
+void answer_timing_request(const Speed& speed);
+
 }  // namespace lockstep

@@ -21,17 +21,19 @@ bool overflowed(const Record& step) {
   });
 }
 
+/// Whether the user allows an error in a tensor of a kind that `wanted` accepts.
+bool allows(const std::vector<UserTolerance>& tolerances, const Record& step, bool (*wanted)(Kind)) {
+  return std::ranges::any_of(tolerances, [&](const UserTolerance& given) {
+    return std::ranges::any_of(step, [&](const auto& item) {
+      return wanted(kind_of(item.first)) && matches(given.keys, item.first.substr(0, item.first.rfind('@')));
+    });
+  });
+}
+
 /// An error that the user allows in a result may be of any size in the layer that makes it.
 bool allows_results_only(const std::vector<UserTolerance>& tolerances, const Record& step) {
-  const auto allows = [&](const auto& wanted) {
-    return std::ranges::any_of(tolerances, [&](const UserTolerance& given) {
-      return std::ranges::any_of(step, [&](const auto& item) {
-        return wanted(kind_of(item.first)) && matches(given.keys, item.first.substr(0, item.first.rfind('@')));
-      });
-    });
-  };
-  return allows([](Kind kind) { return kind >= Kind::Output && kind <= Kind::GradientNorm; }) &&
-         !allows([](Kind kind) { return kind == Kind::Cut; });
+  return allows(tolerances, step, [](Kind kind) { return kind >= Kind::Output && kind <= Kind::GradientNorm; }) &&
+         !allows(tolerances, step, [](Kind kind) { return kind == Kind::Cut; });
 }
 
 /// A term that is a mean over the batch falls to the samples in other shares when the batch is split.
@@ -93,7 +95,7 @@ class LayerWalk {
     if ((context_->setup.may_skip(index) || context_->setup.own_loop) && overflowed(led)) return judge_.skip(number);
     RoundedUpdates updates;
     LayerRows rows = compare(index, led, 0, [&](const LayerStep& step) {
-      if (context_->tolerances.empty())
+      if (!allows(context_->tolerances, led, [](Kind kind) { return is_state(kind) && kind != Kind::Buffer; }))
         updates = judge_rounded_updates(state_.record(), step, runs_.own.variation.lowered);
     });
     if (why_skipped_.empty() && std::ranges::any_of(rows, &LayerRow::diverges)) {

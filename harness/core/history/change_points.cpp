@@ -7,6 +7,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "harness/core/history/noise.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -16,14 +18,15 @@ constexpr double kOutlier = 3;
 /// new level takes three runs.
 constexpr double kPenalty = 21;
 constexpr std::size_t kFewestRuns = 3;
-/// A short series cannot show how quiet it is. It is taken to have had this many more runs, with this noise.
-constexpr double kPriorRuns = 4;
-constexpr double kPriorNoise = 0.02;
+/// One or two first runs are a level of their own if their logarithms lie this far above the rest. A busy runner makes
+/// a run slow, and never fast; but its two speeds may lie some way apart.
+constexpr double kLeastLead = 0.25;
+/// Outliers that come more often than this are a second speed of the runner, and so a part of its noise.
+constexpr std::ptrdiff_t kRunsAnOutlier = 10;
 constexpr double kMostCandidates = 2000;
 
 double with_doubt(double squares, double count) {
-  return std::sqrt((squares + (kPriorRuns * kPriorNoise * kPriorNoise)) / (count + kPriorRuns)) *
-         (1 + (kPriorRuns / (count + 1)));
+  return std::sqrt((squares + kPriorSquares) / (count + kPriorRuns)) * (1 + (kPriorRuns / (count + 1)));
 }
 
 /// From the steps between neighbours, of which changes and outliers spoil only a few.
@@ -96,6 +99,51 @@ double settle(std::vector<Level>& levels, const std::vector<double>& logs, doubl
   return with_doubt(squares, freedom);
 }
 
+Level level_over(const std::vector<double>& logs, std::size_t begin, std::size_t end) {
+  const std::span<const double> own = std::span(logs).subspan(begin, end - begin);
+  return {.begin = begin, .end = end, .rate = std::reduce(own.begin(), own.end()) / static_cast<double>(own.size())};
+}
+
+std::vector<bool> outliers_of(const std::vector<Level>& levels, const std::vector<double>& logs, double noise) {
+  std::vector<bool> outliers;
+  for (const Level& level : levels) {
+    for (std::size_t run = level.begin; run < level.end; ++run)
+      outliers.push_back(std::abs(logs[run] - level.rate) > (kOutlier + 1) * noise);
+  }
+  if (std::ranges::count(outliers, true) > 2 + (std::ssize(logs) / kRunsAnOutlier)) outliers.assign(logs.size(), false);
+  return outliers;
+}
+
+/// A slowdown that is soon undone costs two changes, which a few runs cannot pay for. Three slow runs that agree, or
+/// four that need not, become a level all the same.
+std::vector<Level> with_dips(const std::vector<Level>& levels, const std::vector<double>& logs, double noise) {
+  std::vector<Level> split;
+  for (Level level : levels) {
+    for (std::size_t begin = level.begin + 1, end = 0; begin < level.end; begin = end + 1) {
+      end = begin;
+      while (end < level.end && logs[end] < level.rate - (kOutlier * noise)) ++end;
+      if (end - begin < kFewestRuns || end == level.end) continue;
+      const auto [least, most] = std::ranges::minmax(std::span(logs).subspan(begin, end - begin));
+      if (end - begin == kFewestRuns && most - least > (kOutlier + 1) * noise) continue;
+      split.push_back({.begin = level.begin, .end = begin, .rate = level.rate});
+      split.push_back(level_over(logs, begin, end));
+      level.begin = end;
+    }
+    split.push_back(level);
+  }
+  return split;
+}
+
+/// A young series may slow down before its first level has three runs.
+void part_first_runs(std::vector<Level>& levels, const std::vector<double>& logs, double noise) {
+  Level& first = levels.front();
+  std::size_t fast = 0;
+  while (fast < first.end && logs[fast] > first.rate + std::max(kLeastLead, (kOutlier + 1) * noise)) ++fast;
+  if (fast == 0 || first.end - fast < kFewestRuns) return;
+  first.begin = fast;
+  levels.insert(levels.begin(), level_over(logs, 0, fast));
+}
+
 /// A slowdown may scatter far more than the runs before it did. Its runs then fit no level, and would all pass for
 /// outliers of the old one.
 void gather_scattered(std::vector<Level>& levels, const std::vector<double>& logs, double noise) {
@@ -118,11 +166,8 @@ void gather_scattered(std::vector<Level>& levels, const std::vector<double>& log
   }
   const std::size_t slow = first_slow(levels.back());
   if (logs.size() - slow < kFewestRuns) return;
-  const std::span<const double> tail = std::span(logs).subspan(slow);
   levels.back().end = slow;
-  levels.push_back({.begin = slow,
-                    .end = logs.size(),
-                    .rate = std::reduce(tail.begin(), tail.end()) / static_cast<double>(tail.size())});
+  levels.push_back(level_over(logs, slow, logs.size()));
 }
 
 }  // namespace
@@ -139,6 +184,10 @@ Levels find_levels(std::span<const double> rates) {
     noise = settle(found.levels, logs, noise);
   }
   gather_scattered(found.levels, logs, noise);
+  part_first_runs(found.levels, logs, noise);
+  found.levels = with_dips(found.levels, logs, noise);
+  found.outliers = outliers_of(found.levels, logs, noise);
+  merge_noise(found, logs, noise);
   found.ends_slow = logs.back() < found.levels.back().rate - (kOutlier * noise);
   for (Level& level : found.levels) level.rate = std::exp(level.rate);
   return found;

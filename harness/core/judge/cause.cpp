@@ -37,9 +37,9 @@ constexpr std::array<Description, 18> kDescriptions = {{
      "Check how shards and micro-batches are weighted and added, when gradients are zeroed and clipped, and any "
      "custom backward pass. The first tensor named is the nearest to the loss."},
     {"learning-rate",
-     "Advance the schedule once for each optimizer step, and make sure that the new rate reaches the update."},
+     "Advance the schedule once for each optimizer step, and make sure that the new learning rate reaches the update."},
     {"no-update", "Check that the optimizer holds these parameters, and that its step is not skipped for them."},
-    {"update-scale", "Check the rate that the update really uses, and any scale that it divides by."},
+    {"update-scale", "Check the learning rate that the update really uses, and any scale that it divides by."},
     {"update-differs", "Compare the optimizers' settings and formulas: weight decay, betas, epsilon, momentum."},
     {"stale-state",
      "Look for state that is updated on a copy, too often, too seldom or in too narrow a format, or that saving, "

@@ -32,6 +32,7 @@ struct Comparison {
   Gap gap;               ///< for state, measured from the state before the step
   double relative = 0;   ///< the distance, on the scale on which the tensor is judged
   double allowance = 0;  ///< on the same scale
+  bool resized = false;  ///< the step gave it another shape, so it has no increment
 
   [[nodiscard]] bool parts() const { return standing >= Standing::Differs; }
 };

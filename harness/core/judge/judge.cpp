@@ -165,8 +165,9 @@ void Judge::count(std::int64_t index, const Comparisons& rows) {
     gradients_ += gradient ? 1 : 0;
     identical_ = identical_ && row.gap.difference_squares == 0 && row.standing != Standing::Agrees;
     reference_learns_ = reference_learns_ || (gradient && row.gap.reference_squares > 0);
-    reference_moves_ = reference_moves_ ||
-                       (row.kind == Kind::Parameter && row.gap.origin_squares > 0 && row.gap.reference_squares > 0);
+    reference_moves_ =
+        reference_moves_ ||
+        (row.kind == Kind::Parameter && (row.gap.origin_squares > 0 || row.resized) && row.gap.reference_squares > 0);
     if (row.standing == Standing::Invalid && invalid_.empty()) invalid_ = fmt::format("{} at step {}", row.key, index);
     if (row.standing == Standing::Open && open_.empty()) {
       open_ = fmt::format(
@@ -206,7 +207,7 @@ std::string Judge::why_no_pass(const std::string& open) const {
   if (tally_.steps == 0 || (options_.gradients_seen && !reference_learns_) ||
       (options_.updates_seen && !reference_moves_)) {
     return "The reference never had a gradient or never updated, so there was nothing to compare. Check the loss, the "
-           "rate and that parameters are trainable.";
+           "learning rate, and that parameters are trainable.";
   }
   if (suspicion_) {
     return fmt::format("{} is missing at the last step, which rounding can cause once. Run more --steps.",

@@ -103,12 +103,12 @@ Learning judge_learning(std::vector<Curves> runs) {
   } else if (progress == 0) {
     result.answer = Learning::Answer::UnstableReference;
     result.explanation =
-        "The reference itself did not learn on any seed. Run more --learning-steps, or lower its rate.";
+        "The reference itself did not learn on any seed. Run more --learning-steps, or lower its learning rate.";
   } else if (result.reference.stalls + result.control.stalls > 0) {
     result.answer = Learning::Answer::UnstableReference;
     result.explanation =
         "The reference itself stalls on some seeds, so one stalled run says nothing against the mode. Run more "
-        "--learning-steps, lower the rate, or warm it up.";
+        "--learning-steps, lower the learning rate, or warm it up.";
   } else if (runs.size() >= bounds::kFewestSeeds && result.candidate.stalls == 0 && lag + margin < bounds::kSame) {
     result.answer = Learning::Answer::Same;
     result.explanation = fmt::format("The mode learns the same: it lags by {}.", how_far);

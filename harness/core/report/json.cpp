@@ -233,6 +233,7 @@ std::string as_json(const Result& result) {
   Json json{{"version", kResultVersion}, {"environment", Json::object()}, {"cases", Json::array()}};
   for (const auto& [name, value] : result.environment) json["environment"][name] = value;
   for (const CaseResult& one : result.cases) json["cases"].push_back(of_case(one));
+  if (result.commit) json["commit"] = result.commit->empty() ? Json() : Json(*result.commit);
   return text_of(json);
 }
 

@@ -109,6 +109,7 @@ struct CaseResult {
 struct Result {
   Named<std::string> environment;
   std::vector<CaseResult> cases;
+  std::optional<std::string> commit;  ///< that `bisect` found; empty if it found none
 
   /// One for each series that was timed.
   [[nodiscard]] std::vector<Speed> speeds() const;

@@ -100,6 +100,9 @@ Comparisons compare_step(const Step& step, Formats formats) {
   excuse_shares_of_the_loss(rows);
   for (Comparison& row : rows) {
     if (tolerance::is_measured(row.kind)) continue;
+    const Array* before = step.before.find(row.key);
+    const Array* after = step.reference.find(row.key);
+    row.resized = before != nullptr && after != nullptr && before->shape != after->shape;
     if (row.kind == Kind::Rate) allow(row, step.reference, tolerance::rate(formats.storage));
     if (is_updated(row.kind) && row.standing == Standing::Differs) {
       allow(row, step.reference,

@@ -26,11 +26,11 @@ at::Tensor DataLoader::samples(std::int64_t step, std::int64_t seed) {
     std::vector<std::int64_t> order(count);
     at::Tensor whole = at::from_blob(order.data(), {count}, at::kLong);
     at::randperm_out(whole, count, at::detail::createCPUGenerator(key));
-    shuffle_ = whole.index_select(0, at::arange(kStepsPerEpoch * config_->batch, at::kLong) % count);
+    const std::int64_t used = ((kStepsPerEpoch - 1) * config_->batch) + std::min(short_batch(), config_->batch);
+    shuffle_ = whole.index_select(0, at::arange(used, at::kLong) % count).split(config_->batch);
     shuffle_key_ = key;
   }
-  const std::int64_t position = step % kStepsPerEpoch;
-  return shuffle_.narrow(0, position * config_->batch, position + 1 == kStepsPerEpoch ? short_batch() : config_->batch);
+  return shuffle_[step % kStepsPerEpoch];
 }
 
 Batch DataLoader::batch(std::int64_t step, const at::Tensor& samples) {

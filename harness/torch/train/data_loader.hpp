@@ -30,7 +30,7 @@ class DataLoader {
 
   const TrainingConfig* config_;
   std::int64_t shuffle_key_ = -1;
-  at::Tensor shuffle_;
+  std::vector<at::Tensor> shuffle_;
   std::map<std::int64_t, Batch> made_;
 };
 

@@ -1,0 +1,73 @@
+// `bisect` on C++ trainings, whose commits choose a variant of a program that is already built.
+#include <regex>
+
+#include "tests/cli/program.hpp"
+
+namespace lockstep {
+namespace {
+
+/// Commits each variant as the file `variant`, with the tags v0, v1 and so on, and then runs `bisect`.
+Exited bisect(const std::string& variants, const std::string& arguments) {
+  return Shell("git init -q && n=0 && for v in " + variants +
+               "; do echo $v >variant && git add variant && "
+               "git -c user.name=test -c user.email=test@example.com commit -q --allow-empty -m \"change $n\" && "
+               "git tag v$n && n=$((n + 1)); done && ./lockstep bisect " +
+               arguments)
+      .wait();
+}
+
+std::string agent() { return std::string(" --build 'cp variant built' '") + kLoopsFolder + "/ppo $(cat built)'"; }
+
+/// Answers as the recorder does when it is asked for its timing, with steps of as many seconds as the variant says.
+constexpr const char* kTimed =
+    R"sh( --speed 'test $(cat variant) != crash && echo "{\"ends\": [0, $(cat variant)]}" >"$(printenv LOCKSTEP_RUN | sed "s/.*\"timing\":\"\([^\"]*\).*/\1/")"')sh";
+
+TEST(Bisect, FindsTheBugInACppProgramAfterAHarmlessSpeedUp) {
+  const Exited outcome = bisect("plain fast broken broken", "--good v0" + agent());
+  EXPECT_EQ(outcome.status, 1) << outcome.err;
+  EXPECT_TRUE(std::regex_search(outcome.out, std::regex("The first commit that diverges from v0 is \\w+ change 2\n")))
+      << outcome.out;
+  EXPECT_SAYS(outcome.out, "in the backward pass of hidden");
+}
+
+TEST(Bisect, FindsTheFirstSlowCommitWhereverItIs) {
+  for (int planted = 1; planted < 8; ++planted) {
+    std::string variants;
+    for (int commit = 0; commit < 8; ++commit) variants += commit < planted ? " 1.0" + std::to_string(commit) : " 1.3";
+    const Exited outcome = bisect(variants, std::string("--good v0") + kTimed);
+    EXPECT_EQ(outcome.status, 1) << outcome.err;
+    EXPECT_TRUE(outcome.out.ends_with(" change " + std::to_string(planted) + "\n")) << outcome.out;
+  }
+}
+
+TEST(Bisect, SaysWhatItPassedOver) {
+  const Exited before = bisect("1 1 crash 2 crash", std::string("--good v0") + kTimed);
+  EXPECT_EQ(before.status, 1) << before.err;
+  EXPECT_SAYS(before.out, "change 3\nIt may have begun in");
+  EXPECT_EQ(bisect("1 1 crash", std::string("--good v0") + kTimed).status, 3);
+}
+
+TEST(Bisect, FindsNothingWhereNothingChanged) {
+  const Exited outcome = bisect("1 2 1", std::string("--good v0 --json -") + kTimed);
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_TRUE(nlohmann::json::parse(outcome.out).at("commit").is_null());
+}
+
+TEST(Bisect, TimesACaseThroughBench) {
+  const Exited outcome =
+      Shell(
+          R"(LOCKSTEP_RUN='{"timing": "t.json"}' ./lockstep bench canary-bf16-sgd/resume --no-history >log && cat t.json)")
+          .wait();
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_GT(nlohmann::json::parse(outcome.out)["ends"][1], 0);
+}
+
+TEST(Bisect, NamesWhatIsWrongWithItsCommits) {
+  EXPECT_SAYS(bisect("1 2", "--good v7 true").err, "--good v7 is no commit");
+  EXPECT_SAYS(bisect("1 2", "--good v1 --bad v0 true").err, "must be an ancestor");
+  EXPECT_SAYS(bisect("1 2", "--good v0 --build false true").err, "the build of the commit");
+  EXPECT_SAYS(run("bisect --good v0 true").err, "must be run in a git checkout");
+}
+
+}  // namespace
+}  // namespace lockstep
