@@ -23,6 +23,14 @@ fail() {
   exit 2
 }
 
+# todays ITEM... prints every seventh item, from the day of the week in LOCKSTEP_DAY (0 to 6) on; without that, all. Of
+# fewer than seven, each day gets one.
+todays() {
+  local items=("$@") step=1 place=0
+  if [[ -n ${LOCKSTEP_DAY:-} ]]; then step=7 place=$((LOCKSTEP_DAY % $#)); fi
+  for (( ; place < $#; place += step)); do echo "${items[place]}"; done
+}
+
 conda_client() {
   local client
   for client in micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}"; do

@@ -29,7 +29,7 @@ at::Tensor FlatShards::shard_in(const at::Tensor& slice, const std::string& name
 
 bool FlatShards::holds(const Key& key, const at::Tensor& tensor) const {
   const bool follows = key.kind == Kind::Gradient || (is_state(key.kind) && key.kind != Kind::Buffer);
-  const bool counts_steps = key.kind == Kind::Slot && !tensor.is_floating_point();
+  const bool counts_steps = key.kind == Kind::OptimizerState && !tensor.is_floating_point();
   return follows && !counts_steps && places_.find(key.name) != nullptr;
 }
 

@@ -32,7 +32,7 @@ class Fused final : public Optimizer {
     }
   }
 
-  [[nodiscard]] Tensors slots() const override {
+  [[nodiscard]] Tensors state() const override {
     Tensors shown;
     for (const auto& [key, slot] : slots_) shown.set(key, key.ends_with("/step") ? slot.to(at::kLong) : slot);
     return shown;

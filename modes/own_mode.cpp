@@ -22,7 +22,7 @@ class OwnOptimizer final : public Optimizer {
     }
   }
 
-  [[nodiscard]] Tensors slots() const override { return slots_; }
+  [[nodiscard]] Tensors state() const override { return slots_; }
 
   void load(const Tensors& slots) override {
     slots_ = {};

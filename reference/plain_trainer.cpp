@@ -26,7 +26,7 @@ class PlainTrainer final : public ReferenceTraining {
     Tensors state;
     state.merge(model_.parameters, "param/");
     state.merge(model_.buffers, "buffer/");
-    state.merge(optimizer_->slots(), "optim/");
+    state.merge(optimizer_->state(), "optim/");
     state.merge(evaluations_.kept(), "optim/");
     state.merge(average_, "ema/");
     return state;

@@ -3,11 +3,11 @@ include(GoogleTest)
 
 set(LOCKSTEP_FASHION_MNIST "/usr/share/datasets/fashion-mnist" CACHE PATH "Real images; without them some tests skip")
 
-# Tests run side by side, so each keeps to one thread.
+# Tests run side by side, so each keeps to one thread. Those whose names begin with Slow run at night.
 function(lockstep_tests name label)
   add_executable(${name})
   target_link_libraries(${name} PRIVATE ${ARGN} GTest::gtest_main)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 NO_PRETTY_VALUES
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 NO_PRETTY_VALUES TEST_FILTER -Slow*
                        PROPERTIES LABELS ${label} ENVIRONMENT OMP_NUM_THREADS=1 TIMEOUT 900)
 endfunction()
 
@@ -92,13 +92,14 @@ set_target_properties(lockstep_fuzzer lockstep_users PROPERTIES EXCLUDE_FROM_ALL
 # These run only under `ctest -C Nightly`.
 function(nightly_test name)
   add_test(NAME Nightly.${name} CONFIGURATIONS Nightly COMMAND ${ARGN})
-  set_tests_properties(Nightly.${name} PROPERTIES LABELS nightly RUN_SERIAL ON TIMEOUT 14400 SKIP_RETURN_CODE 77
+  set_tests_properties(Nightly.${name} PROPERTIES LABELS nightly COST 1000 TIMEOUT 14400 SKIP_RETURN_CODE 77
                                                   ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
 endfunction()
 nightly_test(CorrectCasesPassOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 13 check)
 nightly_test(NoFormatRaisesAnAlarm "${PROJECT_SOURCE_DIR}/ci/sweep-formats")
 nightly_test(FaultsAreCaughtOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 5 selftest)
-nightly_test(ErrorsInALayerAreLocated env LOCKSTEP_TRIES=100 $<TARGET_FILE:training_tests> --gtest_filter=*PlantedInALayer*)
+nightly_test(SlowCommandsPass env OMP_NUM_THREADS=1 $<TARGET_FILE:command_tests> --gtest_filter=Slow*)
+nightly_test(ErrorsInALayerAreLocated env OMP_NUM_THREADS=1 LOCKSTEP_TRIES=100 $<TARGET_FILE:training_tests> --gtest_filter=*PlantedInALayer*)
 nightly_test(TwoSamplesInABatchNormRaiseNoAlarm $<TARGET_FILE:lockstep> check resnet50/ddp+amp-bf16+accumulate --replicas 6)
 if(lockstep_torch_version VERSION_GREATER_EQUAL 2.14)
   nightly_test(AnUpgradeFrom2_13FindsTheRealDifferences bash -c [[old=$("$0" program 2.13.0) && LOCKSTEP_OLD_PROGRAM=$old exec "$@"]]
@@ -109,6 +110,7 @@ nightly_test(FreeRunningTracesRaiseNoAlarm "${python_tests}/run" "${python_tests
 nightly_test(ModelsOfOthersRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep_layers.py")
 nightly_test(ArchitecturesOfOthersAreJudgedSharply "${python_tests}/run" "${python_tests}/sweep_architectures.py")
 nightly_test(BisectFindsEveryPlantedCommit "${python_tests}/run" "${python_tests}/sweep_bisect.py")
+nightly_test(ThePackageBuildsFromGit "${PROJECT_SOURCE_DIR}/ci/test-package" --all)
 nightly_test(ReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")
 nightly_test(SanitizersFindNothing "${PROJECT_SOURCE_DIR}/ci/sanitize")
 

@@ -46,7 +46,9 @@ void all_reduce_only_the_last(Loop& loop) {
 
 void take_the_latest_backward(Loop& loop) {
   loop.part<Pipeline>().next_backward.wrap([](const auto& next_backward, std::deque<Pipeline::InFlight>& in_flight) {
-    std::swap(in_flight.front().pass, in_flight.back().pass);
+    // A buffer serves micro-batches of one size.
+    if (rows_of(in_flight.front().micro_batch.batch) == rows_of(in_flight.back().micro_batch.batch))
+      std::swap(in_flight.front().pass, in_flight.back().pass);
     return next_backward(in_flight);
   });
 }

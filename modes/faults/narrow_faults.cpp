@@ -104,7 +104,7 @@ at::Tensor activate(const Call& right, Arguments arguments) {
 void round_second_moments(Loop& loop) {
   if (loop.config.storage == Precision::Float64) return;
   loop.update.then([&loop] {
-    for (const auto& [key, slot] : loop.optimizer->slots()) {
+    for (const auto& [key, slot] : loop.optimizer->state()) {
       if (key.ends_with("/exp_avg_sq")) slot.copy_(slot.to(at::kBFloat16));
     }
   });

@@ -49,7 +49,7 @@ void unscale_in_the_step_too(Loop& loop) {
 void write_momentum_when_skipping(Loop& loop) {
   loop.part<LossScaler>().skip = [&loop] {
     for (const auto& [name, gradient] : gradients_of(loop.parameters)) {
-      for (const auto& [which, slot] : loop.optimizer->slots().under(name + "/")) {
+      for (const auto& [which, slot] : loop.optimizer->state().under(name + "/")) {
         if (slot.dim() > 0) slot.add_(gradient);
       }
     }
@@ -102,7 +102,7 @@ const bool kHasPrecisionFaults = add_faults({
      .needs = needs::mode("amp-fp16"),
      .inject = unscale_in_the_step_too},
     {.name = "overflow-poisons-momentum",
-     .summary = "a skipped step still writes its infinite gradient into a slot (LibreYOLO/libreyolo#771)",
+     .summary = "a skipped step still writes its infinite gradient into the optimizer state (LibreYOLO/libreyolo#771)",
      .shown_on = "transformer/amp-fp16",
      .causes = {Cause::NonFinite},
      .first_step = LossScaler::kPlantedOverflow,

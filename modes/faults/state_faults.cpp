@@ -89,8 +89,8 @@ const bool kHasStateFaults = add_faults({
      .needs = needs::both(needs::any_mode(), needs::that(has_schedule, "a scenario with a schedule")),
      .inject = freeze_rate},
     {.name = "resume-drops-moments",
-     .summary =
-         "the loader fills only slots that exist, and a new optimizer has none (KempnerInstitute/KempnerForge#115)",
+     .summary = "the loader fills only the state that exists, and a new optimizer has none "
+                "(KempnerInstitute/KempnerForge#115)",
      .shown_on = "transformer/resume",
      .causes = {Cause::StaleState},
      .first_step = Resume::kStep,

@@ -46,14 +46,14 @@ class FusedEnsemble {
 };
 
 /// Shows the kernel's moments as Adam's slots. The kernel has taken the step by the time that this is asked to.
-class KernelSlots final : public Optimizer {
+class KernelAdam final : public Optimizer {
  public:
-  KernelSlots(const Recipe& recipe, const Tensors& stacks, FusedEnsemble& fused)
+  KernelAdam(const Recipe& recipe, const Tensors& stacks, FusedEnsemble& fused)
       : Optimizer(recipe, stacks), fused_(&fused) {}
 
   void step() override {}
 
-  [[nodiscard]] Tensors slots() const override {
+  [[nodiscard]] Tensors state() const override {
     Tensors slots;
     if (fused_->steps == 0) return slots;
     for (const auto& [name, stack] : groups().front().parameters) {
@@ -82,7 +82,7 @@ void install_kernel(Loop& loop) {
   loop.make_optimizer = [&] {
     for (const auto& [name, stack] : loop.parameters)
       stack.mutable_grad() = fused.view(FusedEnsemble::Gradients, stack.dim() - 1);
-    loop.optimizer = std::make_unique<KernelSlots>(loop.config.scenario.recipe, loop.parameters, fused);
+    loop.optimizer = std::make_unique<KernelAdam>(loop.config.scenario.recipe, loop.parameters, fused);
   };
   loop.zero_gradients = [] {};
   loop.differentiate = [&](const MicroBatch& micro_batch) {

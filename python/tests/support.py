@@ -192,3 +192,9 @@ class ScaleUpdate:
         rate = group["lr"]
         hook = optimizer.register_step_pre_hook(lambda *_: group.update(lr=rate * self.factor))
         return lambda: (hook.remove(), group.update(lr=rate))
+
+
+def todays(items):
+    """A sweep's share for the day of the week in LOCKSTEP_DAY, as in ci/environment.sh."""
+    day = os.environ.get("LOCKSTEP_DAY")
+    return items[int(day) % len(items) :: 7] if day and items else items

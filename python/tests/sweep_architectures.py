@@ -1,7 +1,8 @@
 """Judges the architectures of transformers and timm under bfloat16: sweep_architectures.py [GLOB...].
 
 Each is judged as it is, and with an error of 5% in a random layer, in a random pass. Ten are also compiled. It fails on
-any false alarm, or if over 5% of the correct runs do not pass, or over 5% of the errors are not located.
+any false alarm, if a correct run does not pass and is not known to be coarse, or if over 5% of the errors
+are not located.
 """
 
 import random
@@ -11,12 +12,13 @@ from functools import partial
 
 import torch
 from architectures import ARCHITECTURES, build, loss_of
-from support import outcome
+from support import outcome, todays
 from torch import nn
 
 import lockstep
 
 COMPILED = ["llama", "qwen3", "gemma2", "phi", "gpt2", "opt", "bert", "test_vit", "test_convnext", "test_resnet"]
+COARSE = ["convnextv2_atto", "pvt_v2_b0"]  # their resolution is just above the limit
 ERROR = 0.05
 STEPS = 2
 
@@ -74,10 +76,11 @@ def judged(name, **changes):
 
 def main(globs):
     torch.set_num_threads(1)
-    correct, located = [], []
-    for name in (each for each in ARCHITECTURES if any(fnmatch(each, glob) for glob in globs)):
+    correct, located, failed = [], [], False
+    for name in todays([each for each in ARCHITECTURES if any(fnmatch(each, glob) for glob in globs)]):
         for label, changes in [(name, {}), *[(f"{name}, compiled", {"change": torch.compile})] * (name in COMPILED)]:
             correct.append(result := judged(name, **changes))
+            failed |= outcome(result) != "pass" and not (name in COARSE and result["verdict"] == "inconclusive")
             print(
                 f"{label}: {outcome(result)} {result.get('working_resolution', 0):.2g}",
                 result.get("first", {}).get("tensor", ""),
@@ -94,8 +97,7 @@ def main(globs):
         )
     passes = sum(outcome(result) == "pass" for result in correct)
     print(f"{passes} of {len(correct)} correct runs pass; {sum(located)} of {len(located)} errors are located")
-    alarms = any(result["verdict"] == "diverged" for result in correct)
-    return alarms or passes < 0.95 * len(correct) or sum(located) < 0.95 * len(located)
+    return failed or sum(located) < 0.95 * len(located)
 
 
 if __name__ == "__main__":

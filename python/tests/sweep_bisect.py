@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from repositories import TRAINING, bisect, commit_all, script
+from support import todays
 
 
 def finds(planted, texts, *flags):
@@ -28,6 +29,6 @@ def finds_a_bug(seed):
     return finds(planted, texts)
 
 
-found = [finds_a_bug(seed) for seed in range(int(sys.argv[1]) if len(sys.argv) > 1 else 10)]
+found = [finds_a_bug(seed) for seed in todays(range(int(sys.argv[1]) if len(sys.argv) > 1 else 10))]
 found.append(finds(5, [script(number + 1, seconds=0.025 if number >= 5 else 0.02) for number in range(8)], "--speed"))
 sys.exit(not all(found))

@@ -22,7 +22,7 @@ from libraries import (
     sentences_for,
 )
 from reruns import rerun
-from support import outcome
+from support import outcome, todays
 
 SPEED_UPS = {
     "float32": {},
@@ -60,9 +60,11 @@ def pretrained_pairs(glob):
 def main(seeds=2, first=0, glob="*"):
     torch.set_num_threads(1)
     tally = Counter()
-    for name, plain, fast in (
-        *pairs(range(int(first), int(first) + int(seeds))),
-        *pretrained_pairs(glob if int(first) == 0 else ""),
+    for name, plain, fast in todays(
+        [
+            *pairs(range(int(first), int(first) + int(seeds))),
+            *pretrained_pairs(glob if int(first) == 0 else ""),
+        ]
     ):
         if not fnmatch(name, glob):
             continue

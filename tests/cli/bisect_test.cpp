@@ -16,18 +16,20 @@ Exited bisect(const std::string& variants, const std::string& arguments) {
       .wait();
 }
 
-std::string agent() { return std::string(" --build 'cp variant built' '") + kLoopsFolder + "/ppo $(cat built)'"; }
+std::string program() {
+  return std::string(" --build 'cp variant built' '") + kLoopsFolder + "/language_model $(cat built)'";
+}
 
 /// Answers as the recorder does when it is asked for its timing, with steps of as many seconds as the variant says.
 constexpr const char* kTimed =
     R"sh( --speed 'test $(cat variant) != crash && echo "{\"ends\": [0, $(cat variant)]}" >"$(printenv LOCKSTEP_RUN | sed "s/.*\"timing\":\"\([^\"]*\).*/\1/")"')sh";
 
 TEST(Bisect, FindsTheBugInACppProgramAfterAHarmlessSpeedUp) {
-  const Exited outcome = bisect("plain fast broken broken", "--good v0" + agent());
+  const Exited outcome = bisect("plain fast broken broken", "--good v0" + program());
   EXPECT_EQ(outcome.status, 1) << outcome.err;
   EXPECT_TRUE(std::regex_search(outcome.out, std::regex("The first commit that diverges from v0 is \\w+ change 2\n")))
       << outcome.out;
-  EXPECT_SAYS(outcome.out, "in the backward pass of hidden");
+  EXPECT_SAYS(outcome.out, "in the backward pass of lstm");
 }
 
 TEST(Bisect, FindsTheFirstSlowCommitWhereverItIs) {

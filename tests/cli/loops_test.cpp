@@ -24,15 +24,17 @@ class GuardedLoop : public testing::TestWithParam<Loop> {
 TEST_P(GuardedLoop, PassesSharplyWhenItIsSpedUp) {
   const Exited outcome = diff_with("fast");
   ASSERT_EQ(outcome.status, 0) << outcome.out << outcome.err;
-  EXPECT_LT(outcome.first_case()["working_resolution"], GetParam().program == "dcgan" ? 0.03 : 1e-3);
-  EXPECT_GT(outcome.first_case()["speed"]["speedup"]["median"], 0);
+  // Without AVX-512, LibTorch sums a convolution's weight gradient in bfloat16, which takes the DCGAN from 0.014 to
+  // 0.037.
+  EXPECT_LT(outcome.first_case()["working_resolution"], GetParam().program == "dcgan" ? 0.05 : 1e-3);
+  EXPECT_GT(outcome.first_case()["speed"]["speedup"], 0);
 }
 
 TEST_P(GuardedLoop, HasItsBugNamedWithTheLayer) {
   const Exited outcome = diff_with("broken");
   ASSERT_EQ(outcome.status, 1) << outcome.out << outcome.err;
   EXPECT_EQ(outcome.first_case()["first"]["step"], 0);
-  EXPECT_EQ(outcome.first_case()["first"]["cause"], "gradient-differs");
+  EXPECT_EQ(outcome.first_case()["cause"]["id"], "gradient-differs");
   EXPECT_EQ(outcome.first_case()["first"]["layer"], GetParam().layer);
 }
 

@@ -13,12 +13,17 @@ struct Planted {
   bool harmless;
 };
 
-std::vector<Planted> all_planted() {
+/// The slow cases have convolutions, or ranks and a model that is not tiny.
+std::vector<Planted> planted_in(bool slow) {
   const nlohmann::json listing = nlohmann::json::parse(run("list --json -").out);
   std::vector<Planted> all;
   for (const char* list : {"faults", "harmless"}) {
-    for (const nlohmann::json& entry : listing[list])
-      all.push_back({entry["name"], entry["case"], list == std::string("harmless")});
+    for (const nlohmann::json& entry : listing[list]) {
+      const std::string in_case = entry["case"];
+      const bool is_slow = std::regex_search(in_case, std::regex("^(vgg|resnet|flow)")) ||
+                           (entry["needs"]["ranks"] == true && !in_case.starts_with("ensemble"));
+      if (is_slow == slow) all.push_back({entry["name"], in_case, list == std::string("harmless")});
+    }
   }
   return all;
 }
@@ -49,9 +54,12 @@ TEST_P(OneEngine, AnswersTheSameLiveAndThroughAStoredLeader) {
   EXPECT_EQ(answer_in(stored.first_case()), answer_in(live));
 }
 
-INSTANTIATE_TEST_SUITE_P(Planted, OneEngine, testing::ValuesIn(all_planted()), [](const auto& planted) {
+std::string name_of(const testing::TestParamInfo<Planted>& planted) {
   return std::regex_replace(planted.param.name, std::regex("\\W+"), "_");
-});
+}
+
+INSTANTIATE_TEST_SUITE_P(Planted, OneEngine, testing::ValuesIn(planted_in(/*slow=*/false)), name_of);
+INSTANTIATE_TEST_SUITE_P(Slow, OneEngine, testing::ValuesIn(planted_in(/*slow=*/true)), name_of);
 
 }  // namespace
 }  // namespace lockstep

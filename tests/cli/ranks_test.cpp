@@ -108,7 +108,7 @@ TEST(Ranks, TheCaseAfterADeathGetsNewRanks) {
   EXPECT_EQ(cases[1]["verdict"], "equivalent");
 }
 
-TEST(Ranks, UnequalShardsPassOnThreeAndFourProcesses) {
+TEST(SlowRanks, UnequalShardsPassOnThreeAndFourProcesses) {
   for (const char* replicas : {"3", "4"}) {
     const Exited outcome =
         run(std::string("check vgg16-bn/ddp-sync-bn flow/sharded-optimizer --strict --steps 3 --replicas ") + replicas);

@@ -47,7 +47,7 @@ TEST(Compare, MemoryDoesNotGrowWithTheSteps) {
   EXPECT_LT(peak("100"), peak("5") + 8000);  // the longer trace has 60 MB
 }
 
-TEST(Upgrade, FollowsEveryWayOfHoldingState) {
+TEST(SlowUpgrade, FollowsEveryWayOfHoldingState) {
   const Exited outcome =
       run("upgrade --from ./lockstep --to ./lockstep --steps 3 ensemble/vmap transformer/sharded-optimizer+amp-fp16 "
           "transformer/tensor-parallel --json -");

@@ -142,9 +142,10 @@ TEST(Check, StockDropoutThatRepeatsAcrossStepsIsFound) {
 }
 
 TEST(Check, AnyOtherDrawIsNamedAndNoAlarm) {
-  const TrainingConfig config = small_config([](const at::Tensor& x) { return x * at::empty_like(x).exponential_(); });
+  const TrainingConfig config =
+      small_config([](const at::Tensor& x) { return std::get<0>(at::native_dropout(x, 0.5, true)); });
   EXPECT_SAYS(outcome_of(check_config(config)),
-              "inconclusive: The model draws from LibTorch's global generator through aten::exponential_");
+              "inconclusive: The model draws from LibTorch's global generator through aten::native_dropout");
 }
 
 TEST(Check, AModelThatMixesSamplesDivergesUnderReplicas) {

@@ -1,5 +1,7 @@
-// Errors that exist only in the working format, in a random layer, pass and step. LOCKSTEP_TRIES sets how many.
+// Errors that exist only in the working format, in a random layer, pass and step. LOCKSTEP_TRIES sets how many,
+// and LOCKSTEP_DAY which seventh of those.
 
+#include <ATen/Version.h>
 #include <gtest/gtest.h>
 #include <torch/autograd.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -131,9 +133,13 @@ TEST_P(PlantedInALayer, IsCaughtAndLocated) {
   const bool narrow = GetParam().ends_with("amp-bf16");
   const double more = GetParam().starts_with("flow") ? 3 : 1;
   const std::vector<std::string> layers = layers_of(Case::make(GetParam()).config);
+  const char* day = given != nullptr ? std::getenv("LOCKSTEP_DAY") : nullptr;
+  int tried = 0;
   int missed = 0;
   for (int seed = 0; seed < tries; ++seed) {
     LayerPlant plant = somewhere(layers, kDefaultSteps);
+    if (day != nullptr && seed % 7 != std::stoi(day)) continue;
+    ++tried;
     plant.scale = seed % 2 == 0;
     plant.size = more * (narrow ? 0.05 : 1e-3) / (plant.scale ? 10 : 1);
     const std::string due = place_of(plant.step, plant.backward, plant.layer);
@@ -144,7 +150,7 @@ TEST_P(PlantedInALayer, IsCaughtAndLocated) {
     fmt::print("seed {}: {} in {}, at {}; found: {}\n", seed, plant.size, plant.scale ? "scale" : "direction", due,
                found);
   }
-  fmt::print("{}: {} of {} caught and located\n", GetParam(), tries - missed, tries);
+  fmt::print("{}: {} of {} caught and located\n", GetParam(), tried - missed, tried);
   EXPECT_LE(missed, tries / 100);
 }
 
@@ -154,7 +160,11 @@ TEST_P(PlantedInALayer, AnErrorOfTheStatedResolutionIsCaught) {
   const Judgement correct = judge_layers(config, {}, kSteps);
   ASSERT_EQ(found_by(correct), "nothing");
   const bool narrow = config.arithmetic == Precision::BFloat16;
-  EXPECT_LE(correct.usual_resolution.value(), !narrow ? 1e-4 : GetParam().starts_with("flow") ? 0.1 : 0.03);
+  // Without AVX-512, LibTorch sums a convolution's weight gradient over the batch in bfloat16, with 3.5 times the
+  // error.
+  const bool rough = at::get_cpu_capability() != "AVX512" && std::regex_search(GetParam(), std::regex("^(vgg|resnet)"));
+  const double in_16_bits = rough ? 0.04 : 0.03;
+  EXPECT_LE(correct.usual_resolution.value(), !narrow ? 1e-4 : GetParam().starts_with("flow") ? 0.1 : in_16_bits);
 
   std::vector<std::string> layers = layers_of(config);
   std::erase_if(layers, [&](const std::string& layer) {

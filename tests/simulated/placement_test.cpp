@@ -69,9 +69,9 @@ TEST(OnGpus, AScenarioMayCallAnOperatorThatOnlyCudaHas) {
 }
 
 TEST(OnGpus, ADrawFromTheGpusGeneratorIsNamed) {
-  const auto noisy = [](const at::Tensor& y) { return y + at::empty_like(y).exponential_(); };
+  const auto noisy = [](const at::Tensor& y) { return std::get<0>(at::native_dropout(y, 0.5, true)); };
   EXPECT_SAYS(outcome_of(check_config(small_config_on_gpu("accumulate", noisy))),
-              "global generator through aten::exponential_");
+              "global generator through aten::native_dropout");
 }
 
 TEST(OnGpus, AModelThatIsBuiltOnTheGpuIsSeeded) {

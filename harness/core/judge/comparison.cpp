@@ -22,7 +22,7 @@ Comparisons compare_initial_states(const Record& reference, const Record& candid
   Comparisons rows = compare_states(reference, candidate, tolerance::initial(storage));
   // An optimizer may make its state of zeros at once, or at its first step.
   std::erase_if(rows, [](const Comparison& row) {
-    return row.kind == Kind::Slot && row.standing > Standing::Differs && row.standing < Standing::Reshaped &&
+    return row.kind == Kind::OptimizerState && row.standing > Standing::Differs && row.standing < Standing::Reshaped &&
            row.gap.difference_squares == 0;
   });
   return rows;

@@ -13,9 +13,9 @@ namespace lockstep {
 enum class Standing : std::uint8_t {
   Identical,
   Agrees,
-  Unjudged,  ///< too noisy to say
-  Invalid,   ///< NaN on both sides, or too large to measure
-  Open,      ///< further apart than rounding should leave them, but drift or a flipped decision could explain it
+  Unjudged,      ///< too noisy to say
+  Invalid,       ///< NaN on both sides, or too large to measure
+  Inconclusive,  ///< further apart than rounding should leave them, but drift or a flipped decision could explain it
   // The rest diverge.
   Differs,
   OnlyInReference,  ///< of a gradient, also zeros against values
@@ -34,7 +34,7 @@ struct Comparison {
   double allowance = 0;  ///< on the same scale
   bool resized = false;  ///< the step gave it another shape, so it has no increment
 
-  [[nodiscard]] bool parts() const { return standing >= Standing::Differs; }
+  [[nodiscard]] bool diverges() const { return standing >= Standing::Differs; }
 };
 
 /// By kind, then in forward order; gradients in backward order.

@@ -23,8 +23,8 @@ Comparisons of_kind(const Comparisons& rows, Kind kind) {
   return where(rows, [kind](const Comparison& row) { return row.kind == kind; });
 }
 
-Comparisons parted(const Comparisons& rows, Kind kind) {
-  return where(rows, [kind](const Comparison& row) { return row.kind == kind && row.parts(); });
+Comparisons diverging(const Comparisons& rows, Kind kind) {
+  return where(rows, [kind](const Comparison& row) { return row.kind == kind && row.diverges(); });
 }
 
 Comparisons standing(const Comparisons& rows, Standing standing) {
@@ -93,8 +93,8 @@ std::string phase_of(Kind kind) {
 std::optional<std::string> agreement_before(const Comparisons& rows, Kind kind) {
   if (kind == Kind::Input || kind >= Kind::Evaluation) return std::nullopt;
   if (kind <= Kind::Output) return "The state and the inputs agree.";
-  if (std::ranges::any_of(rows,
-                          [&](const Comparison& row) { return row.kind < kind && row.standing == Standing::Open; }))
+  if (std::ranges::any_of(
+          rows, [&](const Comparison& row) { return row.kind < kind && row.standing == Standing::Inconclusive; }))
     return std::nullopt;
   double worst = 0;
   for (const Comparison& row : rows) {
@@ -147,7 +147,7 @@ bool parts_beyond(const Comparison& row, double ratio) {
 
 Finding diagnose_gradients(const Comparisons& rows) {
   const Comparisons gradients = of_kind(rows, Kind::Gradient);
-  Comparisons wrong = parted(rows, Kind::Gradient);
+  Comparisons wrong = diverging(rows, Kind::Gradient);
   if (const Comparisons missing = standing(wrong, Standing::OnlyInReference); !missing.empty()) {
     return missing_gradient(missing, gradients, of_kind(rows, Kind::Parameter).size());
   }
@@ -159,7 +159,7 @@ Finding diagnose_gradients(const Comparisons& rows) {
             .advice = "Look for a frozen parameter that a copy made trainable, or a stop-gradient that was lost."};
   }
 
-  const Comparisons norm = parted(rows, Kind::GradientNorm);
+  const Comparisons norm = diverging(rows, Kind::GradientNorm);
   const bool clipped_away =
       !norm.empty() &&
       (wrong.empty() ||
@@ -194,7 +194,12 @@ Finding diagnose_gradients(const Comparisons& rows) {
 Finding diagnose_forward(const Comparisons& rows, const Comparison& first) {
   Finding finding = blame(Cause::ForwardDiffers, first);
   if (first.kind == Kind::Loss) {
-    if (parted(rows, Kind::Gradient).empty() && parted(rows, Kind::GradientNorm).empty()) return finding;
+    if (!of_kind(rows, Kind::Output).empty()) {
+      finding.advice =
+          "The model's outputs agree, so look at the loss: its targets, masks and terms, and the count that it is "
+          "averaged over. A mean of the means of unequal micro-batches or shards is not the mean of the batch.";
+    }
+    if (diverging(rows, Kind::Gradient).empty() && diverging(rows, Kind::GradientNorm).empty()) return finding;
     Finding backward = diagnose_gradients(rows);
     if (backward.cause != Cause::GradientScale) {
       finding.evidence.insert(finding.evidence.end(), backward.evidence.begin() + 1, backward.evidence.end());
@@ -210,7 +215,7 @@ Finding diagnose_forward(const Comparisons& rows, const Comparison& first) {
   const Comparisons statistics =
       where(rows, [](const Comparison& row) { return row.kind == Kind::Buffer && is_statistic(row.key); });
   const auto moved =
-      std::ranges::find_if(statistics, [](const Comparison& row) { return row.standing >= Standing::Open; });
+      std::ranges::find_if(statistics, [](const Comparison& row) { return row.standing >= Standing::Inconclusive; });
   if (moved == statistics.end()) return finding;
   const auto layer = [](const Comparison& row) { return row.key.substr(0, row.key.rfind('.')); };
   if (layer(*moved) == layer(statistics.front()) || stood_still(*moved)) {
@@ -225,7 +230,7 @@ Finding diagnose_forward(const Comparisons& rows, const Comparison& first) {
 
 Finding diagnose_update(const Comparisons& rows) {
   const Comparisons parameters = of_kind(rows, Kind::Parameter);
-  const Comparisons wrong = parted(rows, Kind::Parameter);
+  const Comparisons wrong = diverging(rows, Kind::Parameter);
   const auto is_idle = [&](const Comparison& row) {
     const std::string gradient = "grad/" + Key::parse(row.key).name;
     const auto found = std::ranges::find(rows, gradient, &Comparison::key);
@@ -252,8 +257,8 @@ Finding diagnose_update(const Comparisons& rows) {
             .evidence = {fmt::format("{} of {} parameters have a gradient and did not move: {}.", still.size(),
                                      parameters.size(), names(still, parameters))}};
   }
-  for (const Comparison& slot : parted(rows, Kind::Slot)) {
-    if (!slot.key.ends_with("/step")) continue;
+  for (const Comparison& slot : diverging(rows, Kind::OptimizerState)) {
+    if (!slot.key.ends_with("/step") || slot.standing != Standing::Differs) continue;
     return {.tensor = wrong.front().key,
             .cause = Cause::StaleState,
             .evidence = {describe(wrong.front()),
@@ -305,7 +310,7 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
     case Kind::Gradient:
     case Kind::GradientNorm:
       return diagnose_gradients(rows);
-    case Kind::Rate: {
+    case Kind::LearningRate: {
       Finding finding = blame(Cause::LearningRate, first);
       finding.evidence.push_back(fmt::format("The learning rate is {:.9g}, and {:.9g} in the reference.",
                                              first.gap.candidate(), first.gap.reference()));
@@ -315,13 +320,13 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
       return diagnose_update(rows);
     case Kind::Buffer:
       return diagnose_state(is_statistic(first.key) ? Cause::BatchStatistics : Cause::StaleState, first);
-    case Kind::Slot:
+    case Kind::OptimizerState:
       return diagnose_state(
           stood_still(first) || first.key.ends_with("/step") ? Cause::StaleState : Cause::UpdateDiffers, first);
     case Kind::Ema:
       return diagnose_state(Cause::StaleState, first);
     case Kind::Evaluation: {
-      const Comparisons exported = parted(rows, Kind::Export);
+      const Comparisons exported = diverging(rows, Kind::Export);
       return exported.empty() ? blame(Cause::ForwardDiffers, first) : diagnose_phase(rows, exported.front());
     }
     case Kind::Export: {
@@ -340,12 +345,12 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
 }  // namespace
 
 std::optional<Finding> diagnose_step(const Comparisons& rows, Surroundings surroundings) {
-  const auto first = std::ranges::find_if(rows, &Comparison::parts);
+  const auto first = std::ranges::find_if(rows, &Comparison::diverges);
   if (first == rows.end()) return std::nullopt;
 
   Finding finding = diagnose_phase(rows, *first);
   // After equal forward passes, replicas that disagree with each other explain a disagreement with the reference.
-  const Comparisons replicas = parted(rows, Kind::Replica);
+  const Comparisons replicas = diverging(rows, Kind::Replica);
   if (!replicas.empty() && (finding.cause == Cause::GradientDiffers || finding.cause == Cause::GradientScale ||
                             finding.cause == Cause::UpdateDiffers)) {
     finding.cause = Cause::ReplicasDiffer;
@@ -362,7 +367,7 @@ std::optional<Finding> diagnose_step(const Comparisons& rows, Surroundings surro
 
 std::optional<Finding> diagnose_as(Cause cause, const std::string& phase, const std::string& claim,
                                    const Comparisons& rows) {
-  const Comparisons wrong = where(rows, &Comparison::parts);
+  const Comparisons wrong = where(rows, &Comparison::diverges);
   if (wrong.empty()) return std::nullopt;
   return Finding{
       .tensor = wrong.front().key,

@@ -26,7 +26,7 @@ HeatMap HeatMapper::map(const std::string& first) const {
       if (cells.back() && cells.back()->parts) continue;
       // What is missing or not finite has no error to measure, and is as far off as can be.
       cells.back() = {.gap = row.standing > Standing::Differs ? std::max(1.0, row.relative) : row.relative,
-                      .parts = row.parts()};
+                      .parts = row.diverges()};
     }
   }
 

@@ -150,7 +150,7 @@ void Judge::narrow(Precision precision) { formats_.arithmetic = std::max(formats
 void Judge::apply_tolerances(Comparisons& rows) const {
   for (const UserTolerance& given : options_.tolerances) {
     for (Comparison& row : rows) {
-      const bool apart = row.standing == Standing::Open || row.standing == Standing::Differs;
+      const bool apart = row.standing == Standing::Inconclusive || row.standing == Standing::Differs;
       const bool measured = row.standing <= Standing::Agrees || apart;
       if (!measured || !matches(given.keys, row.key)) continue;
       row.allowance = std::max(row.allowance, given.gap);
@@ -169,18 +169,18 @@ void Judge::count(std::int64_t index, const Comparisons& rows) {
         reference_moves_ ||
         (row.kind == Kind::Parameter && (row.gap.origin_squares > 0 || row.resized) && row.gap.reference_squares > 0);
     if (row.standing == Standing::Invalid && invalid_.empty()) invalid_ = fmt::format("{} at step {}", row.key, index);
-    if (row.standing == Standing::Open && open_.empty()) {
+    if (row.standing == Standing::Inconclusive && open_.empty()) {
       open_ = fmt::format(
           "At step {}, {} differs by {:.2g}. That is more than rounding should cause, but within the bound.", index,
           row.key, row.relative);
     }
-    if (row.standing == Standing::Unjudged || row.standing == Standing::Open) {
+    if (row.standing == Standing::Unjudged || row.standing == Standing::Inconclusive) {
       unjudged_.insert(row.key);
       unjudged_gradients_ += gradient && row.standing == Standing::Unjudged ? 1 : 0;
       continue;
     }
     ++tally_.tensors;
-    if (row.parts() || row.allowance == 0) continue;
+    if (row.diverges() || row.allowance == 0) continue;
     tally_.allowance_used = std::max(tally_.allowance_used, row.relative / row.allowance);
     if (options_.gradients_seen ? gradient : row.kind == Kind::Parameter) {
       tally_.resolution = std::max(tally_.resolution.value_or(0), row.allowance);

@@ -141,7 +141,7 @@ inline constexpr double kRateFloor = 1e-12;
 /// An element's update may be off by this many times the relative errors of its gradient and optimizer state.
 inline constexpr double kFeedMargin = 4;
 /// A whole tensor of optimizer state may be off by this many times the relative error of the whole gradient.
-inline constexpr double kSlotMargin = 30;
+inline constexpr double kOptimizerStateMargin = 30;
 /// Buffers and optimizer state carry their own drift on, and a square in their update can double it.
 inline constexpr double kInheritedMargin = 2;
 /// A loss, a moment and Adam's update cannot jump, so this many times their allowance exceeds the bound.

@@ -78,7 +78,7 @@ bool loss_explains_nothing(std::span<const Comparison> rows) {
   Gap gradient;
   bool whole_ratio = false;
   for (const Comparison& row : rows) {
-    if (row.kind == Kind::Output && row.parts()) return false;
+    if (row.kind == Kind::Output && row.diverges()) return false;
     if (row.kind == Kind::Loss) {
       const double ratio =
           std::max(row.gap.candidate(), row.gap.reference()) / std::min(row.gap.candidate(), row.gap.reference());

@@ -118,7 +118,8 @@ void keep_comparable_passes(Sides& sides) {
 /// Another class of optimizer may keep its state under other names, or elsewhere. The updates say whether it is right.
 void keep_shared_slots(Sides& sides) {
   const auto shared = [&](const std::string& key) {
-    return kind_of(key) != Kind::Slot || (sides.reference.find(key) != nullptr && sides.candidate.find(key) != nullptr);
+    return kind_of(key) != Kind::OptimizerState ||
+           (sides.reference.find(key) != nullptr && sides.candidate.find(key) != nullptr);
   };
   sides = {.reference = only(sides.reference, shared), .candidate = only(sides.candidate, shared)};
 }

@@ -54,8 +54,8 @@ Formats formats_of(const TracePair& pair, const Sides& first) {
 void add_disturbed(const Record& before, const Record& after, std::size_t Gap::* side, Comparisons& rows) {
   for (const auto& [key, array] : after) {
     const Kind kind = kind_of(key);
-    if ((kind == Kind::Parameter || kind == Kind::Slot) && before.find(key) != nullptr && is_finite(before[key]) &&
-        !is_finite(array)) {
+    if ((kind == Kind::Parameter || kind == Kind::OptimizerState) && before.find(key) != nullptr &&
+        is_finite(before[key]) && !is_finite(array)) {
       rows.push_back({.key = key, .kind = kind, .standing = Standing::NonFinite});
       rows.back().gap.*side = 1;
     }
@@ -115,7 +115,7 @@ Comparisons DriftRules::start(const Record& /*reference*/, const Record& /*candi
     return compare_initial_states(before_.reference, before_.candidate, formats.storage);
   // Runs that were first recorded late have drifted by then.
   if (std::ranges::any_of(compare_states(before_.reference, before_.candidate, tolerance::initial(formats_.storage)),
-                          &Comparison::parts))
+                          &Comparison::diverges))
     tensors_.part();
   return {};
 }
@@ -168,7 +168,7 @@ Rules::Compared DriftRules::step(std::int64_t index, const Step& step, Formats /
   skipped_alone_ = skipped_alone_ || skipped[0] != skipped[1];
   for (Comparison& row : rows) {
     // Some loops hold the schedule back when a step is skipped.
-    if (skipped_alone_ && row.kind == Kind::Rate && row.parts()) row.standing = Standing::Open;
+    if (skipped_alone_ && row.kind == Kind::LearningRate && row.diverges()) row.standing = Standing::Inconclusive;
   }
   add_draws(step, rows);
   for (const Record* side : {&step.reference, &step.candidate})

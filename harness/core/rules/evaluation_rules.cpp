@@ -27,16 +27,16 @@ Comparisons TensorRules::compare_evaluation(const Sides& state, const Sides& eva
     if (row.kind == Kind::Export) {
       const auto plain = against_parameter(row.key, state.reference, evaluated.reference);
       const auto own = against_parameter(row.key, state.candidate, evaluated.candidate);
-      if (plain && own && !plain->parts()) {
-        if (own->parts() || row.standing != Standing::Identical) row = *own;
+      if (plain && own && !plain->diverges()) {
+        if (own->diverges() || row.standing != Standing::Identical) row = *own;
         continue;
       }
     }
     const Array* values = evaluated.reference.find(row.key);
     const bool decision = values != nullptr && values->type == Array::Type::Int64;
     settle(row, limit::agreement(precision, noise), limit::proof(precision, noise));
-    if (row.standing == Standing::Open || row.standing == Standing::Invalid ||
-        (row.parts() && (parted_ || excused || decision)))
+    if (row.standing == Standing::Inconclusive || row.standing == Standing::Invalid ||
+        (row.diverges() && (parted_ || excused || decision)))
       row.standing = Standing::Unjudged;
   }
   return rows;

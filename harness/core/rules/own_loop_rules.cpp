@@ -16,7 +16,7 @@ Sides probed_part(const Record& reference, const Record& candidate, const TraceP
       // An integer result is a decision, such as a predicted class.
       const bool decision =
           (kind == Kind::Output || kind == Kind::Evaluation) && record[key].type == Array::Type::Int64;
-      return kind >= Kind::Output && kind != Kind::Rate && !decision;
+      return kind >= Kind::Output && kind != Kind::LearningRate && !decision;
     });
   };
   return {.reference = of(sides.reference), .candidate = of(sides.candidate)};
@@ -28,12 +28,12 @@ void OwnLoopRules::doubt(Comparisons& rows, Formats formats) const {
   const bool wide = formats.storage == Precision::Float64;
   bool forward_in_doubt = excused_;
   for (Comparison& row : rows) {
-    if (!row.parts()) continue;
+    if (!row.diverges()) continue;
     const bool measured = row.standing == Standing::Differs;
     const bool unseen_rounding = wide && measured && row.relative <= tolerance::unseen_rounding(cast_to_);
     // An optimizer may evaluate the loss again, or compute in fewer bits than it stores.
     const bool update = !wide && measured && is_state(row.kind) && row.kind != Kind::Buffer;
-    if (forward_in_doubt || unseen_rounding || update) row.standing = Standing::Open;
+    if (forward_in_doubt || unseen_rounding || update) row.standing = Standing::Inconclusive;
     forward_in_doubt = forward_in_doubt || (unseen_rounding && row.kind <= Kind::Loss);
   }
 }
@@ -61,10 +61,10 @@ Rules::Compared OwnLoopRules::step(std::int64_t index, const Step& step, Formats
   if (skipped)
     std::erase_if(rows, [](const Comparison& row) { return row.kind >= Kind::Gradient && row.kind != Kind::Buffer; });
   const bool gradients_agree =
-      std::ranges::none_of(rows, [](const Comparison& row) { return row.kind == Kind::Gradient && row.parts(); }) ||
+      std::ranges::none_of(rows, [](const Comparison& row) { return row.kind == Kind::Gradient && row.diverges(); }) ||
       loss_explains_nothing(rows);
   for (Comparison& row : rows) {
-    if (row.kind == Kind::Loss && row.parts() && gradients_agree && pair_.declares(declared::kInferredLoss))
+    if (row.kind == Kind::Loss && row.diverges() && gradients_agree && pair_.declares(declared::kInferredLoss))
       row.standing = Standing::Unjudged;
   }
   pair_.excuse_shared_drift(step.reference, step.candidate, rows);

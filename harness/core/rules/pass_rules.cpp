@@ -100,7 +100,7 @@ void TensorRules::OneStep::judge_loss() {
                                                   : limit::kSmoothProof * limit::least_scale(precision_, feed);
     settle(row, cancellation_ * limit::agreement(precision_, noise()), proof);
     const std::span<Comparison> gradients = of(Kind::Gradient);
-    if (row.standing == Standing::Open && std::ranges::any_of(gradients, &Comparison::parts) &&
+    if (row.standing == Standing::Inconclusive && std::ranges::any_of(gradients, &Comparison::diverges) &&
         std::ranges::none_of(of(Kind::Output), is_apart) && row.relative > limit::least_scale(precision_, feed)) {
       row.standing = Standing::Differs;
     }

@@ -12,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-bool is_updated(Kind kind) { return kind == Kind::Parameter || kind == Kind::Slot || kind == Kind::Ema; }
+bool is_updated(Kind kind) { return kind == Kind::Parameter || kind == Kind::OptimizerState || kind == Kind::Ema; }
 
 /// Measures state by its increment. The result refers to `before`.
 Measure from(const Record& before) {
@@ -59,7 +59,7 @@ void judge_computed(std::span<Comparison> rows, const Step& step, Precision prec
         row.kind, {.precision = precision, .noise = std::max(noise[i], median), .forward_gap = forward_gap});
     if (allowed) {
       allow(row, step.reference, *allowed);
-      if (chaotic && step.last_probe && row.standing == Standing::Differs) row.standing = Standing::Open;
+      if (chaotic && step.last_probe && row.standing == Standing::Differs) row.standing = Standing::Inconclusive;
     } else if ((row.standing == Standing::Identical || row.standing == Standing::Differs) &&
                step.reference[row.key].type != Array::Type::Int64) {
       row.standing = Standing::Unjudged;
@@ -103,13 +103,13 @@ Comparisons compare_step(const Step& step, Formats formats) {
     const Array* before = step.before.find(row.key);
     const Array* after = step.reference.find(row.key);
     row.resized = before != nullptr && after != nullptr && before->shape != after->shape;
-    if (row.kind == Kind::Rate) allow(row, step.reference, tolerance::rate(formats.storage));
+    if (row.kind == Kind::LearningRate) allow(row, step.reference, tolerance::rate(formats.storage));
     if (is_updated(row.kind) && row.standing == Standing::Differs) {
       allow(row, step.reference,
             tolerance::update(formats.storage, row.gap, formats.memory) / row.gap.distance() * row.relative);
     }
     // Zeros come with optimizer state, which is harmless for as long as the parameter agrees.
-    if (row.kind == Kind::Slot && row.parts() && unused.contains(Key::parse(row.key).name)) {
+    if (row.kind == Kind::OptimizerState && row.diverges() && unused.contains(Key::parse(row.key).name)) {
       row.standing = Standing::Agrees;
     }
   }

@@ -36,10 +36,10 @@ void TensorRules::OneStep::judge_buffer(Comparison& row) const {
   settle(row, agreement, stood_still(row, agreement * length) ? 0 : proof);
 }
 
-void TensorRules::OneStep::judge_slot(Comparison& row, const std::set<std::string>& unused) const {
+void TensorRules::OneStep::judge_optimizer_state(Comparison& row, const std::set<std::string>& unused) const {
   const std::string name = Key::parse(row.key).name;
   // Zeros come with optimizer slots, which are harmless for as long as the parameter agrees.
-  if (row.parts() && (unused.contains(name) || (is_one_sided(row) && row.gap.difference_squares == 0)))
+  if (row.diverges() && (unused.contains(name) || (is_one_sided(row) && row.gap.difference_squares == 0)))
     row.standing = Standing::Agrees;
   if (row.standing != Standing::Differs || is_counter(row.key)) return;
 
@@ -58,7 +58,7 @@ void TensorRules::OneStep::judge_slot(Comparison& row, const std::set<std::strin
   const Gap earlier = incoming(row.key);
   const double inherited =
       (limit::kInheritedMargin * earlier.distance()) +
-      (((limit::kSlotMargin * feed) + (limit::kFeedMargin * spread)) * (length + earlier.reference()));
+      (((limit::kOptimizerStateMargin * feed) + (limit::kFeedMargin * spread)) * (length + earlier.reference()));
   const double agreement = tolerance::of_value(format) + tolerance::of_increment(format) + (inherited / length);
   if (row.relative <= agreement) return settle(row, agreement, kNever);
   const double proof = std::max(limit::kSmoothProof * agreement,
@@ -70,10 +70,10 @@ void TensorRules::OneStep::judge_updates() {
   std::unordered_map<std::string, double> feeds;
   std::set<std::string> wrong_slots;
   std::set<std::string> by_adam;
-  for (const Comparison& row : of(Kind::Slot)) {
+  for (const Comparison& row : of(Kind::OptimizerState)) {
     const std::string name = Key::parse(row.key).name;
     feeds[name] = std::max(feeds[name], incoming(row.key).relative());
-    if (row.parts()) wrong_slots.insert(name);
+    if (row.diverges()) wrong_slots.insert(name);
     if (row.key.ends_with("/exp_avg_sq") && row.standing <= Standing::Agrees) by_adam.insert(name);
   }
   std::vector<Comparison*> suspects;

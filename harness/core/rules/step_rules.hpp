@@ -14,7 +14,7 @@ inline bool is_one_sided(const Comparison& row) {
   return row.standing == Standing::OnlyInReference || row.standing == Standing::OnlyInCandidate;
 }
 
-inline bool is_apart(const Comparison& row) { return row.standing >= Standing::Open; }
+inline bool is_apart(const Comparison& row) { return row.standing >= Standing::Inconclusive; }
 
 /// A row that differs agrees up to the first bound, and is inconclusive up to the second.
 void settle(Comparison& row, double agreement, double proof);
@@ -59,7 +59,7 @@ class TensorRules::OneStep {
   /// Puts the row in terms of increments. Returns whether one side left it as it was, while the other moved it so far.
   bool stood_still(Comparison& row, double far) const;
   void judge_buffer(Comparison& row) const;
-  void judge_slot(Comparison& row, const std::set<std::string>& unused) const;
+  void judge_optimizer_state(Comparison& row, const std::set<std::string>& unused) const;
   void judge_updates();
   /// A `proof` of zero says that the optimizer state has diverged.
   void judge_update(Comparison& row, const Movement& update, Precision format, double feed, double proof) const;

@@ -167,8 +167,8 @@ std::vector<Bundle> bundles_of(const Sides& before, const Sides& after, Precisio
       const Key key = Key::parse(text);
       const std::optional<Pair> pair = pair_of(text, after);
       if (!pair || (key.kind == Kind::Parameter) != parameters) continue;
-      const auto owner =
-          key.kind == Kind::Gradient || key.kind == Kind::Slot ? of_parameter.find(key.name) : of_parameter.end();
+      const auto owner = key.kind == Kind::Gradient || key.kind == Kind::OptimizerState ? of_parameter.find(key.name)
+                                                                                        : of_parameter.end();
       if (owner != of_parameter.end() && bundles[owner->second].pairs[0].reference->shape == array.shape) {
         bundles[owner->second].pairs.push_back(*pair);
         continue;

@@ -9,7 +9,7 @@ namespace lockstep {
 void settle(Comparison& row, double agreement, double proof) {
   row.allowance = agreement;
   if (row.standing != Standing::Differs || (row.relative > proof && row.relative > agreement)) return;
-  row.standing = row.relative <= agreement ? Standing::Agrees : Standing::Open;
+  row.standing = row.relative <= agreement ? Standing::Agrees : Standing::Inconclusive;
 }
 
 double on_scale(const Gap& gap, double typical) {
@@ -24,7 +24,7 @@ void prove_by_factor(const std::vector<Comparison*>& suspects, double least) {
   if (!factor || std::abs(*factor - 1) <= least || joint.elements < limit::kFewestToFit) return;
   for (Comparison* row : suspects) {
     const std::optional<double> own = row->gap.factor();
-    if (!own || std::abs(*own - 1) <= least || row->parts()) continue;
+    if (!own || std::abs(*own - 1) <= least || row->diverges()) continue;
     row->standing = Standing::Differs;
     row->relative = row->gap.relative();
     row->allowance = least;
@@ -53,13 +53,13 @@ Comparisons TensorRules::OneStep::judge(Circumstances circumstances) {
   const double computed = rules_->assumed_.computed_inputs ? limit::agreement(precision_, eps(precision_)) : 0;
   for (Comparison& row : rows_of(rows_, Kind::Input, Kind::Noise))
     judge_exact(row, std::max(computed, tolerance::of_value(stored_as(row.key))));
-  for (Comparison& row : of(Kind::Rate))
+  for (Comparison& row : of(Kind::LearningRate))
     judge_exact(row, std::max(tolerance::rate(std::max(stored_as(row.key), storage())), limit::kRateFloor));
   judge_forward();
   const std::set<std::string> unused = judge_gradients();
   judge_loss();
   for (Comparison& row : of(Kind::Buffer)) judge_buffer(row);
-  for (Comparison& row : of(Kind::Slot)) judge_slot(row, unused);
+  for (Comparison& row : of(Kind::OptimizerState)) judge_optimizer_state(row, unused);
   judge_updates();
   for (Comparison& row : of(Kind::Ema)) judge_average(row);
   withdraw_proofs(circumstances.excused);
@@ -86,12 +86,12 @@ void TensorRules::OneStep::withdraw_proofs(bool excused) {
   excused = excused && std::ranges::any_of(rows_, shows);
   std::set<std::string> missing;
   for (Comparison& row : rows_) {
-    if (!row.parts()) continue;
+    if (!row.diverges()) continue;
     const bool absent = row.kind == Kind::Gradient && is_one_sided(row);
     if (absent && (!rules_->parted_ || rules_->missing_.contains(row.key))) {
       missing.insert(row.key);
-    } else if (rules_->parted_ || (excused && row.kind >= Kind::Output && row.kind != Kind::Rate)) {
-      row.standing = Standing::Open;
+    } else if (rules_->parted_ || (excused && row.kind >= Kind::Output && row.kind != Kind::LearningRate)) {
+      row.standing = Standing::Inconclusive;
     }
   }
   rules_->missing_ = std::move(missing);
@@ -117,7 +117,8 @@ double TensorRules::largest_drift(Kind last) const {
       parameters.reference() / std::sqrt(std::max<double>(1, static_cast<double>(parameters.elements)));
   double largest = 0;
   for (const auto& [key, gap] : drift_) {
-    if (kind_of(key) <= last && kind_of(key) != Kind::Slot) largest = std::max(largest, on_scale(gap, typical));
+    if (kind_of(key) <= last && kind_of(key) != Kind::OptimizerState)
+      largest = std::max(largest, on_scale(gap, typical));
   }
   return largest;
 }

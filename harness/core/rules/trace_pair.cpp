@@ -13,7 +13,7 @@ Record draws_of(const Record& record) {
 
 std::string TracePair::why_forward_may_differ(const Record& of_reference, const Record& of_candidate) const {
   const Comparisons draws = compare_states(draws_of(of_reference), draws_of(of_candidate), 0);
-  if ((declares(declared::kOwnNoise) || std::ranges::any_of(draws, &Comparison::parts)) &&
+  if ((declares(declared::kOwnNoise) || std::ranges::any_of(draws, &Comparison::diverges)) &&
       !declares(declared::kReplayedNoise)) {
     return follows() ? "The two runs drew random numbers that could not be replayed. Seed both alike and split their "
                        "batches alike, or switch that noise off."

@@ -164,8 +164,8 @@ bool Header::looks_for(const std::string& key) const {
   const Kind kind = kind_of(key);
   if (!records.contains(kind) || omitted.contains(key)) return false;
   return only.empty() || keeps(key) ||
-         ((kind == Kind::Parameter || kind == Kind::Slot) && declares.contains(declared::kUpdatesOfKeptGradients) &&
-          keeps("grad/" + Key::parse(key).name));
+         ((kind == Kind::Parameter || kind == Kind::OptimizerState) &&
+          declares.contains(declared::kUpdatesOfKeptGradients) && keeps("grad/" + Key::parse(key).name));
 }
 
 std::string unwrapped(const std::string& name) {

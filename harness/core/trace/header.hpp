@@ -22,8 +22,8 @@ struct Header {
   std::int64_t start = 0;
   std::vector<std::string> order;
   Named<std::string> env;
-  std::set<Kind> records{Kind::Input,     Kind::Output, Kind::Loss, Kind::Gradient, Kind::Rate,
-                         Kind::Parameter, Kind::Buffer, Kind::Slot, Kind::Ema};
+  std::set<Kind> records{Kind::Input,     Kind::Output, Kind::Loss,           Kind::Gradient, Kind::LearningRate,
+                         Kind::Parameter, Kind::Buffer, Kind::OptimizerState, Kind::Ema};
   std::optional<Precision> precision;
   bool follows = false;
   std::vector<std::string> only;

@@ -33,7 +33,7 @@ std::string_view name_of(Kind kind) { return prefix_of(kind).substr(0, prefix_of
 Key Key::parse(std::string_view text) {
   const Kind kind = kind_of(text);
   const std::string rest(text.substr(prefix_of(kind).size()));
-  if (kind == Kind::Slot) {
+  if (kind == Kind::OptimizerState) {
     const std::size_t slash = rest.rfind('/');
     return {.kind = kind, .name = rest.substr(0, slash), .part = rest.substr(slash + 1)};
   }
@@ -46,7 +46,7 @@ Key Key::parse(std::string_view text) {
 
 std::string Key::text() const {
   const std::string prefix(prefix_of(kind));
-  if (kind == Kind::Slot) return prefix + name + "/" + part;
+  if (kind == Kind::OptimizerState) return prefix + name + "/" + part;
   if (kind == Kind::Replica) return prefix + part + "/" + name;
   return prefix + name;
 }

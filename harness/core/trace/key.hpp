@@ -9,22 +9,22 @@ namespace lockstep {
 
 /// What a trace key holds, in the order in which a step is judged.
 enum class Kind : std::uint8_t {
-  Input,         ///< input/NAME
-  Noise,         ///< noise/NAME: what identifies one random draw, for each sample
-  Draw,          ///< draw/NAME: a digest of one dropout mask, for each replica and micro-batch
-  Output,        ///< output/NAME
-  Loss,          ///< loss
-  Gradient,      ///< grad/NAME, after clipping
-  GradientNorm,  ///< grad_norm, before clipping, which would otherwise hide a wrong length
-  Rate,          ///< lr
-  Parameter,     ///< param/NAME
-  Buffer,        ///< buffer/NAME
-  Slot,          ///< optim/NAME/SLOT
-  Ema,           ///< ema/NAME
-  Evaluation,    ///< eval/NAME: a result of the evaluation pass
-  Export,        ///< export/NAME: a tensor of the modules that a user would save
-  Replica,       ///< replica/RANK/KEY: another replica's copy of KEY
-  Cut,           ///< cut/NAME@PART: a layer's input or output, or their gradient; see cut.hpp
+  Input,           ///< input/NAME
+  Noise,           ///< noise/NAME: what identifies one random draw, for each sample
+  Draw,            ///< draw/NAME: a digest of one dropout mask, for each replica and micro-batch
+  Output,          ///< output/NAME
+  Loss,            ///< loss
+  Gradient,        ///< grad/NAME, after clipping
+  GradientNorm,    ///< grad_norm, before clipping, which would otherwise hide a wrong length
+  LearningRate,    ///< lr
+  Parameter,       ///< param/NAME
+  Buffer,          ///< buffer/NAME
+  OptimizerState,  ///< optim/NAME/SLOT
+  Ema,             ///< ema/NAME
+  Evaluation,      ///< eval/NAME: a result of the evaluation pass
+  Export,          ///< export/NAME: a tensor of the modules that a user would save
+  Replica,         ///< replica/RANK/KEY: another replica's copy of KEY
+  Cut,             ///< cut/NAME@PART: a layer's input or output, or their gradient; see cut.hpp
 };
 
 /// A trace key in its parts.

@@ -76,17 +76,15 @@ std::optional<double> Counterparts::find_along(const at::Tensor& own, bool by_va
       std::set<std::int64_t> starts{given.empty() ? 0 : std::min(given.back().second, whole - length), whole - length};
       for (std::int64_t start = 0; start + length <= whole && std::ssize(starts) < kReach; start += length)
         starts.insert(start);
+      const at::Tensor ours = own.narrow(axis, done, length).to(at::kDouble);
+      const double norm = by_value ? ours.norm().item<double>() + 1e-15 : 0;
       for (const std::int64_t start : starts) {
         const bool again =
             std::ranges::any_of(
                 given, [&](const auto& piece) { return piece.first < start + length && start < piece.second; }) ||
             std::ranges::count(match.pieces, index, &Piece::index) > 0;
-        const at::Tensor ours = own.narrow(axis, done, length);
-        const double apart =
-            by_value ? ((values.narrow(axis, start, length) - ours).square().sum() / (ours.square().sum() + 1e-30))
-                           .nan_to_num(1e30)
-                           .item<double>()
-                     : 0;
+        const double error = by_value ? (values.narrow(axis, start, length) - ours).norm().item<double>() / norm : 0;
+        const double apart = std::isnan(error) ? 1e30 : error * error;
         auto& rival = best.at(again ? 1 : 0);
         if (!rival || apart < rival->first) rival = {apart, {index, start, length, whole}};
       }

@@ -44,8 +44,8 @@ class LoopRecording final : public detail::LoopObserver {
   void describe(Header& header) const {
     header.asked = std::min(request().steps, leader_ ? leader_->header().steps : request().steps);
     header.follows = leader_.has_value();
-    header.records = {Kind::Draw, Kind::Output,    Kind::Loss,   Kind::Gradient, Kind::GradientNorm,
-                      Kind::Rate, Kind::Parameter, Kind::Buffer, Kind::Slot};
+    header.records = {Kind::Draw,         Kind::Output,    Kind::Loss,   Kind::Gradient,      Kind::GradientNorm,
+                      Kind::LearningRate, Kind::Parameter, Kind::Buffer, Kind::OptimizerState};
     header.declares = {declared::kInferredLoss, declared::kRerun};
     header.setup.own_loop = true;
     header.setup.replicas = 1;

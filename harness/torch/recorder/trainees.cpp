@@ -55,7 +55,7 @@ Tensors Trainees::state() const {
   state.merge(model_.parameters, "param/");
   state.merge(model_.buffers, "buffer/");
   for (std::size_t place = 0; place < optimizers_.size(); ++place)
-    state.merge(slots_of(optimizers_[place], first_held_[place]), "optim/");
+    state.merge(optimizer_state_of(optimizers_[place], first_held_[place]), "optim/");
   return state;
 }
 
@@ -74,7 +74,7 @@ void Trainees::widen() const {
     if (tensor.grad().defined()) tensor.mutable_grad() = tensor.grad().to(at::kDouble);
   }
   for (std::size_t place = 0; place < optimizers_.size(); ++place)
-    load_slots(optimizers_[place], held_[place], slots_of(optimizers_[place], held_[place]));
+    load_optimizer_state(optimizers_[place], held_[place], optimizer_state_of(optimizers_[place], held_[place]));
 }
 
 void Trainees::describe(Header& header) const {
@@ -95,7 +95,7 @@ void Trainees::describe(Header& header) const {
     };
     remember(dynamic_cast<const torch::optim::AdamOptions*>(&optimizer.defaults()));
     remember(dynamic_cast<const torch::optim::AdamWOptions*>(&optimizer.defaults()));
-    if (!is_stock(optimizer)) header.records.erase(Kind::Rate);
+    if (!is_stock(optimizer)) header.records.erase(Kind::LearningRate);
   }
   header.env.set("optimizers", fmt::to_string(fmt::join(classes, ", ")));
 }

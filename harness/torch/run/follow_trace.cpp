@@ -21,7 +21,7 @@ Jitter load_state(Loop& loop, const Leader& leader) {
   Tensors state;
   for (const auto& [key, tensor] :
        as_tensors_like(only(leader.trace.read(loop.index - 1).taken, holds_state), loop.state()))
-    state.set(key, kind_of(key) == Kind::Slot ? tensor : jitter.applied_to(tensor));
+    state.set(key, kind_of(key) == Kind::OptimizerState ? tensor : jitter.applied_to(tensor));
   loop.load(state);
   return jitter;
 }

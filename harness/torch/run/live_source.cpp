@@ -68,7 +68,7 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
     const auto jitter = std::make_shared<Jitter>(Jitter::of_probe(seed_, step, variation));
     const auto rounds_updates = [](const auto& item) { return item.second.precision() >= Precision::Float16; };
     passes_only_ = cuts_ ? std::ranges::none_of(state, rounds_updates) : probing_ && !update_moves_buffers_;
-    const auto needed = [&](const std::string& key) { return !passes_only_ || kind_of(key) != Kind::Slot; };
+    const auto needed = [&](const std::string& key) { return !passes_only_ || kind_of(key) != Kind::OptimizerState; };
     training().load(as_tensors_like(only(state, needed), model_), step,
                     {.inputs = [jitter](const at::Tensor& input) { return jitter->applied_to(input); },
                      .lowered = variation.lowered,
@@ -78,7 +78,7 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
                      .cuts = cuts_ ? std::optional(variation.reach) : std::nullopt});
     if (variation.jitter == 0) return;
     for (const auto& [key, tensor] : training().enter()) {
-      if (kind_of(key) != Kind::Slot) jitter->apply(tensor);
+      if (kind_of(key) != Kind::OptimizerState) jitter->apply(tensor);
     }
   }
 

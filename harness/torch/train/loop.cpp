@@ -150,7 +150,7 @@ Tensors Loop::state() const {
   Tensors state;
   state.merge(parameters, "param/");
   state.merge(model.buffers, "buffer/");
-  state.merge(optimizer->slots(), "optim/");
+  state.merge(optimizer->state(), "optim/");
   state.merge(evaluations_.kept(), "optim/");
   state.merge(average, "ema/");
   return state;

@@ -31,8 +31,8 @@ class Plain final : public Optimizer {
     algorithm_.step();
   }
 
-  [[nodiscard]] Tensors slots() const override { return slots_of(algorithm_, parameters_); }
-  void load(const Tensors& slots) override { load_slots(algorithm_, parameters_, slots); }
+  [[nodiscard]] Tensors state() const override { return optimizer_state_of(algorithm_, parameters_); }
+  void load(const Tensors& slots) override { load_optimizer_state(algorithm_, parameters_, slots); }
 
  private:
   mutable Algorithm algorithm_;
@@ -70,14 +70,14 @@ class FromFactory final : public Optimizer {
     algorithm_->step(is_opaque() ? closure : nullptr);
   }
 
-  [[nodiscard]] Tensors slots() const override { return slots_of(*algorithm_, parameters_); }
-  void load(const Tensors& slots) override { load_slots(*algorithm_, parameters_, slots); }
+  [[nodiscard]] Tensors state() const override { return optimizer_state_of(*algorithm_, parameters_); }
+  void load(const Tensors& slots) override { load_optimizer_state(*algorithm_, parameters_, slots); }
   void forget(const std::vector<std::string>& names) override { is_opaque() ? make() : Optimizer::forget(names); }
 
   [[nodiscard]] bool is_opaque() const override { return !is_stock(*algorithm_); }
 
   [[nodiscard]] Tensors save() const override {
-    if (!is_opaque()) return slots();
+    if (!is_opaque()) return state();
     // L-BFGS cannot serialise its scratch space, which it makes anew if there is none.
     for (const auto& item : algorithm_->state()) {
       if (auto* state = dynamic_cast<optim::LBFGSParamState*>(item.second.get())) state->al(std::nullopt);
@@ -147,7 +147,7 @@ Optimizer::Optimizer(const Recipe& recipe, const Tensors& parameters)
 
 at::Tensor Optimizer::rates() const { return at::full({std::ssize(groups_)}, rate_, at::kDouble); }
 
-void Optimizer::forget(const std::vector<std::string>& names) { load(without(slots(), names)); }
+void Optimizer::forget(const std::vector<std::string>& names) { load(without(state(), names)); }
 
 std::unique_ptr<Optimizer> plain_optimizer(const Recipe& recipe, const Tensors& parameters, const Tensors& whole) {
   if (recipe.make_optimizer) return std::make_unique<FromFactory>(recipe, parameters, whole);

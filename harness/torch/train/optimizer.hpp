@@ -28,7 +28,7 @@ class Optimizer {
   virtual void step() = 0;
 
   /// As NAME/SLOT. A parameter has no slots before its first update.
-  [[nodiscard]] virtual Tensors slots() const = 0;
+  [[nodiscard]] virtual Tensors state() const = 0;
   /// Replaces all slots with copies of these.
   virtual void load(const Tensors& slots) = 0;
   /// Drops the state of these parameters.
@@ -37,7 +37,7 @@ class Optimizer {
   /// Then it has state that is in no slot, may need whole tensors, and may call `closure`.
   [[nodiscard]] virtual bool is_opaque() const { return false; }
   /// All of its state, as a checkpoint would hold it, and the reverse.
-  [[nodiscard]] virtual Tensors save() const { return slots(); }
+  [[nodiscard]] virtual Tensors save() const { return state(); }
   virtual void restore(const Tensors& saved) { load(saved); }
 
   Closure closure;

@@ -58,7 +58,7 @@ bool is_stock(const optim::Optimizer& optimizer) {
   return with_state_type(optimizer, [](const auto&) {});
 }
 
-Tensors slots_of(optim::Optimizer& optimizer, const Tensors& parameters) {
+Tensors optimizer_state_of(optim::Optimizer& optimizer, const Tensors& parameters) {
   Tensors slots;
   with_state_type(optimizer, [&]<class State>(const State&) {
     for (const auto& [name, parameter] : parameters) {
@@ -74,8 +74,8 @@ Tensors slots_of(optim::Optimizer& optimizer, const Tensors& parameters) {
   return slots;
 }
 
-void load_slots(optim::Optimizer& optimizer, const Tensors& parameters, const Tensors& slots) {
-  const Tensors old = slots_of(optimizer, parameters);
+void load_optimizer_state(optim::Optimizer& optimizer, const Tensors& parameters, const Tensors& slots) {
+  const Tensors old = optimizer_state_of(optimizer, parameters);
   with_state_type(optimizer, [&]<class State>(const State&) {
     std::unordered_set<const c10::TensorImpl*> held;
     for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {

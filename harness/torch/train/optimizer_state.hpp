@@ -12,9 +12,9 @@ namespace lockstep {
 bool is_stock(const torch::optim::Optimizer& optimizer);
 
 /// As NAME/SLOT, for those of the parameters that have any. Another optimizer has none.
-Tensors slots_of(torch::optim::Optimizer& optimizer, const Tensors& parameters);
+Tensors optimizer_state_of(torch::optim::Optimizer& optimizer, const Tensors& parameters);
 
 /// Replaces the state of a stock optimizer with copies of the slots, in each parameter's format.
-void load_slots(torch::optim::Optimizer& optimizer, const Tensors& parameters, const Tensors& slots);
+void load_optimizer_state(torch::optim::Optimizer& optimizer, const Tensors& parameters, const Tensors& slots);
 
 }  // namespace lockstep

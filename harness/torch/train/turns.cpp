@@ -54,7 +54,7 @@ class TakingTurns final : public Optimizer {
   }
   void step() override { turns_[turn_].optimizer->step(); }
 
-  [[nodiscard]] Tensors slots() const override { return joined(&Optimizer::slots); }
+  [[nodiscard]] Tensors state() const override { return joined(&Optimizer::state); }
   void load(const Tensors& slots) override { deal(slots, &Optimizer::load); }
   void forget(const std::vector<std::string>& names) override {
     for (const Own& turn : turns_) turn.optimizer->forget(names);
