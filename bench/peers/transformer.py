@@ -57,11 +57,10 @@ def under_fsdp2(full: bool, start: Start, rank: int, ranks: int) -> Step:
     mesh = init_device_mesh(torch.device(start.device).type, (ranks,))
     for module in [*model.blocks, model]:
         fully_shard(module, mesh=mesh)
-    parameters = list(model.parameters())
+    parameters: list[Tensor] = list(model.parameters())
     groups = [[each for each in parameters if each.dim() == dimensions] for dimensions in (2, 1)]
-    optimizer = torch.optim.AdamW(
-        [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], 3e-6, (0.9, 0.95), weight_decay=0.1
-    )
+    settings = [{"params": group, "weight_decay": decay} for group, decay in zip(groups, (0.1, 0), strict=True)]
+    optimizer = torch.optim.AdamW(settings, 3e-6, (0.9, 0.95))
     average = [each.detach().clone() for each in parameters]
     tokens, positions, targets = (start.batches(name, rank, ranks) for name in ("tokens", "positions", "targets"))
 

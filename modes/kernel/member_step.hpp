@@ -75,12 +75,12 @@ template <int kLanes, int kSamples, class Real>
 LOCKSTEP_ANYWHERE void find_denominators(const Real (&weights)[kRows][kLanes], const Real* x, int count,
                                          Real (&outputs)[kSamples * kLanes]) {
   Real powers[kSamples * kLanes];
-  for (int sample = 0; sample < count; ++sample) {
+  for (std::int64_t sample = 0; sample < count; ++sample) {
     const Real x0 = x[2 * sample];
     const Real x1 = x[(2 * sample) + 1];
     LOCKSTEP_LANES
     for (int lane = 0; lane < kLanes; ++lane) {
-      const int place = (sample * kLanes) + lane;
+      const std::int64_t place = (sample * kLanes) + lane;
       reduce((weights[0][lane] * x0) + ((weights[1][lane] * x1) + weights[2][lane]), outputs[place], powers[place]);
     }
   }
@@ -104,7 +104,7 @@ LOCKSTEP_ANYWHERE void differentiate(const Step<Real>& step, std::int64_t first)
     const Real* x = step.x + (2 * begin);
     Real outputs[kSamples * kLanes];
     find_denominators<kLanes, kSamples>(weights, x, count, outputs);
-    for (int sample = 0; sample < count; ++sample) {
+    for (std::int64_t sample = 0; sample < count; ++sample) {
       const Real x0 = x[2 * sample];
       const Real x1 = x[(2 * sample) + 1];
       LOCKSTEP_LANES

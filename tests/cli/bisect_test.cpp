@@ -67,6 +67,7 @@ TEST(Bisect, TimesACaseThroughBench) {
 TEST(Bisect, NamesWhatIsWrongWithItsCommits) {
   EXPECT_SAYS(bisect("1 2", "--good v7 true").err, "--good v7 is no commit");
   EXPECT_SAYS(bisect("1 2", "--good v1 --bad v0 true").err, "must be an ancestor");
+  EXPECT_SAYS(bisect("1 2", "--good v1 true").err, "are the same commit");
   EXPECT_SAYS(bisect("1 2", "--good v0 --build false true").err, "the build of the commit");
   EXPECT_SAYS(run("bisect --good v0 true").err, "must be run in a git checkout");
 }

@@ -27,28 +27,26 @@ at::Tensor error_of(const at::Tensor& y, const Batch& batch) { return (y - batch
 
 template <class Model>
 Own training_of(const std::function<Loss(Model&, const Batch&, Context&)>& loss,
-                Recipe recipe = {.optimizer = Adam{}}) {
-  return detail::erase(Scenario<Model>{.model = [] { return std::make_shared<Model>(); },
-                                       .batch = normal_inputs,
-                                       .loss = loss,
-                                       .recipe = std::move(recipe)});
+                const Recipe& recipe = {.optimizer = Adam{}}) {
+  return detail::erase(Scenario<Model>{
+      .model = [] { return std::make_shared<Model>(); }, .batch = normal_inputs, .loss = loss, .recipe = recipe});
 }
 
 /// `finish` makes the loss of the model's result.
 Own regression(const std::function<at::Tensor(const at::Tensor&, const Batch&, Context&)>& finish = nullptr,
-               Recipe recipe = {.optimizer = Adam{}}) {
+               const Recipe& recipe = {.optimizer = Adam{}}) {
   Own own = training_of<Parts>(
       [finish](Parts& model, const Batch& batch, Context& context) {
         const at::Tensor y = model.forward(batch["x"], context);
         return Loss{finish ? finish(y, batch, context) : error_of(y, batch)};
       },
-      std::move(recipe));
+      recipe);
   own.has.regions = true;
   return own;
 }
 
 template <class Algorithm, class Options>
-Own with_optimizer(Options options) {
+Own with_optimizer(const Options& options) {
   return regression(
       nullptr,
       {.schedule = [](std::int64_t step) { return 1.0 / static_cast<double>(1 + step); },

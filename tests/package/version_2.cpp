@@ -17,7 +17,7 @@ struct Towers : nn::Module {
 ls::Batch batch_of(ls::Draw& draw) { return {{"x", draw.normal({4})}}; }
 
 std::shared_ptr<torch::optim::Optimizer> rmsprop(const ls::Tensors& parameters) {
-  return std::make_shared<torch::optim::RMSprop>(parameters, 0.01);
+  return std::make_shared<torch::optim::RMSprop>(parameters.values(), 0.01);
 }
 
 ls::Scenario<Towers> contrastive() {

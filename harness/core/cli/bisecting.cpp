@@ -36,7 +36,10 @@ class Bisection {
                  // A coarse pass is still no divergence.
                  .max_resolution = command.options.max_resolution.value_or(std::numeric_limits<double>::infinity())},
         speed_trials_(options_) {
-    if (good_ == bad_ || !repository_.is_ancestor(good_, bad_))
+    if (good_ == bad_)
+      throw UsageError(
+          fmt::format("--good {} and --bad {} are the same commit; give an earlier --good", command.good, command.bad));
+    if (!repository_.is_ancestor(good_, bad_))
       throw UsageError(fmt::format("--good {} must be an ancestor of --bad {}", command.good, command.bad));
   }
 

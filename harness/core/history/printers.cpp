@@ -45,7 +45,7 @@ std::string bisect_command(const Series& series, const Change& change) {
 std::string describe_age(const Trend& trend) {
   const std::vector<TimedRun>& runs = trend.series.runs;
   if (trend.age == Age::Stopped) return fmt::format("Stopped: its last run was on {:.10}.", iso_time(runs.back().time));
-  const std::string text = fmt::format("New since {:.10}.", iso_time(runs.front().time));
+  std::string text = fmt::format("New since {:.10}.", iso_time(runs.front().time));
   if (!trend.predecessor) return text;
   return fmt::format("{} It may continue {} on {}, at {:.0f}% of that speed.", text, trend.predecessor->name,
                      trend.predecessor->machine, 100 * trend.predecessor->ratio);

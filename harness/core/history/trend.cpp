@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "harness/core/history/drift.hpp"
 
@@ -93,8 +94,8 @@ std::optional<Predecessor> predecessor_of(const Trend& young, const std::vector<
 }
 
 void tell_ages(std::vector<Trend>& trends) {
-  double earliest = INFINITY;
-  double latest = -INFINITY;
+  double earliest = std::numeric_limits<double>::infinity();
+  double latest = -earliest;
   for (const Trend& trend : trends) {
     earliest = std::min(earliest, trend.series.runs.front().time);
     latest = std::max(latest, trend.series.runs.back().time);

@@ -19,8 +19,9 @@ constexpr std::array<Description, 18> kDescriptions = {{
      "Initialise before stacking, wrapping or sharding the model, and from the whole first batch if the "
      "initialisation looks at data."},
     {"forward-differs",
-     "Look for a layer that mixes samples or depends on the batch's size, a cached copy of a weight, a value that is "
-     "computed in a narrower format, and a loss that is averaged over the wrong count."},
+     "Look for another formula, mask or argument, a layer that mixes samples or depends on the batch's size, a cached "
+     "copy of a weight, a value that is computed in a narrower dtype, or a loss that is averaged over the wrong "
+     "count."},
     {"batch-statistics",
      "Normalisation sees other samples, or its running averages are not kept. Synchronise the statistics over the "
      "whole batch, weighted by each shard's count, and copy updated buffers back from the replica."},
@@ -32,7 +33,8 @@ constexpr std::array<Description, 18> kDescriptions = {{
      "copies of them: stacked, cloned, detached or cached."},
     {"gradient-scale",
      "Look for a sum where a mean belongs, or the reverse: over replicas, members, micro-batches or a loss scale. "
-     "Adam and clipping hide such a factor; plain SGD takes it as another learning rate."},
+     "Look also for clipping that one side lacks, or does before the backward pass. Adam hides such a factor, and "
+     "plain SGD takes it as another learning rate."},
     {"gradient-differs",
      "Check how shards and micro-batches are weighted and added, when gradients are zeroed and clipped, and any "
      "custom backward pass. The first tensor named is the nearest to the loss."},

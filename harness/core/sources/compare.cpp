@@ -44,6 +44,7 @@ void add_notes(const TracePair& pair, CaseResult& result) {
                                        pair.reference.steps, pair.candidate.steps, pair.steps()));
   }
   std::vector<std::string> left_out;
+  std::vector<std::string> unrecorded;
   // After a single step, only a trace that was asked for no more has an evaluation.
   const bool both_evaluate = pair.steps() > 1 || (pair.reference.asked == 1 && pair.candidate.asked == 1);
   for (const Kind kind : {Kind::Evaluation, Kind::Export}) {
@@ -52,7 +53,8 @@ void add_notes(const TracePair& pair, CaseResult& result) {
   }
   for (const Kind kind : Header().records) {
     const int sides = (pair.reference.records.contains(kind) ? 1 : 0) + (pair.candidate.records.contains(kind) ? 1 : 0);
-    if (sides == 1 || (sides == 0 && kind != Kind::Ema)) left_out.emplace_back(name_of(kind));
+    if (sides == 1) left_out.emplace_back(name_of(kind));
+    if (sides == 0 && kind != Kind::Ema) unrecorded.emplace_back(name_of(kind));
   }
   for (const Header& header : {pair.reference, pair.candidate}) {
     for (const std::string& key : header.omitted) {
@@ -61,6 +63,9 @@ void add_notes(const TracePair& pair, CaseResult& result) {
     if (!header.only.empty())
       left_out.push_back(fmt::format("whatever does not match {}", fmt::join(header.only, " or ")));
   }
+  if (!unrecorded.empty())
+    result.notes.push_back(
+        fmt::format("Recorded by neither side, and so not compared: {}.", fmt::join(unrecorded, ", ")));
   if (!left_out.empty())
     result.notes.push_back(fmt::format("Not in both traces, and so not compared: {}.", fmt::join(left_out, ", ")));
 }

@@ -38,7 +38,7 @@ Habits habits_of(const TrainingConfig& given) {
   };
   const auto first_shapes = shapes();
   const std::size_t turns = config.scenario.recipe.turns.size();
-  for (std::int64_t step = 0; step < std::max<std::int64_t>(kTrialSteps, turns); ++step) {
+  for (std::int64_t step = 0; step < std::max<std::int64_t>(kTrialSteps, static_cast<std::int64_t>(turns)); ++step) {
     ForwardOptions options = ForwardOptions::of_step(config, step);
     options.overrides = &noting;
     options.turn = turns > 0 ? step % turns : 0;

@@ -11,7 +11,7 @@ namespace optim = torch::optim;
 
 /// Calls `visit` with a value of the type of state that the optimizer keeps. False if that is not known.
 bool with_state_type(const optim::Optimizer& optimizer, const auto& visit) {
-  const auto is = [&](const std::type_info& type, auto state) {
+  const auto is = [&](const std::type_info& type, auto&& state) {
     if (typeid(optimizer) == type) visit(state);
     return typeid(optimizer) == type;
   };
