@@ -114,6 +114,16 @@ Own recurrent() {
   return own;
 }
 
+Own with_a_spare_parameter() {
+  Own own = regression();
+  own.model = [make = own.model] {
+    auto model = make();
+    model->register_parameter("spare", at::ones({2}));
+    return model;
+  };
+  return own;
+}
+
 struct Growing : nn::Module {
   at::Tensor points = register_parameter("points", at::randn({4, 8}));
 };
@@ -281,6 +291,7 @@ const bool kHasRealTrainings = [] {
          }});
        }},
       {"scripted", scripted},
+      {"spare", with_a_spare_parameter},
       {"quantiles",
        [] {
          return regression([](auto& y, auto& batch, auto&) {
@@ -341,6 +352,7 @@ TEST(RealTrainings, AreSkippedWithTheReasonWhereAModeCannotServeThem) {
            {"contrastive/accumulate", "gathers the whole batch"},
            {"growing/fsdp", "parameters grow"},
            {"signum/fsdp", "whole tensors"},
+           {"spare/ddp+checkpoint", "idle at times"},
            {"unsaved/resume", "no save and load"},
            {"rmsprop/fused-optimizer", "from a factory"},
            {"quantiles/amp-bf16", "lacks a kernel for this mode: \"ndtri_cpu\" not implemented for 'BFloat16'"}}) {

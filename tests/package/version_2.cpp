@@ -60,7 +60,7 @@ ls::Scenario<ls::Scripted> scripted() {
               [] {
                 torch::jit::Module module("Scale");
                 module.register_attribute("training", c10::BoolType::get(), true);
-                module.register_parameter("scale", torch::randn({4}), false);
+                module.register_parameter("scale", torch::randn({4}).requires_grad_(), false);
                 module.define("def forward(self, x):\n  return x * self.scale\n");
                 return std::make_shared<ls::Scripted>(module);
               },

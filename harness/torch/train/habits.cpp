@@ -29,10 +29,18 @@ Habits habits_of(const TrainingConfig& given) {
   habits.opaque_optimizer = optimizer->is_opaque();
   habits.saves_optimizer = !habits.opaque_optimizer || !optimizer->save().empty();
 
-  const detail::Overrides noting{.all_gather = [&](const at::Tensor& x) {
+  detail::Overrides noting;
+  noting.all_gather = [&](const at::Tensor& x) {
     habits.gathers = true;
     return x;
-  }};
+  };
+  if (config.has(Feature::RecomputesRegions)) {
+    noting.region = [&](const at::Tensor& x, const Context::Region& region, Context& context) {
+      Context apart = context;
+      habits.trains_in_regions = habits.trains_in_regions || region(x.detach().clone(), apart).requires_grad();
+      return region(x, context);
+    };
+  }
   const auto shapes = [&] {
     return model.saved().map([](const at::Tensor& one) { return one.sizes().vec(); }).values();
   };
@@ -73,7 +81,7 @@ std::optional<std::string> why_unfit(const TrainingConfig& config, const Habits&
   if (!habits.sparse.empty() && (stacks || graph || (config.has(Feature::Reducer) && !config.device.is_cpu())))
     return fmt::format("'{}' gets a sparse gradient, for which LibTorch has no kernel in this mode",
                        *habits.sparse.begin());
-  if (habits.unused_parameters && config.has(Feature::Reducer) && config.has(Feature::RecomputesRegions) &&
+  if (habits.unused_parameters && habits.trains_in_regions && config.has(Feature::Reducer) &&
       !config.has(Feature::ShardsWeights))
     return "some of its parameters are idle at times, and c10d's Reducer cannot tell those from a recomputed region's";
   if (habits.draws_on_host && (stacks || graph))

@@ -14,7 +14,8 @@ struct Habits {
   bool grows = false;    ///< after_update gives a parameter or a buffer another shape
   bool opaque_optimizer = false;
   bool saves_optimizer = true;
-  bool unused_parameters = false;            ///< a trainable one takes no part in the loss of some samples
+  bool unused_parameters = false;  ///< a trainable one takes no part in the loss of some samples
+  bool trains_in_regions = false;
   std::set<std::string> sparse;              ///< the parameters whose gradients are
   std::optional<std::string> draws_on_host;  ///< the operator that does
 };
