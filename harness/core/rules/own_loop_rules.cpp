@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "harness/core/judge/margins.hpp"
+#include "harness/core/judge/rows.hpp"
 #include "harness/core/rules/alignment.hpp"
 
 namespace lockstep {
