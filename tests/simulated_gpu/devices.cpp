@@ -2,7 +2,6 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <array>
@@ -11,6 +10,7 @@
 
 #include "harness/torch/distributed/world.hpp"
 #include "tests/simulated_gpu/graph.hpp"
+#include "tests/simulated_gpu/memory.hpp"
 
 namespace lockstep::simulated {
 namespace {
@@ -156,7 +156,8 @@ struct CUDAHooks final : CUDAHooksInterface {
   [[nodiscard]] DeviceIndex getCurrentDevice() const override { return lockstep::simulated::resolved().index(); }
   [[nodiscard]] DeviceIndex current_device() const override { return getCurrentDevice(); }
   void deviceSynchronize(DeviceIndex index) const override { lockstep::simulated::kGuard->synchronizeDevice(index); }
-  [[nodiscard]] Allocator* getPinnedMemoryAllocator() const override { return c10::GetDefaultCPUAllocator(); }
+  [[nodiscard]] Allocator* getPinnedMemoryAllocator() const override { return lockstep::simulated::pinned_allocator(); }
+  [[nodiscard]] bool isPinnedPtr(const void* data) const override { return lockstep::simulated::is_pinned(data); }
   [[nodiscard]] const Generator& getDefaultGenerator(DeviceIndex index) const override {
     return lockstep::simulated::default_generator(index);
   }

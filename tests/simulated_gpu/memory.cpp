@@ -1,6 +1,10 @@
 #include "tests/simulated_gpu/memory.hpp"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/Synchronized.h>
+
+#include <set>
 
 #include "tests/simulated_gpu/devices.hpp"
 
@@ -51,6 +55,29 @@ c10::Allocator* const kAllocator = [] {
   return allocator;
 }();
 
+class PinnedAllocator final : public c10::Allocator {
+ public:
+  static c10::Synchronized<std::set<const void*>>& blocks() {
+    static auto* const kBlocks = new c10::Synchronized<std::set<const void*>>;
+    return *kBlocks;
+  }
+
+  c10::DataPtr allocate(std::size_t bytes) override {
+    void* data = c10::alloc_cpu(bytes);
+    blocks().withLock([&](auto& all) { all.insert(data); });
+    return {data, data, release, at::kCPU};
+  }
+  void copy_data(void* target, const void* source, std::size_t bytes) const override {
+    default_copy_data(target, source, bytes);
+  }
+
+ private:
+  static void release(void* data) {
+    blocks().withLock([&](auto& all) { all.erase(data); });
+    c10::free_cpu(data);
+  }
+};
+
 void lay_out(const at::Tensor& tensor, const at::Tensor& like) {
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(),
                                                       std::optional(like.storage_offset()));
@@ -77,6 +104,15 @@ void Ledger::add(std::int64_t bytes) {
   const std::int64_t now = held_ += bytes;
   for (std::int64_t most = peak_; now > most && !peak_.compare_exchange_weak(most, now);) {
   }
+}
+
+c10::Allocator* pinned_allocator() {
+  static auto* const kPinned = new PinnedAllocator;
+  return kPinned;
+}
+
+bool is_pinned(const void* data) {
+  return PinnedAllocator::blocks().withLock([&](const auto& all) { return all.contains(data); });
 }
 
 at::Tensor twin_of(const at::Tensor& on_device) {

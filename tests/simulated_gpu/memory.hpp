@@ -24,6 +24,10 @@ class Ledger {
   std::atomic<std::int64_t> peak_ = 0;
 };
 
+/// Pinned memory is ordinary host memory that is known to have come from this allocator.
+c10::Allocator* pinned_allocator();
+bool is_pinned(const void* data);
+
 /// The CPU tensor that shares a device tensor's memory.
 at::Tensor twin_of(const at::Tensor& on_device);
 
