@@ -60,6 +60,16 @@ TEST(OnGpus, ALearningRateFrozenIntoAGraphDiverges) {
   EXPECT_NEAR(frozen.finding.value().factor.value(), 0.5, 1e-6);
 }
 
+TEST(OnGpus, AGraphIsSkippedOnlyIfAShapeDependsOnTheData) {
+  const auto through = [](const auto& last) { return check_config(small_config_on_gpu("cuda-graph", last)); };
+  const CaseResult routed = check_config(config_on_gpu("moe/cuda-graph"));
+  EXPECT_EQ(routed.verdict, Verdict::Skipped);
+  EXPECT_SAYS(routed.reason, "aten::nonzero gives a shape");
+  EXPECT_SAYS(through([](const at::Tensor& y) { return y + y.index({y > 0}).sum(); }).reason, "aten::index gives");
+  const auto reversed = [](const at::Tensor& y) { return y.index({"...", at::arange(7, -1, -1, y.device())}); };
+  EXPECT_EQ(outcome_of(through(reversed)), "pass");
+}
+
 TEST(OnGpus, AScenarioMayCallAnOperatorThatOnlyCudaHas) {
   const auto through_cuda = [](const at::Tensor& y) {
     static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("lockstep_tests::only_on_cuda", "");

@@ -4,6 +4,7 @@
 
 #include "harness/torch/train/data_loader.hpp"
 #include "harness/torch/train/kept_generator.hpp"
+#include "harness/torch/train/operator_watch.hpp"
 #include "harness/torch/train/optimizer.hpp"
 #include "harness/torch/train/pass.hpp"
 
@@ -12,6 +13,17 @@ namespace {
 
 /// Each has two samples, so that an expert which not every sample needs is idle in some.
 constexpr std::int64_t kTrialSteps = 5;
+
+/// LibTorch's tag also marks operators that know their shape beforehand when they are called in a certain way.
+bool shapes_by_data(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  if (!op.hasTag(at::Tag::dynamic_output_shape)) return false;
+  const auto arguments = torch::jit::last(stack, op.schema().arguments().size());
+  if (const auto size = op.schema().argumentIndexWithName("output_size")) return arguments[*size].isNone();
+  if (op.schema().name() != "aten::index") return true;
+  bool masks = false;
+  for_each_tensor(arguments[1], [&](const at::Tensor& index) { masks = masks || index.scalar_type() == at::kBool; });
+  return masks;
+}
 
 }  // namespace
 
@@ -41,6 +53,10 @@ Habits habits_of(const TrainingConfig& given) {
       return region(x, context);
     };
   }
+  const auto note_shapes = [&](const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+    if (shapes_by_data(op, stack)) habits.shapes_by_data = op.schema().name();
+    op.callBoxed(stack);
+  };
   const auto shapes = [&] {
     return model.saved().map([](const at::Tensor& one) { return one.sizes().vec(); }).values();
   };
@@ -52,9 +68,11 @@ Habits habits_of(const TrainingConfig& given) {
     options.turn = turns > 0 ? step % turns : 0;
     const Batch batch = loader.batch(step, loader.samples(step, config.seed).slice(0, 0, 2));
     for (const auto& [name, parameter] : model.parameters) parameter.mutable_grad().reset();
-    if (const at::Tensor loss = forward_member(config, *model.members.front(), batch, options).loss;
-        loss.requires_grad())
-      loss.backward();
+    std::optional<OperatorWatch> watch;
+    if (config.has(Feature::CapturesGraph)) watch.emplace(note_shapes, OperatorWatch::Depth::Kernels);
+    const at::Tensor loss = forward_member(config, *model.members.front(), batch, options).loss;
+    watch.reset();
+    if (loss.requires_grad()) loss.backward();
     for (const auto& [name, parameter] : model.parameters) {
       habits.unused_parameters = habits.unused_parameters || (parameter.requires_grad() && !parameter.grad().defined());
       if (parameter.grad().defined() && parameter.grad().is_sparse()) habits.sparse.insert(name);
@@ -87,6 +105,8 @@ std::optional<std::string> why_unfit(const TrainingConfig& config, const Habits&
   if (habits.draws_on_host && (stacks || graph))
     return fmt::format("{} is given its noise sample by sample, which this mode does not allow; draw from the Context",
                        *habits.draws_on_host);
+  if (habits.shapes_by_data && graph)
+    return fmt::format("{} gives a shape that depends on the data, which a graph cannot hold", *habits.shapes_by_data);
   if (!config.scenario.carried.empty() && (graph || config.has(Feature::Stages)))
     return "it carries state from step to step, which this mode does not hand on";
   return std::nullopt;

@@ -18,6 +18,7 @@ struct Habits {
   bool trains_in_regions = false;
   std::set<std::string> sparse;              ///< the parameters whose gradients are
   std::optional<std::string> draws_on_host;  ///< the operator that does
+  std::optional<std::string> shapes_by_data;  ///< an operator whose result has a shape that depends on the data
 };
 
 /// Tries one member of the scenario, alone, on the training's device.
