@@ -48,8 +48,10 @@ std::vector<std::vector<Case>> scaled(const std::vector<Case>& cases, const Scal
       if (chosen.skip_reason() || !applies(chosen)) continue;
       Options options = chosen.options;
       options.*setting = count;
-      points.back().push_back(Case::make(chosen.name, options));
-      points.back().back().validate();
+      Case point = Case::make(chosen.name, options);
+      if (point.why_mesh_is_unfit()) continue;
+      point.validate();
+      points.back().push_back(std::move(point));
     }
   };
   for (const std::int64_t count : scaling.members)
@@ -73,6 +75,8 @@ void add_point(std::vector<Case> point, std::vector<CaseResult>& results, const 
     CaseResult& result = result_of(point[i]);
     if (found[i].speed) {
       result.scaling.push_back(*found[i].speed);
+    } else if (found[i].verdict == Verdict::Skipped) {
+      result.notes.push_back(point[i].series() + " was not timed: " + found[i].reason + ".");
     } else {
       result = found[i];
       result.notes.push_back("This is " + point[i].series() + ". With the settings that were given, it passed.");

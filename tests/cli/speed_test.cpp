@@ -37,6 +37,15 @@ TEST(Bench, LogsAndExportsEachSeriesWithItsSettingsAndMemory) {
   EXPECT_EQ(exported["benchmarks"][1]["real_time"], 1e9 / result["speed"]["samples_per_second"].get<double>());
 }
 
+TEST(SlowBench, LeavesOutTheNumbersOfReplicasThatACaseCannotHave) {
+  const Exited outcome = run("bench moe/fsdp+ddp moe/pipeline --scale-replicas 2,5 --json -");
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  const nlohmann::json cases = nlohmann::json::parse(outcome.out)["cases"];
+  ASSERT_EQ(cases.size(), 2);
+  for (const nlohmann::json& one : cases) EXPECT_GT(one.at("speed").at("samples_per_second"), 0);
+  EXPECT_SAYS(cases[1]["notes"].dump(), "moe/pipeline --replicas 5 was not timed");
+}
+
 TEST(Bench, RefusesAHistoryThatItCouldNotAddToBeforeAnyWork) {
   const Shell bench("echo notes >h.csv && ./lockstep bench ensemble/kernel --history h.csv");
   const Exited outcome = bench.wait();

@@ -16,5 +16,15 @@ TEST(Selection, AScenariosUsualModesDoNotHideTheUsersOwn) {
   EXPECT_THAT(names, testing::Not(testing::Contains("canary-clamp/ddp")));
 }
 
+TEST(Selection, AnyNumberOfReplicasSuitsTheWholeSuite) {
+  for (const std::int64_t replicas : {1, 2, 3, 4}) {
+    Options options;
+    options.replicas = replicas;
+    const auto is_mesh = [](const Case& chosen) { return chosen.config.mesh.size() > 1; };
+    EXPECT_EQ(std::ranges::any_of(select_cases({}, options, References::Refused), is_mesh), replicas == 4);
+    EXPECT_EQ(select_faults({}, options).size(), registry().faults.size());
+  }
+}
+
 }  // namespace
 }  // namespace lockstep

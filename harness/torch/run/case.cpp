@@ -185,6 +185,18 @@ Case Case::make(const std::string& name, const Options& options) {
   return made;
 }
 
+SkipReason Case::why_mesh_is_unfit() const {
+  if (config.mesh.size() < 2) return std::nullopt;
+  if (config.mesh.begin()->second == 1) {
+    return fmt::format("--replicas {} makes no mesh of two axes for {}; use 4, 6, 8 or another product",
+                       config.replicas, name);
+  }
+  if (config.shards() <= config.batch / config.smallest_shard()) return std::nullopt;
+  return fmt::format(
+      "--replicas {} splits the batch of {} into {} shards, and each needs {} samples in {}; use a larger --batch",
+      config.replicas, config.batch, config.shards(), config.smallest_shard(), name);
+}
+
 void Case::validate() const {
   const std::int64_t most = config.batch / config.smallest_shard();
   const char* demand = config.micro_batches == 1 ? "batch norm" : "micro-batches";
@@ -192,15 +204,7 @@ void Case::validate() const {
     throw UsageError(fmt::format("--batch {} is too small for the {} in {}; use {} to {}", config.batch, demand,
                                  scenario(), config.smallest_shard(), kLargestBatch));
   }
-  if (config.mesh.size() > 1 && config.mesh.begin()->second == 1) {
-    throw UsageError(fmt::format("--replicas {} makes no mesh of two axes for {}; use 4, 6, 8 or another product",
-                                 config.replicas, name));
-  }
-  if (config.mesh.size() > 1 && config.shards() > most) {
-    throw UsageError(fmt::format(
-        "--replicas {} splits the batch of {} into {} shards, and each needs {} samples in {}; use a larger --batch",
-        config.replicas, config.batch, config.shards(), config.smallest_shard(), name));
-  }
+  if (const SkipReason reason = why_mesh_is_unfit()) throw UsageError(*reason);
   if (config.shards() > config.batch) {
     throw UsageError(fmt::format("--replicas {} is more than the batch of {} in {}; {}", config.replicas, config.batch,
                                  scenario(), use_up_to(most)));

@@ -25,6 +25,8 @@ struct Case {
 
   /// Throws UsageError if the options contradict each other for this case.
   void validate() const;
+  /// Numbers that suit other cases may not suit a mesh. That is a mistake only if the user named this case.
+  [[nodiscard]] SkipReason why_mesh_is_unfit() const;
 
   /// Why it is skipped, if it is.
   [[nodiscard]] SkipReason skip_reason() const { return unfit ? unfit : unavailable; }

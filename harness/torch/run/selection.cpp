@@ -75,7 +75,7 @@ std::vector<Case> expand(const std::string& pattern, const Options& options) {
   for (const std::string& name : names) {
     if (!selects(pattern, name)) continue;
     Case chosen = Case::make(name, options);
-    if (!chosen.unfit && !why_fault_is_unfit(chosen)) found.push_back(std::move(chosen));
+    if (!chosen.unfit && !why_fault_is_unfit(chosen) && !chosen.why_mesh_is_unfit()) found.push_back(std::move(chosen));
   }
   if (found.empty()) {
     throw UsageError(fmt::format("'{}' selects no case{}; `lockstep list` shows the cases", pattern,
@@ -114,6 +114,7 @@ std::vector<Case> select_faults(const std::vector<std::string>& patterns, const 
       with_fault.steps = std::max(options.steps, fault.first_step + 1);
       Case chosen = Case::make(*showcase, with_fault);
       if (!chosen.unfit) chosen.unfit = why_fault_is_unfit(chosen);
+      if (!chosen.unfit) chosen.unfit = chosen.why_mesh_is_unfit();
       if (!chosen.unfit) chosen.validate();
       selected.set(name, chosen);
       any = true;
