@@ -16,8 +16,8 @@ struct Habits {
   bool saves_optimizer = true;
   bool unused_parameters = false;  ///< a trainable one takes no part in the loss of some samples
   bool trains_in_regions = false;
-  std::set<std::string> sparse;              ///< the parameters whose gradients are
-  std::optional<std::string> draws_on_host;  ///< the operator that does
+  std::set<std::string> sparse;               ///< the parameters whose gradients are
+  std::optional<std::string> draws_on_host;   ///< the operator that does
   std::optional<std::string> shapes_by_data;  ///< an operator whose result has a shape that depends on the data
 };
 
