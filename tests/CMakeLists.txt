@@ -77,12 +77,12 @@ add_test(NAME Ranks.SpanTwoNetworkNamespaces COMMAND "${CMAKE_CURRENT_SOURCE_DIR
 set_tests_properties(Ranks.SpanTwoNetworkNamespaces PROPERTIES LABELS command SKIP_RETURN_CODE 77 TIMEOUT 300)
 
 set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
-foreach(file recorder traces runner diff diff_trainings diff_commands bisect version_2 layers real_models cuda_reenacted cuda)
+foreach(file recorder traces runner diff diff_trainings diff_commands bisect version_2 layers real_models cuda_reenacted cuda cuda_graphs)
   add_test(NAME Python.${file} COMMAND "${python_tests}/run" -m pytest -p no:cacheprovider "${python_tests}/test_${file}.py")
   set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
 endforeach()
-set_tests_properties(Python.cuda PROPERTIES LABELS "python;gpu")
+set_tests_properties(Python.cuda Python.cuda_graphs PROPERTIES LABELS "python;gpu")
 
 # Only for the linters to know them. ci/fuzz and ci/test-package build and run them.
 lockstep_layer(fuzzer fuzz OBJECT USES lockstep_sources lockstep_page)

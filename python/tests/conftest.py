@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -15,6 +16,15 @@ def remove_traces(tmp_path):
     """Those of a ResNet take gigabytes."""
     yield
     shutil.rmtree(tmp_path)
+
+
+@pytest.fixture
+def device():
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    if os.environ.get("LOCKSTEP_REQUIRE_GPU") == "1":
+        pytest.fail("LOCKSTEP_REQUIRE_GPU=1, but torch finds no GPU")
+    pytest.skip("needs a GPU")
 
 
 def pytest_runtest_logreport(report):

@@ -3,64 +3,21 @@
 test_cuda_reenacted.py runs the classes that take any device on a CPU.
 """
 
-import json
 import os
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from cuda_support import Loop, header, relative_error, step_of, tf32_in
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import lockstep
-from lockstep._files import Leader
-
-
-@pytest.fixture
-def device():
-    if torch.cuda.is_available():
-        return torch.device("cuda", 0)
-    if os.environ.get("LOCKSTEP_REQUIRE_GPU") == "1":
-        pytest.fail("LOCKSTEP_REQUIRE_GPU=1, but torch finds no GPU")
-    pytest.skip("needs a GPU")
-
-
-def header(folder):
-    return json.loads((folder / "trace.json").read_text())
-
-
-def step_of(folder, step):
-    return Leader(folder).step(step)
-
-
-def relative_error(actual, expected):
-    actual, expected = actual.cpu().double(), expected.cpu().double()
-    return float((actual - expected).abs().sum() / expected.abs().sum())
-
-
-@contextmanager
-def tf32_in(*operators):
-    """Of "matmul", "conv" and "rnn". Torch 2.8 has one flag for the last two."""
-    if hasattr(torch._C, "_set_fp32_precision_setter"):
-        before = {each: torch._C._get_fp32_precision_getter("cuda", each) for each in ("matmul", "conv", "rnn")}
-        try:
-            for each in before:
-                torch._C._set_fp32_precision_setter("cuda", each, "tf32" if each in operators else "ieee")
-            yield
-        finally:
-            for each, precision in before.items():
-                torch._C._set_fp32_precision_setter("cuda", each, precision)
-    elif operators in ((), ("rnn",)):
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=bool(operators)):
-            yield
-    else:
-        pytest.skip("needs torch 2.9")
-
 
 DROPOUTS = {
     "dense": lambda x: F.dropout(x, 0.3),
@@ -202,162 +159,6 @@ class RecurrentOnAnyDevice:
         assert ("own-noise" in declares) == (dropout > 0)
 
 
-class Loop:
-    """A training whose batch stays at one address, as a graph needs."""
-
-    def __init__(self, device, dropout=0.0, loss_scale=None):
-        torch.manual_seed(0)
-        self.model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 2)).to(device)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, fused=loss_scale is not None)
-        self.scaler = torch.amp.GradScaler(device.type, loss_scale or 1.0, enabled=loss_scale is not None)
-        self.x = torch.randn(4, 8).to(device)
-
-    def passes(self):
-        self.scaler.scale(self.model(self.x).square().mean()).backward()
-
-    def update(self):
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-
-    def step(self):
-        self.optimizer.zero_grad()
-        self.passes()
-        self.update()
-
-    def warm_up(self):
-        """One step on a side stream, as PyTorch asks before a capture."""
-        runtime = torch.get_device_module(self.x.device)
-        runtime.synchronize()
-        with runtime.stream(runtime.Stream()):
-            self.step()
-        runtime.synchronize()
-
-    def capture(self, work):
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self.x.mul_(1)  # a capture that is refused at once would be empty, which draws a warning
-            work()
-        return graph
-
-    def record(self, folder, steps=2, **options):
-        return lockstep.record(self.model, self.optimizer, folder, steps, **options)
-
-    def record_replays(self, folder):
-        self.warm_up()
-        self.optimizer.zero_grad()
-        graph = self.capture(self.passes)
-        with self.record(folder):
-            for _ in range(2):
-                graph.replay()
-                self.update()
-
-    def record_eagerly(self, folder, **options):
-        self.warm_up()
-        with self.record(folder, **options):
-            for _ in range(2):
-                self.step()
-
-
-class GraphsOnAnyDevice:
-    @pytest.mark.parametrize("what", ["forward pass", "loss scaling", "backward pass", "optimizer's step"])
-    def test_capturing_a_recorded_step_is_refused(self, tmp_path, device, what):
-        loop = Loop(device, loss_scale=4.0)
-        loop.warm_up()
-        work = {
-            "forward pass": loop.passes,
-            "loss scaling": lambda: loop.scaler.scale(loop.x.sum()),
-            "backward pass": lambda: loop.model[0](loop.x).sum().backward(),
-            "optimizer's step": loop.update,
-        }[what]
-        with pytest.raises(RuntimeError, match=f"{what} .*CUDA graph.*before lockstep.record"), loop.record(tmp_path):
-            loop.capture(work)
-        loop.record_eagerly(tmp_path, overwrite=True)
-        assert header(tmp_path)["steps"] == 2
-
-    def test_a_model_that_captures_its_own_dropout_is_refused(self, tmp_path, device):
-        loop = Loop(device)
-
-        def capture(layer, args):
-            loop.capture(lambda: F.dropout(loop.x))
-
-        loop.model[0].register_forward_pre_hook(capture)
-        with pytest.raises(RuntimeError, match="dropout .*CUDA graph"), loop.record(tmp_path):
-            loop.step()
-
-    def test_the_loop_may_capture_a_draw_outside_the_model(self, tmp_path, device):
-        loop = Loop(device)
-        with loop.record(tmp_path):
-            loop.step()
-            loop.capture(lambda: torch.empty_like(loop.x).normal_())
-            loop.step()
-        assert header(tmp_path)["steps"] == 2
-
-    def test_recording_inside_a_capture_is_refused(self, tmp_path, device):
-        loop = Loop(device)
-        with pytest.raises(RuntimeError, match="CUDA graph"):
-            loop.capture(loop.record(tmp_path).__enter__)
-        assert not list(tmp_path.iterdir())
-
-    def test_the_loop_may_capture_all_of_a_step_after_the_last_recorded_one(self, tmp_path, device):
-        loop, eager = Loop(device, loss_scale=4.0), Loop(device, loss_scale=4.0)
-        with loop.record(tmp_path, 1):
-            loop.warm_up()
-            loop.capture(loop.step).replay()
-        eager.step()
-        eager.step()
-        assert relative_error(loop.model[0].weight.detach(), eager.model[0].weight.detach()) < 1e-5
-        assert header(tmp_path)["steps"] == 1
-
-    def test_replayed_passes_give_their_gradients_and_state(self, tmp_path, device):
-        with tf32_in():
-            Loop(device).record_replays(tmp_path / "fast")
-            Loop(device).record_eagerly(tmp_path / "plain", follow=tmp_path / "fast")
-        fast, plain = step_of(tmp_path / "fast", 1), step_of(tmp_path / "plain", 1)
-        for key in ("grad/0.weight", "param/0.weight"):
-            assert relative_error(fast[key], plain[key]) < 1e-5
-        said = header(tmp_path / "fast")
-        assert (said["precision"], "loss" in said["records"]) == ("float32", False)
-        assert "own-noise" not in said["declares"]
-
-    def test_a_replay_declares_the_tf32_that_it_may_hide(self, tmp_path, device):
-        with tf32_in("rnn"):
-            Loop(device).record_replays(tmp_path)
-        assert header(tmp_path)["precision"] == "tf32"
-
-    def test_replayed_passes_with_dropout_are_refused(self, tmp_path, device):
-        with pytest.raises(RuntimeError, match="CUDA graph that draws random numbers.*make_graphed_callables"):
-            Loop(device, dropout=0.5).record_replays(tmp_path)
-
-    def test_noise_from_a_replay_beside_the_model_is_declared(self, tmp_path, device):
-        loop = Loop(device)
-        graph = loop.capture(loop.x.normal_)
-        with loop.record(tmp_path, 1):
-            graph.replay()
-            loop.step()
-        assert "own-noise" in header(tmp_path)["declares"]
-
-    @pytest.mark.parametrize("start", [0, 1])
-    def test_a_replayed_update_is_refused(self, tmp_path, device, start):
-        loop = Loop(device)
-        loop.warm_up()
-        graph = loop.capture(loop.step)
-        with pytest.raises(RuntimeError, match=r"CUDA graph.*optimizer.step\(\)"), loop.record(tmp_path, start=start):
-            graph.replay()
-
-    def test_an_optimizer_may_replay_a_graph_inside_its_step(self, tmp_path, device):
-        class Replaying(torch.optim.Optimizer):
-            def step(self):
-                graph.replay()
-
-        loop = Loop(device)
-        loop.warm_up()
-        graph = loop.capture(loop.update)
-        loop.optimizer = Replaying(loop.model.parameters(), {})
-        with loop.record(tmp_path, 1):
-            loop.optimizer.step()
-        assert header(tmp_path)["steps"] == 1
-
-
 def on_rank(rank, folder, backend, devices):
     """It never calls torch.cuda.set_device."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
@@ -398,21 +199,6 @@ class TestDropout(DropoutOnAnyDevice):
 
 class TestRecurrent(RecurrentOnAnyDevice):
     pass
-
-
-class TestGraphs(GraphsOnAnyDevice):
-    def test_a_graphed_callable_is_recorded_in_full(self, tmp_path, device):
-        graphed = Loop(device)
-        torch.cuda.make_graphed_callables(graphed.model, (graphed.x,))
-        with graphed.record(tmp_path / "fast"):
-            for _ in range(2):
-                graphed.step()
-        plain = Loop(device)
-        with plain.record(tmp_path / "plain"):
-            for _ in range(2):
-                plain.step()
-        for key in ("output/0", "loss", "grad/0.weight", "param/0.weight"):
-            assert relative_error(step_of(tmp_path / "fast", 1)[key], step_of(tmp_path / "plain", 1)[key]) < 1e-5
 
 
 class TestRanks:

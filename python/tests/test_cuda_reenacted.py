@@ -1,4 +1,4 @@
-"""What CUDA does differently, re-enacted on a CPU. Most of the claims are those of test_cuda.py."""
+"""What CUDA does differently, re-enacted on a CPU. Most of the claims are those of the tests for a real GPU."""
 
 import os
 import subprocess
@@ -11,18 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from cuda_support import Loop, header, tf32_in
 from support import compare, outcome
-from test_cuda import (
-    DropoutOnAnyDevice,
-    GraphsOnAnyDevice,
-    Loop,
-    RecurrentOnAnyDevice,
-    check_two_ranks,
-    header,
-    on_two_ranks,
-    recur,
-    tf32_in,
-)
+from test_cuda import DropoutOnAnyDevice, RecurrentOnAnyDevice, check_two_ranks, on_two_ranks, recur
+from test_cuda_graphs import GraphsOnAnyDevice
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
