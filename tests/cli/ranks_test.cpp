@@ -22,6 +22,10 @@ bool is_training(pid_t rank) {
   return std::string(std::istreambuf_iterator<char>(log), {}).find("at step 3") != std::string::npos;
 }
 
+std::string openmp_file(const std::string& process) {
+  return "/dev/shm/__KMP_REGISTERED_LIB_" + process + "_" + std::to_string(getuid());
+}
+
 /// A long case on several ranks, caught in mid-training. Orphans would become this process's children.
 class Mishap : public testing::Test {
  protected:
@@ -49,6 +53,7 @@ class Mishap : public testing::Test {
   std::string reason_for_error() {
     const Exited outcome = leader->wait();
     EXPECT_EQ(outcome.status, 2);
+    for (const pid_t rank : ranks) EXPECT_FALSE(std::filesystem::exists(openmp_file(std::to_string(rank))));
     return outcome.first_case()["reason"];
   }
 
@@ -106,6 +111,11 @@ TEST(Ranks, TheCaseAfterADeathGetsNewRanks) {
   const nlohmann::json cases = nlohmann::json::parse(leader.wait().out)["cases"];
   EXPECT_EQ(cases[0]["verdict"], "error");
   EXPECT_EQ(cases[1]["verdict"], "equivalent");
+}
+
+TEST(Ranks, WhatAKilledProcessLeftUnderTheSameIdIsNoBusError) {
+  const Exited outcome = Shell(": > " + openmp_file("$$") + " && exec ./lockstep check ensemble/kernel").wait();
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
 }
 
 TEST(SlowRanks, UnequalShardsPassOnThreeAndFourProcesses) {

@@ -41,7 +41,7 @@ class Reaper {
   ~Reaper() {
     for (std::vector<pid_t> left; !(left = new_children()).empty();) {
       for (const pid_t child : left) kill(child, SIGKILL);
-      for (const pid_t child : left) waitpid(child, nullptr, 0);
+      for (const pid_t child : left) wait_for_child(child);
     }
     prctl(PR_SET_CHILD_SUBREAPER, 0);
   }
@@ -90,13 +90,13 @@ Finished run_job(const Job& job) {
   const int output = open(job.log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
   const pid_t shell = start_process({"sh", "-c", job.command}, job.variables, Errors::Captured, output, input);
   close(input);
-  int status = 0;
-  while (!std::filesystem::exists(job.done) && waitpid(shell, &status, WNOHANG) == 0) {
+  std::optional<int> status;
+  while (!std::filesystem::exists(job.done) && !(status = wait_for_child(shell, WNOHANG))) {
     throw_if_interrupted();
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   throw_if_interrupted();
-  return {.status = std::filesystem::exists(job.done) ? 0 : shell_status(status), .output = end_of(job.log)};
+  return {.status = std::filesystem::exists(job.done) ? 0 : shell_status(*status), .output = end_of(job.log)};
 }
 
 }  // namespace lockstep

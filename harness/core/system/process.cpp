@@ -11,6 +11,8 @@
 #include <csignal>
 #include <system_error>
 
+#include "harness/core/system/openmp.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -49,6 +51,13 @@ pid_t start_process(const std::vector<std::string>& arguments, const Named<std::
   return child;
 }
 
+std::optional<int> wait_for_child(pid_t child, int options) {
+  int status = 0;
+  if (waitpid(child, &status, options) != child) return std::nullopt;
+  if (WIFEXITED(status) || WIFSIGNALED(status)) remove_openmp_file(child);
+  return status;
+}
+
 int shell_status(int status) { return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status); }
 
 Finished run_process(const std::vector<std::string>& arguments, const Named<std::string>& variables, Errors errors) {
@@ -58,9 +67,7 @@ Finished run_process(const std::vector<std::string>& arguments, const Named<std:
   while (read_more(ends[0], finished.output)) {
   }
   close(ends[0]);
-  int status = 0;
-  waitpid(child, &status, 0);
-  finished.status = shell_status(status);
+  finished.status = shell_status(wait_for_child(child).value_or(0));
   return finished;
 }
 
@@ -83,7 +90,7 @@ Conversation::Conversation(const std::vector<std::string>& arguments) {
 
 Conversation::~Conversation() {
   kill(child_, SIGKILL);
-  waitpid(child_, nullptr, 0);
+  wait_for_child(child_);
   close(socket_);
 }
 

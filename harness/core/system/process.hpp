@@ -21,6 +21,9 @@ enum class Errors : std::uint8_t { Captured, Shown };
 pid_t start_process(const std::vector<std::string>& arguments, const Named<std::string>& variables, Errors errors,
                     int output, std::optional<int> input = {});
 
+/// The status from waitpid with these options, if it gives one. It clears up after a child that has ended.
+std::optional<int> wait_for_child(pid_t child, int options = 0);
+
 /// What a shell makes of a status from waitpid.
 int shell_status(int status);
 

@@ -1,7 +1,10 @@
+#include <unistd.h>
+
 #include <lockstep/check.hpp>
 #include <lockstep/main.hpp>
 
 #include "harness/core/cli/program.hpp"
+#include "harness/core/system/openmp.hpp"
 #include "harness/torch/cli/verbs.hpp"
 #include "harness/torch/distributed/rank_process.hpp"
 #include "harness/torch/run/environment.hpp"
@@ -12,6 +15,7 @@
 namespace lockstep {
 
 void serve_if_rank() {
+  remove_openmp_file(getpid());  // here, since every program calls this first
   if (std::getenv(kRankVariable) == nullptr) return;
   Determinism::prepare_process();
   serve_as_rank(World::from_environment().value(), std::chrono::seconds(kLongestTimeout), /*logged=*/true);

@@ -12,6 +12,8 @@
 #include <cstring>
 #include <system_error>
 
+#include "harness/core/system/process.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -60,13 +62,15 @@ RankProcess::RankProcess(int rank, const Named<std::string>& variables, const st
 RankProcess::~RankProcess() {
   if (ended()) return;
   kill(pid_, SIGKILL);
-  waitpid(pid_, nullptr, 0);
+  wait_for_child(pid_);
 }
 
 void RankProcess::refresh() {
-  for (int status = 0; !ended() && waitpid(pid_, &status, WNOHANG | WUNTRACED | WCONTINUED) == pid_;) {
-    stopped_ = WIFSTOPPED(status);
-    if (WIFEXITED(status) || WIFSIGNALED(status)) status_ = status;
+  while (!ended()) {
+    const std::optional<int> status = wait_for_child(pid_, WNOHANG | WUNTRACED | WCONTINUED);
+    if (!status) return;
+    stopped_ = WIFSTOPPED(*status);
+    if (WIFEXITED(*status) || WIFSIGNALED(*status)) status_ = status;
   }
 }
 
