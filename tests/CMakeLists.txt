@@ -77,8 +77,9 @@ add_test(NAME Ranks.SpanTwoNetworkNamespaces COMMAND "${CMAKE_CURRENT_SOURCE_DIR
 set_tests_properties(Ranks.SpanTwoNetworkNamespaces PROPERTIES LABELS command SKIP_RETURN_CODE 77 TIMEOUT 300)
 
 set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
+set(pytest "${python_tests}/run" -m pytest -p no:cacheprovider)
 foreach(file recorder traces runner diff diff_trainings diff_commands bisect version_2 layers real_models cuda_reenacted cuda cuda_graphs)
-  add_test(NAME Python.${file} COMMAND "${python_tests}/run" -m pytest -p no:cacheprovider "${python_tests}/test_${file}.py")
+  add_test(NAME Python.${file} COMMAND ${pytest} -m "not slow" "${python_tests}/test_${file}.py")
   set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
 endforeach()
@@ -99,6 +100,8 @@ nightly_test(CorrectCasesPassOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 13 che
 nightly_test(NoFormatRaisesAnAlarm "${PROJECT_SOURCE_DIR}/ci/sweep-formats")
 nightly_test(FaultsAreCaughtOnEverySeed "${PROJECT_SOURCE_DIR}/ci/sweep" 5 selftest)
 nightly_test(SlowCommandsPass env OMP_NUM_THREADS=1 $<TARGET_FILE:command_tests> --gtest_filter=Slow*)
+nightly_test(SlowTrainingsPass env OMP_NUM_THREADS=1 $<TARGET_FILE:training_tests> --gtest_filter=Slow*)
+nightly_test(SlowPythonTestsPass ${pytest} -m slow "${python_tests}")
 nightly_test(ErrorsInALayerAreLocated env OMP_NUM_THREADS=1 LOCKSTEP_TRIES=100 $<TARGET_FILE:training_tests> --gtest_filter=*PlantedInALayer*)
 nightly_test(TwoSamplesInABatchNormRaiseNoAlarm $<TARGET_FILE:lockstep> check resnet50/ddp+amp-bf16+accumulate --replicas 6)
 if(lockstep_torch_version VERSION_GREATER_EQUAL 2.14)

@@ -27,6 +27,10 @@ def device():
     pytest.skip("needs a GPU")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only at night")
+
+
 def pytest_runtest_logreport(report):
     if report.skipped:
         skipped.add(report.nodeid)

@@ -3,9 +3,11 @@
 import signal
 import time
 
+import pytest
 from repositories import TRAINING, bisect, commit_all, git, script, start
 
 
+@pytest.mark.slow
 def test_rounding_and_a_crash_do_not_take_the_blame(tmp_path):
     commits = commit_all(tmp_path, [script(), script(3), "crash\n", script(7, bug=True)])
     (tmp_path / "train.py").write_text("work in progress")

@@ -55,7 +55,7 @@ def left_behind(folder):
     [
         ("ensemble", "loop", "fixed", "missing-gradient"),
         ("flow", "plain", "fixed", "missing-gradient"),
-        ("vgg16", "plain", "parallel", "missing-gradient"),
+        pytest.param("vgg16", "plain", "parallel", "missing-gradient", marks=pytest.mark.slow),
         ("accumulate", "plain", "fixed", "forward-differs"),
     ],
 )
@@ -66,6 +66,7 @@ def test_the_examples_get_their_verdicts(monkeypatch, script, plain, right, caus
     assert [outcome(result.to_dict()) for result in results] == [f"{cause} at step 0", "pass"]
 
 
+@pytest.mark.slow
 def test_a_run_ends_after_its_last_step_and_the_users_sitecustomize_runs(tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own/sitecustomize.py").write_text("import os; os.environ['RATE'] = '0.2'")

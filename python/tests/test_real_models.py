@@ -74,6 +74,7 @@ def test_samples_with_equal_inputs_keep_their_own_dropout(tmp_path):
     assert outcome(under_ddp(tmp_path, plain, {"twins": plain})["twins"]) == "pass"
 
 
+@pytest.mark.slow
 def test_a_late_fault_in_resnet50_is_found_at_its_step(tmp_path):
     plain = Images(narrow_resnet50, "sgd", torch.float64, steps=16, batch=8)
     replace(plain, wrap=channels_last, fault=ScaleGradients(15, 1 + 1e-5, slice(30, 31))).record(tmp_path / "fast")
@@ -89,8 +90,10 @@ def test_a_late_fault_in_resnet50_is_found_at_its_step(tmp_path):
 
 @pytest.mark.parametrize(
     "plain",
-    [Text(llama, "adam", steps=3, vocabulary=64), Images(resnet18, "sgd", steps=1, batch=16)],
-    ids=["llama", "resnet"],
+    [
+        pytest.param(Text(llama, "adam", steps=3, vocabulary=64), id="llama"),
+        pytest.param(Images(resnet18, "sgd", steps=1, batch=16), id="resnet", marks=pytest.mark.slow),
+    ],
 )
 def test_ddp_accumulation_and_autocast(tmp_path, plain):
     fast = replace(plain, micro_batches=2)

@@ -46,6 +46,7 @@ def test_a_script_with_no_line_of_lockstep_is_judged(tmp_path):
     assert outcome(result) == "missing-gradient at step 0"
 
 
+@pytest.mark.slow
 def test_a_float32_script_is_judged_in_float64_and_its_altered_runs_save_nothing(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(SCRIPT.format(tests=str(ROOT / "python/tests")))

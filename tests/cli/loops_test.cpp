@@ -47,10 +47,11 @@ TEST_P(GuardedLoop, TakesAtMostTenLines) {
   EXPECT_LE(lines, 10);
 }
 
-INSTANTIATE_TEST_SUITE_P(Examples, GuardedLoop,
-                         testing::Values(Loop{"dcgan", "discriminator.3"}, Loop{"ppo", "hidden"},
-                                         Loop{"language_model", "lstm"}),
-                         [](const auto& test) { return test.param.program; });
+std::string program_of(const testing::TestParamInfo<Loop>& loop) { return loop.param.program; }
+
+INSTANTIATE_TEST_SUITE_P(Examples, GuardedLoop, testing::Values(Loop{"language_model", "lstm"}), program_of);
+INSTANTIATE_TEST_SUITE_P(SlowExamples, GuardedLoop,
+                         testing::Values(Loop{"dcgan", "discriminator.3"}, Loop{"ppo", "hidden"}), program_of);
 
 }  // namespace
 }  // namespace lockstep

@@ -13,14 +13,14 @@ struct Planted {
   bool harmless;
 };
 
-/// The slow cases have convolutions, or ranks and a model that is not tiny.
+/// The slow cases have convolutions, 16 bits, or ranks and a model that is not tiny.
 std::vector<Planted> planted_in(bool slow) {
   const nlohmann::json listing = nlohmann::json::parse(run("list --json -").out);
   std::vector<Planted> all;
   for (const char* list : {"faults", "harmless"}) {
     for (const nlohmann::json& entry : listing[list]) {
       const std::string in_case = entry["case"];
-      const bool is_slow = std::regex_search(in_case, std::regex("^(vgg|resnet|flow)")) ||
+      const bool is_slow = std::regex_search(in_case, std::regex("^(vgg|resnet|flow)|amp-")) ||
                            (entry["needs"]["ranks"] == true && !in_case.starts_with("ensemble"));
       if (is_slow == slow) all.push_back({entry["name"], in_case, list == std::string("harmless")});
     }

@@ -126,7 +126,7 @@ TEST(SlowRanks, UnequalShardsPassOnThreeAndFourProcesses) {
   }
 }
 
-TEST(Ranks, ShardsAndStagesPassSharplyOnThreeAndFourProcesses) {
+TEST(SlowRanks, ShardsAndStagesPassSharplyOnThreeAndFourProcesses) {
   for (const char* replicas : {"3", "4"}) {
     const Exited outcome =
         run(std::string("check transformer/fsdp transformer/pipeline --json - --replicas ") + replicas);

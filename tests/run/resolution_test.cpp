@@ -51,9 +51,13 @@ class Planted final : public Training {
   std::int64_t taken_ = 0;
 };
 
-std::vector<std::string> modes() {
+/// The slow ones are the modes with ranks, but for `ddp`.
+std::vector<std::string> modes(bool slow) {
+  const std::regex is_slow("ddp-sync-bn|fsdp|pipeline|sharded-optimizer|tensor-parallel");
   std::vector<std::string> names;
-  for (const auto& mode : registry().modes) names.push_back(mode.first);
+  for (const auto& mode : registry().modes) {
+    if (std::regex_match(mode.first, is_slow) == slow) names.push_back(mode.first);
+  }
   return names;
 }
 
@@ -96,8 +100,12 @@ TEST_P(Resolution, TwiceThatErrorIsCaughtInAnyTensorAndStep) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(EveryMode, Resolution, testing::ValuesIn(modes()),
-                         [](const auto& mode) { return std::regex_replace(mode.param, std::regex("-"), "_"); });
+std::string name_of_mode(const testing::TestParamInfo<std::string>& mode) {
+  return std::regex_replace(mode.param, std::regex("-"), "_");
+}
+
+INSTANTIATE_TEST_SUITE_P(Modes, Resolution, testing::ValuesIn(modes(/*slow=*/false)), name_of_mode);
+INSTANTIATE_TEST_SUITE_P(SlowModes, Resolution, testing::ValuesIn(modes(/*slow=*/true)), name_of_mode);
 
 }  // namespace
 }  // namespace lockstep

@@ -5,8 +5,8 @@ if(NOT status EQUAL 0)
   return()
 endif()
 
-# These run every time: on two devices, the founding cases, every mode, and idle parameters. The rest run at night.
-set(always_2 "^check (ensemble/|transformer/|canary-|[^/]*/data-parallel$|gan/ddp$|vgg16-bn/(ddp-sync-bn|cuda-graph|channels-last)$)")
+# These run every time: on two devices, the founding cases, every mode, a mesh, and idle parameters. The rest run at night.
+set(always_2 "^check (ensemble/|transformer/([^+]*|fsdp.tensor-parallel)$|canary-|[^/]*/data-parallel$|gan/ddp$|vgg16-bn/(ddp-sync-bn|cuda-graph|channels-last)$)")
 set(always_8 "^check ((ensemble|vgg16|transformer)/data-parallel|ensemble/(ddp|sharded-optimizer))$")
 
 foreach(list cases faults harmless)
