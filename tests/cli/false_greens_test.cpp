@@ -123,7 +123,8 @@ TEST(FalseGreens, ATerminatedRunLeavesNoEarlierResult) {
 }
 
 TEST(FalseGreens, AFullDiskLeavesNoHalfOfAResult) {
-  const Shell shell("trap '' XFSZ && ulimit -f 1 && ./lockstep check ensemble/vmap --json r.json >/dev/null");
+  // Under 1,024 bytes, OpenMP would leave its own file empty: see `remove_openmp_file`.
+  const Shell shell("trap '' XFSZ && ulimit -f 2 && ./lockstep check ensemble/vmap --json r.json >/dev/null");
   const Exited outcome = shell.wait();
   EXPECT_EQ(outcome.status, 2);
   EXPECT_SAYS(outcome.err, "r.json");
