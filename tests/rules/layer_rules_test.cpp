@@ -76,6 +76,11 @@ TEST(LayerRules, ABiasBelowTheAllowanceIsFoundWithItsFactor) {
   EXPECT_LT(finding.location.value().first.error, finding.location->first.allowance);
 }
 
+TEST(LayerRules, AWrongGradientAfterTheLastLayerPointsToTheLoss) {
+  const std::string advice = OneLayer().step(times(1.1)).judgement().finding.value().advice;
+  EXPECT_NE(advice.find("includes the loss"), std::string::npos) << advice;
+}
+
 TEST(LayerRules, TheCandidatesErrorDoesNotChangeItsAllowance) {
   const auto allowance = [](double factor) {
     return OneLayer().step(times(factor)).judgement().finding.value().location.value().first.allowance;

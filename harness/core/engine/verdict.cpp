@@ -76,6 +76,9 @@ Finding completed(Finding finding, const Checks& checks) {
     if (finding.tensor.starts_with("kernel/")) finding.tensor = check.finding->tensor;
     if (finding.map.steps.empty()) finding.map = check.finding->map;
   }
+  // The layers say only where to look. That does not lead to a stale weight, whose cause is in the loop.
+  if (finding.location && finding.cause == Cause::ForwardDiffers)
+    finding.advice += fmt::format(" {}", advice_for(finding.cause));
   if (const Finding* layers = finding_of_layers(checks)) locate(finding, *layers);
   return finding;
 }

@@ -182,12 +182,12 @@ Finding diagnose_gradients(const Comparisons& rows) {
                      : fmt::format("{} of {} gradients point the right way, at {:.9g} times the norm: {}.",
                                    wrong.size(), gradients.size(), *factor, names(wrong, gradients)));
   } else if (!wrong.empty()) {
-    finding.evidence.push_back(fmt::format("{} of {} gradients differ, by more than a factor: {}.", wrong.size(),
+    finding.evidence.push_back(fmt::format("{} of {} gradients differ, and not by one common factor: {}.", wrong.size(),
                                            gradients.size(), names(wrong, gradients)));
   }
   if (std::abs(clipping - 1) > 1e-6)
     finding.evidence.push_back(
-        fmt::format("That is before clipping, which then scales all by {:.3g} of what it should.", clipping));
+        fmt::format("That is before clipping, which puts them all off by a further factor of {:.3g}.", clipping));
   return finding;
 }
 
