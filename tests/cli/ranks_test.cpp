@@ -86,6 +86,7 @@ TEST_P(DeathInAMesh, EndsTheCaseWithThatRanksLastWords) {
 INSTANTIATE_TEST_SUITE_P(Ranks, DeathInAMesh,
                          testing::Values("transformer/fsdp", "transformer/pipeline", "transformer/fsdp+tensor-parallel",
                                          "transformer/pipeline+ddp+amp-bf16"));
+INSTANTIATE_TEST_SUITE_P(SlowRanks, DeathInAMesh, testing::Values("resnet50/fsdp"));
 
 TEST_F(Mishap, AStoppedRankEndsTheCaseAfterTheTimeout) {
   ASSERT_NO_FATAL_FAILURE(start("--timeout 10"));
