@@ -1,11 +1,15 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "harness/core/judge/cause.hpp"
 #include "harness/core/judge/comparison.hpp"
 
 namespace lockstep {
+
+inline constexpr std::string_view kMeanOfMeans =
+    "A mean of the means of unequal micro-batches or shards is not the mean of the batch.";
 
 /// What is known of the set-up, so that the advice fits it.
 struct Surroundings {

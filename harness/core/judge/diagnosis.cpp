@@ -195,9 +195,10 @@ Finding diagnose_forward(const Comparisons& rows, const Comparison& first) {
   Finding finding = blame(Cause::ForwardDiffers, first);
   if (first.kind == Kind::Loss) {
     if (!of_kind(rows, Kind::Output).empty()) {
-      finding.advice =
+      finding.advice = fmt::format(
           "The model's outputs agree, so look at the loss: its targets, masks and terms, and the count that it is "
-          "averaged over. A mean of the means of unequal micro-batches or shards is not the mean of the batch.";
+          "averaged over. {}",
+          kMeanOfMeans);
     }
     if (diverging(rows, Kind::Gradient).empty() && diverging(rows, Kind::GradientNorm).empty()) return finding;
     Finding backward = diagnose_gradients(rows);

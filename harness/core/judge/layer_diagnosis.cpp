@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "harness/core/judge/advice.hpp"
 #include "harness/core/system/wording.hpp"
 #include "harness/core/trace/cut.hpp"
 
@@ -52,12 +53,11 @@ std::string where_to_look(const LayerRows& rows, Place first) {
                : fmt::format("the code between {} and {}", first->backward ? first->layer : before->layer,
                              first->backward ? before->layer : first->layer);
   }
-  const bool from_the_loss = first->backward && before == rows.rend();
-  return fmt::format("Look at the {} pass of {}.{}", first->backward ? "backward" : "forward", code,
-                     from_the_loss
-                         ? " That includes the loss: its masks, and the count that it is averaged over. A "
-                           "mean of the means of unequal micro-batches or shards is not the mean of the batch."
-                         : "");
+  std::string advice = fmt::format("Look at the {} pass of {}.", first->backward ? "backward" : "forward", code);
+  if (first->backward && before == rows.rend())
+    advice +=
+        fmt::format(" That includes the loss: its masks, and the count that it is averaged over. {}", kMeanOfMeans);
+  return advice;
 }
 
 std::string layers_that_agree(const LayerRows& rows, Place first) {
