@@ -167,5 +167,17 @@ TEST(Trend, NewAndStoppedSeriesAreListedAndDoNotAlarm) {
   EXPECT_SAYS(as_text(sample("vanished"), "h.csv"), "a/gone on ci\n  Stopped: its last run was on 2026-09-30.");
 }
 
+TEST(Trend, OneRowWithAWrongDateSilencesNoAlarm) {
+  constexpr double kDay = 86'400;
+  Series live = series_of({{20, 100}, {5, 50}});
+  for (std::size_t run = 0; run < live.runs.size(); ++run) live.runs[run].time = kDay * static_cast<double>(run);
+  for (const double days : {60, 100'000}) {
+    const Series other{.name = "c/d", .machine = "m", .runs = {{.time = days * kDay, .rate = 1}}};
+    const std::vector<Trend> trends = find_trends({.series = {live, other}});
+    EXPECT_TRUE(std::ranges::any_of(trends, &Trend::alarms)) << days;
+    EXPECT_SAYS(as_text(trends, "h.csv"), "h.csv --machine m --accept a/b REASON");
+  }
+}
+
 }  // namespace
 }  // namespace lockstep

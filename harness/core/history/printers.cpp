@@ -128,7 +128,9 @@ std::string as_text(const std::vector<Trend>& trends, const std::string& file) {
                           100 * (1 - *trend.suspect));
     }
     if (trend.alarms()) {
-      text += fmt::format("  If it is meant: {}\n", own_command({"history", file, "--accept", series.name, "REASON"}));
+      text +=
+          fmt::format("  If it is meant: {}\n",
+                      own_command({"history", file, "--machine", series.machine, "--accept", series.name, "REASON"}));
     }
     text += "\n";
   }

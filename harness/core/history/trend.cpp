@@ -1,8 +1,9 @@
 #include "harness/core/history/trend.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
-#include <limits>
+#include <set>
 
 #include "harness/core/history/drift.hpp"
 
@@ -71,11 +72,15 @@ Trend trend_of(Series series) {
   return trend;
 }
 
-Age age_of(const std::vector<TimedRun>& runs, double earliest, double latest) {
+Age age_of(const std::vector<TimedRun>& runs, double earliest, const std::set<double>& times) {
   double pause = kDay;
   for (std::size_t run = runs.size() - std::min(runs.size() - 1, kRecentRuns); run < runs.size(); ++run)
     pause = std::max(pause, runs[run].time - runs[run - 1].time);
-  if (latest - runs.back().time > kMissedPauses * pause) return Age::Stopped;
+  // The others must have gone on for days, so that one row with a wrong date silences no alarm.
+  const auto next = times.upper_bound(runs.back().time + (kDay / 2));
+  if (next != times.end() && *times.rbegin() - *next > kDay / 2 &&
+      *times.rbegin() - runs.back().time > kMissedPauses * pause)
+    return Age::Stopped;
   return runs.size() <= kRecentRuns && runs.front().time - earliest > kMissedPauses * pause ? Age::New : Age::Running;
 }
 
@@ -94,15 +99,18 @@ std::optional<Predecessor> predecessor_of(const Trend& young, const std::vector<
 }
 
 void tell_ages(std::vector<Trend>& trends) {
-  double earliest = std::numeric_limits<double>::infinity();
-  double latest = -earliest;
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  double earliest = INFINITY;
+  std::set<double> times;
   for (const Trend& trend : trends) {
     earliest = std::min(earliest, trend.series.runs.front().time);
-    latest = std::max(latest, trend.series.runs.back().time);
+    for (const TimedRun& run : trend.series.runs) {
+      if (run.time <= now.count() + kDay) times.insert(run.time);
+    }
   }
   std::vector<const Trend*> stopped;
   for (Trend& trend : trends) {
-    trend.age = age_of(trend.series.runs, earliest, latest);
+    trend.age = age_of(trend.series.runs, earliest, times);
     if (trend.age != Age::Stopped) continue;
     stopped.push_back(&trend);
     trend.suspect.reset();
