@@ -78,12 +78,13 @@ set_tests_properties(Ranks.SpanTwoNetworkNamespaces PROPERTIES LABELS command SK
 
 set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
 set(pytest "${python_tests}/run" -m pytest -p no:cacheprovider)
-foreach(file recorder traces runner diff diff_trainings diff_commands bisect version_2 layers real_models cuda_reenacted cuda cuda_graphs)
+foreach(file recorder traces runner diff diff_trainings diff_commands unjudged users_things bisect version_2 layers real_models
+             cuda_reenacted cuda cuda_graphs cuda_diff)
   add_test(NAME Python.${file} COMMAND ${pytest} -m "not slow" "${python_tests}/test_${file}.py")
   set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
 endforeach()
-set_tests_properties(Python.cuda Python.cuda_graphs PROPERTIES LABELS "python;gpu")
+set_tests_properties(Python.cuda Python.cuda_graphs Python.cuda_diff PROPERTIES LABELS "python;gpu")
 
 # Only for the linters to know them. ci/fuzz and ci/test-package build and run them.
 lockstep_layer(fuzzer fuzz OBJECT USES lockstep_sources lockstep_page)
@@ -112,6 +113,7 @@ nightly_test(EveryReleaseBuilds "${PROJECT_SOURCE_DIR}/ci/releases")
 nightly_test(FreeRunningTracesRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep.py")
 nightly_test(ModelsOfOthersRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep_layers.py")
 nightly_test(ArchitecturesOfOthersAreJudgedSharply "${python_tests}/run" "${python_tests}/sweep_architectures.py")
+nightly_test(TheResolutionHoldsForEveryParameter "${python_tests}/run" "${python_tests}/sweep_parameters.py")
 nightly_test(BisectFindsEveryPlantedCommit "${python_tests}/run" "${python_tests}/sweep_bisect.py")
 nightly_test(ThePackageBuildsFromGit "${PROJECT_SOURCE_DIR}/ci/test-package" --all)
 nightly_test(ReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")

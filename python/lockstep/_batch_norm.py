@@ -35,6 +35,13 @@ class BatchNormByMicroBatch:
     def end(self) -> None:
         self._groups = []
 
+    @staticmethod
+    def leave_out(replica: nn.Module, original: nn.Module) -> None:
+        """A replica has a share of the samples already, and the stand-in would use the original's weights."""
+        for copy, layer in zip(local_batch_norms(replica), local_batch_norms(original), strict=False):
+            if copy is not layer:
+                vars(copy).pop("forward", None)
+
     def _stand_in(
         self, layer: _BatchNorm, real: Callable[[torch.Tensor], torch.Tensor]
     ) -> Callable[[torch.Tensor], torch.Tensor]:

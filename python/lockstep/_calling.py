@@ -13,8 +13,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ._file_guard import guard_python_writers
 from ._request import Finished, Request
 from ._runner import Runner
+from ._shared_objects import keep_shared_objects
 
 
 def call(function: Callable[[], object], variables: dict[str, str]) -> str:
@@ -22,8 +24,10 @@ def call(function: Callable[[], object], variables: dict[str, str]) -> str:
     # Processes that the function starts are recorded too. Nobody will kill those, so they must not wait for it.
     request = json.loads(variables["LOCKSTEP_RUN"]) | {"done": None}
     variables = variables | {"LOCKSTEP_RUN": json.dumps(request)}
+    guard_python_writers()
     try:
         with ExitStack() as undo:
+            keep_shared_objects(undo)
             undo.enter_context(mock.patch.dict(os.environ, variables))
             _keep_settings(undo)
             runner = undo.enter_context(Runner(Request.parse(request, in_process=True)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 
@@ -21,6 +22,29 @@ def refuse_capture(what: str) -> None:
             f"cannot record {what} while a CUDA graph is being captured; capture the graph before lockstep.record and "
             "keep optimizer.step() out of it, or capture it after the last recorded step"
         )
+
+
+class Captures:
+    """For a run that gives the weights another dtype. A graph would go on reading their old memory."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self._captured = False
+        begin = torch.cuda.CUDAGraph.capture_begin
+
+        def note_and_begin(*args: Any, **kwargs: Any) -> None:
+            self._captured = True
+            begin(*args, **kwargs)
+
+        replace(undo, torch.cuda.CUDAGraph, "capture_begin", note_and_begin)
+        for owner in (torch.cuda, torch.cuda.graphs):
+            replace(undo, owner, "make_graphed_callables", lambda callables, *_, **__: callables)
+
+    def refuse_rebinding(self) -> None:
+        if self._captured:
+            raise RuntimeError(
+                "cannot give the weights another dtype once a CUDA graph is captured; graph the model with "
+                "torch.cuda.make_graphed_callables"
+            )
 
 
 def around_replays(undo: ExitStack, scope: Callable[[], AbstractContextManager[None]]) -> None:

@@ -1,6 +1,7 @@
 """Finds the cuts of a forward pass: the calls that take a parameter together with an activation."""
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -12,10 +13,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ._files import Tensors
 from ._model_state import ModelState
+from ._terms import CUTS, Terms
 
 PRODUCTS = ("linear", "addmm", "mm", "bmm", "baddbmm", "rmatmul")
 ELEMENTWISE = ("add", "sub", "mul", "div", "addcmul", "cat")  # what goes into these depends on how a formula is written
 SPELLINGS = {"radd": "add", "iadd": "add", "rsub": "sub", "isub": "sub", "rmul": "mul", "imul": "mul", "truediv": "div"}
+DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)  # they only name the parameters
+IN_PLACE = re.compile(r"__(i|set).*|.*[^_]_")
 Owners = tuple[tuple[int, str], ...]  # parameters, with their places in the model
 
 
@@ -26,6 +30,9 @@ class Visitor(Protocol):
 
     def visit(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
         """Gets a copy on the host, without any loss scale. Returns what the pass is to go on with, if not its own."""
+
+    def forget(self, name: str) -> None:
+        """The leader has another quantity under that name."""
 
     def called(self, operator: str) -> None: ...
 
@@ -73,15 +80,29 @@ def _on_host(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
     return values if scale == 1 else values.div_(scale)
 
 
+def _partial_gradients(offered: dict[str, torch.Tensor | None], own: torch.Tensor) -> list[str]:
+    """Where several layers take one tensor, the leader may give some a cast of it, whose gradient is only a part."""
+    takers = [name for name in offered if name.rpartition("/")[2].startswith("in")]
+    given = {name: each for name in takers if (each := offered[name]) is not None}
+    if len(takers) < 2 or not given:
+        return []
+    whole = min(given.values(), key=lambda each: float((each.float() - own.float()).norm()))
+    return [name for name in takers if name not in given or not torch.equal(given[name].float(), whole.float())]
+
+
 class CutFinder(TorchFunctionMode):
     """Watches one call of the model. A tensor that is computed from parameters alone counts as those parameters.
 
-    `loss_scale` gives the factor that is in a gradient at the time. With `casts`, activations take the dtype of the
-    parameter that they meet.
+    `loss_scale` gives the factor that is in a gradient at the time, or zero for one that is not the loss's. With
+    `casts`, activations take the dtype of the parameter that they meet.
     """
 
-    def __init__(self, state: ModelState, visitor: Visitor, loss_scale: Callable[[], float], casts: bool) -> None:
+    def __init__(
+        self, state: ModelState, visitor: Visitor, loss_scale: Callable[[], float], casts: bool, terms: Terms
+    ) -> None:
         super().__init__()
+        self.paused = False
+        self._terms = terms
         self.weight_dtypes: set[torch.dtype] = set()  # of the parameters that the pass has used
         self._state = state
         self._gathers = state.sharded or bool(state.working_copies)
@@ -101,6 +122,12 @@ class CutFinder(TorchFunctionMode):
     def _know(self, parameters: Tensors) -> None:
         for place, (name, parameter) in enumerate(parameters.items()):
             self._owners[parameter] = ((place, name),)
+
+    def know_copy(self, copy: torch.Tensor, original: torch.Tensor) -> str | None:
+        """A replica's tensor counts as its original. Returns the name of that, if it is a parameter."""
+        self.weight_dtypes |= {copy.dtype} if isinstance(original, torch.nn.Parameter) else set()
+        self._owners[copy] = owners = self._owners.get(original, ())
+        return str(owners[0][1]) if owners else None
 
     def enter_module(self, names: Tensors) -> None:
         """A tied parameter goes by the name that it has in the module which uses it."""
@@ -128,7 +155,7 @@ class CutFinder(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():  # compiled code stays as its user has it
+        if torch.compiler.is_compiling() or self.paused or func in DERIVATIVES:  # compiled code stays as it is
             return func(*args, **kwargs)
         family = _family_of(func)
         takes_only_form = family == "to" or family.endswith("_as")
@@ -169,6 +196,14 @@ class CutFinder(TorchFunctionMode):
         elementwise = layer.rpartition("/")[2] in ELEMENTWISE
         if not elementwise:
             self._visit_all(f"{name}/in", activations, lambda tensor: tensor.grad_fn is not None)
+        in_place = (
+            bool(IN_PLACE.fullmatch(getattr(func, "__name__", "")))
+            and bool(args)
+            and any(args[0] is each for each in constants)
+        )
+        probed = {} if in_place else self._own_views(constants)
+        if probed:
+            args, kwargs = tree_map_only(torch.Tensor, lambda each: probed.get(id(each), each), (args, kwargs))
         if self._casts and not elementwise:
             dtype = next(each.dtype for each in constants if self._owners[each])
             args, kwargs = tree_map_only(
@@ -190,7 +225,25 @@ class CutFinder(TorchFunctionMode):
             results,
             lambda tensor: not any(_shares_memory(tensor, constant) for constant in constants),
         )
+        if probed:
+            small = self._terms.small
+            sources = [(view, owner) for view in probed.values() for _, owner in self._owners[view] if owner in small]
+            with torch._C.DisableTorchFunction():
+                for each in results:
+                    if _is_plain(each) and each.grad_fn is not None:
+                        self._terms.watch(each, sources, self._loss_scale)
         return result
+
+    def _own_views(self, constants: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Of those that come from a small parameter, so that one operator's share of its gradient can be told."""
+        views = {}
+        with torch._C.DisableTorchFunction():
+            if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
+                for each in constants:
+                    if each.requires_grad and any(owner in self._terms.small for _, owner in self._owners[each]):
+                        views[id(each)] = view = each.view_as(each)
+                        self._owners[view] = self._owners[each]
+        return views
 
     def _visit_all(self, name: str, tensors: list[torch.Tensor], may_write: Callable[[torch.Tensor], bool]) -> None:
         """A follower must not write to a tensor that the pass has not made itself."""
@@ -203,6 +256,8 @@ class CutFinder(TorchFunctionMode):
         site = self._sites.get(tensor)
         if site is None or site.version != tensor._version:
             site = self._sites[tensor] = _Site(tensor._version, _on_host(tensor))
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.metadata.setdefault(CUTS, {})[tensor.output_nr] = site.names
             if tensor.requires_grad:
                 tensor.register_hook(lambda gradient: self._visit_gradient(site, gradient))
         site.names.append(name)
@@ -213,15 +268,18 @@ class CutFinder(TorchFunctionMode):
 
     def _visit_gradient(self, site: _Site, gradient: torch.Tensor | None) -> torch.Tensor | None:
         with torch._C.DisableTorchFunction():
-            if gradient is None or not _is_plain(gradient):
-                return None
             scale = self._loss_scale()
+            if gradient is None or not _is_plain(gradient) or not scale:
+                return None
             values = _on_host(gradient, scale)
             site.gradients += 1
             suffix = ".grad" if site.gradients == 1 else f".grad{site.gradients}"
             # The layer that took the tensor has made its gradient, and so comes first.
-            offered = [self._visitor.visit(name + suffix, values) for name in reversed(site.names)]
-            given = next((each for each in offered if each is not None), None)
+            offered = {name + suffix: self._visitor.visit(name + suffix, values) for name in reversed(site.names)}
+            for name in _partial_gradients(offered, values):
+                self._visitor.forget(name)
+                del offered[name]
+            given = next((each for each in offered.values() if each is not None), None)
             if given is None:
                 return None
             theirs = torch.empty_like(gradient).copy_(given.float() * scale)

@@ -1,7 +1,8 @@
 """The two sides of judging layer by layer. docs/traces.md describes the keys."""
 
 import threading
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,14 @@ from torch import nn
 
 from ._cut_finder import CutFinder, Visitor
 from ._files import Tensors
-from ._lowering import Lowering, RoundedSoftmaxSums, like_the_leaders
+from ._hooks import replace
+from ._lowering import Lowering, like_the_leaders
 from ._micro_batches import LeaderBatch, MicroBatch
 from ._model_state import ModelState
+from ._replicas import Share, copied_tensors
 from ._request import Request
+from ._rounded_sums import RoundedSoftmaxSums
+from ._terms import Terms
 from ._widening import make_in_float64
 
 
@@ -25,6 +30,9 @@ class _Keeper:
 
     def visit(self, name: str, values: torch.Tensor) -> None:
         self._kept[name] = values
+
+    def forget(self, name: str) -> None:
+        """A leader is offered nothing."""
 
     def called(self, operator: str) -> None:
         """A leader's operators are not asked for."""
@@ -74,6 +82,10 @@ class _Follower:
             return None
         return whole
 
+    def forget(self, name: str) -> None:
+        for part in self._parts:
+            self._own.pop(f"cut/{name}@{part}", None)
+
     def called(self, operator: str) -> None:
         if (key := f"cut/{operator}@called") not in self._own:
             self._own[key] = torch.tensor(1, device="cpu")
@@ -97,6 +109,11 @@ def _rows_at(tensor: torch.Tensor, axis: int, rows: torch.Tensor) -> torch.Tenso
     return torch.unflatten(tensor, axis, (len(rows), -1)).index_select(axis, rows).flatten(axis, axis + 1)
 
 
+class _Thread(threading.local):
+    finder: CutFinder | None = None  # of the call that this thread is in
+    replica: ExitStack | None = None
+
+
 class Cuts:
     """Hears from the passes of a run with cuts."""
 
@@ -110,6 +127,38 @@ class Cuts:
         self._loss_scale = 1.0
         self._keyed: Tensors = {}
         self._latest: MicroBatch | None = None  # of a leader
+        self._thread = _Thread()
+        self._finding = False
+        self._lock = threading.Lock()
+        self._inner_derivatives = 0
+        measures = request.follow is not None and not request.lowered and not state.sharded
+        self._terms = Terms(state.parameters if measures else {}, self._aside)
+        self._rounded_sums = RoundedSoftmaxSums(
+            lambda edge, terms: self._terms.carry_to_cuts(edge, terms, self._scale_of_gradients())
+        )
+
+    def ignore_inner_derivatives(self, undo: ExitStack, in_a_pass: Callable[[], bool]) -> None:
+        """What torch.autograd.grad finds within a pass is a part of a layer's own formula, such as its Jacobian."""
+        run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+        def run_aside(*args: Any, **kwargs: Any) -> Any:
+            with self._aside() if in_a_pass() and not kwargs.get("accumulate_grad") else nullcontext():
+                return run(*args, **kwargs)
+
+        replace(undo, torch.autograd, "_engine_run_backward", run_aside)
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        with self._lock:
+            self._inner_derivatives += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._inner_derivatives -= 1
+
+    def _scale_of_gradients(self) -> float:
+        return 0 if self._inner_derivatives else self._loss_scale
 
     def inputs_for(self, inputs: Any, leader: LeaderBatch | None) -> Any:
         return inputs if leader is None else like_the_leaders(inputs, leader.step, self._lowering is not None)
@@ -122,40 +171,81 @@ class Cuts:
         if leader is None:
             for name, parameter in self._state.parameters.items() if self._latest is None else ():
                 if parameter.requires_grad:
-                    parameter.register_hook(partial(self._note_partial_sum, name))
+                    parameter.register_hook(partial(self._note_partial_sum, name, None))
             self._latest = micro_batch
         if self._request.float64:
             make_in_float64(self._forward)
         if any(hasattr(each, "_orig_mod") or each._compiled_call_impl is not None for each in model.modules()):
             return
         if leader is not None:
-            self._forward.enter_context(RoundedSoftmaxSums())
+            self._forward.enter_context(self._rounded_sums)
         if self._finder is None or self._finder[0] is not micro_batch:
-            visitor: Visitor = (
-                _Keeper(micro_batch.cuts)
-                if leader is None
-                else _Follower(self._keyed, leader, places, self._request.reach)
-            )
-            casts = self._lowering is not None and self._lowering.casts
-            self._finder = micro_batch, CutFinder(self._state, visitor, lambda: self._loss_scale, casts)
-        self._watch_leaves(self._forward.enter_context(self._finder[1]))
+            self._finder = micro_batch, self._new_finder(micro_batch, leader, places)
+        self._finding = True
+        self._forward.callback(setattr, self, "_finding", False)
+        self._find_with(self._forward, self._finder[1])
+        self._watch_leaves()
 
-    def _watch_leaves(self, finder: CutFinder) -> None:
-        """These hooks come after any of the script's own. DataParallel's threads find no cuts, and stay out."""
-        thread = threading.get_ident()
+    def _new_finder(
+        self, micro_batch: MicroBatch, leader: LeaderBatch | None, places: torch.Tensor | None
+    ) -> CutFinder:
+        visitor: Visitor = (
+            _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._request.reach)
+        )
+        casts = self._lowering is not None and self._lowering.casts
+        return CutFinder(self._state, visitor, self._scale_of_gradients, casts, self._terms)
 
-        def is_watched() -> bool:
-            return not torch.compiler.is_compiling() and threading.get_ident() == thread
+    def _find_with(self, undo: ExitStack, finder: CutFinder) -> None:
+        if (outer := self._thread.finder) is not None:
+            outer.paused = True
+            undo.callback(setattr, outer, "paused", False)
+        undo.callback(setattr, self._thread, "finder", outer)
+        self._thread.finder = undo.enter_context(finder)
 
-        def enter(path: str, module: nn.Module, _: Any) -> None:
-            if is_watched():
-                finder.enter_module(self._state.names_in(path, module))
+    def enter_replica(
+        self,
+        replica: nn.Module,
+        original: nn.Module,
+        share: Share | None,
+        leader: LeaderBatch | None,
+        places: torch.Tensor | None,
+    ) -> None:
+        """`places` are those of the whole call."""
+        if not self._finding or self._finder is None:
+            return
+        self._thread.replica = undo = ExitStack()
+        finder = self._finder[1]
+        if share is not None:
+            finder = self._new_finder(share.micro_batch, leader, None if places is None else places[share.rows])
+            finder.weight_dtypes = self._finder[1].weight_dtypes
+            self._latest = share.micro_batch if leader is None and share.rows.start == 0 else self._latest
+        for copy, tensor in copied_tensors(replica, original):
+            name = finder.know_copy(copy, tensor)
+            if name is not None and share is not None and leader is None and copy.requires_grad:
+                copy.register_hook(partial(self._note_partial_sum, name, share.micro_batch))
+        if leader is not None and self._thread.finder is None:
+            undo.enter_context(self._rounded_sums)
+        if finder is not self._thread.finder:
+            self._find_with(undo, finder)
+
+    def leave_replica(self) -> None:
+        undo, self._thread.replica = self._thread.replica, None
+        if undo is not None:
+            undo.close()
+
+    def _watch_leaves(self) -> None:
+        """These hooks come after any of the script's own."""
+
+        def enter(path: str, module: nn.Module, *_: Any) -> None:
+            if not torch.compiler.is_compiling() and self._thread.finder is not None:
+                self._thread.finder.enter_module(self._state.names_in(path, module))
 
         def leave(_: nn.Module, __: Any, output: Any) -> Any:
-            return finder.leave_module(output) if is_watched() else None
+            finder = None if torch.compiler.is_compiling() else self._thread.finder
+            return finder.leave_module(output) if finder is not None else None
 
         for path, module in self._state.leaves():
-            self._forward.enter_context(module.register_forward_pre_hook(partial(enter, path)))
+            self._forward.enter_context(module.register_forward_pre_hook(partial(enter, path, module)))
             self._forward.enter_context(module.register_forward_hook(leave))
 
     def end(self) -> None:
@@ -176,12 +266,13 @@ class Cuts:
     def after_backward(self) -> None:
         self._loss_scale = 1.0
 
-    def _note_partial_sum(self, name: str, gradient: torch.Tensor | None) -> None:
+    def _note_partial_sum(self, name: str, share: MicroBatch | None, gradient: torch.Tensor | None) -> None:
         """Each micro-batch's share of a gradient is rounded before the others can cancel it."""
-        if self._latest is not None and type(gradient) is torch.Tensor and gradient.layout == torch.strided:
-            self._latest.cuts[f"{name}/partial"] = gradient.detach().norm().float().cpu() / self._loss_scale
+        micro_batch, scale = share or self._latest, self._scale_of_gradients()
+        if micro_batch is not None and scale and type(gradient) is torch.Tensor and gradient.layout == torch.strided:
+            micro_batch.cuts.setdefault(f"{name}/partial", gradient.detach().norm().float().cpu() / scale)
 
     def take(self) -> Tensors:
         """What belongs to no micro-batch of this run's own."""
         keyed, self._keyed, self._finder = self._keyed, {}, None
-        return keyed
+        return keyed | self._terms.take()

@@ -5,7 +5,7 @@ import json
 import socket
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -14,7 +14,6 @@ from ._census import past_set_aside
 from ._program import program
 
 Side = str | Callable[[], object]
-USUAL_RESOLUTION = 0.1
 
 
 class Result:
@@ -47,7 +46,18 @@ class Result:
 
 
 def diff(
-    reference: Side, candidate: Side, steps: int = 5, speed: bool = True, max_resolution: float = USUAL_RESOLUTION
+    reference: Side,
+    candidate: Side,
+    steps: int | None = None,
+    speed: bool = True,
+    max_resolution: float | None = None,
+    *,
+    allow: str | Iterable[str] = (),
+    seed: int | None = None,
+    strict: bool = False,
+    name: str | None = None,
+    tolerance: Iterable[tuple[str, float, str]] = (),
+    known_failure: str | None = None,
 ) -> Result:
     """Holds a fast training to a plain one.
 
@@ -55,13 +65,25 @@ def diff(
         reference: the plain training: a shell command, or a function without arguments that builds a model and trains
             it. A function is called several times in this process, and stopped after its last step.
         candidate: the fast one, likewise.
-        steps: how many to judge.
+        steps: how many to judge. Without it five are, and the candidate goes on for a moment, to see whether another
+            training follows.
         speed: whether to time both, if they agree.
-        max_resolution: a pass that could have missed a larger relative error is inconclusive.
+        max_resolution: a pass that could have missed a larger relative error is inconclusive; by default 0.1.
+        allow: kinds of things that may stay unjudged, such as "coarse"; one word or several.
+        seed: for the generators of Python, NumPy and torch, on both sides.
+        strict: the reference's batch norm sees the whole batch, even if the candidate's saw micro-batches.
+        name: of the case, in the report.
+        tolerance: for each, a glob of keys, the relative gap that they may have, and the reason.
+        known_failure: the reason why this pair is expected to diverge.
     """
-    flags = ["--steps", str(steps), *["--no-speed"] * (not speed)]
-    if max_resolution != USUAL_RESOLUTION:  # the default spares compiled code
-        flags += ["--max-resolution", str(max_resolution)]
+    values = {"steps": steps, "max-resolution": max_resolution, "seed": seed, "name": name}
+    flags = [f"--{flag}={value}" for flag, value in values.items() if value is not None]
+    flags += [f"--allow={kind}" for kind in (allow.replace(",", " ").split() if isinstance(allow, str) else allow)]
+    flags += ["--no-speed"] * (not speed) + ["--strict"] * strict
+    for keys, gap, reason in tolerance:
+        flags += ["--tolerance", "*", keys, str(gap), reason]
+    if known_failure is not None:
+        flags += ["--known-failure", "*", known_failure]
     return run_diff(reference, candidate, flags)
 
 

@@ -85,7 +85,7 @@ class Draws:
         self._group, self._replicas = self._group + self._replicas, 0
 
     def enter_replica(self, number: int | None) -> None:
-        """Within a call of the model, each replica draws for its own rows. Without a number, they come in turn."""
+        """Within a call of the model, each replica draws for its own rows. They come by number, or else in turn."""
         if self._micro_batch is not None:
             self._thread.replica = self._replicas if number is None else number
             self._replicas = max(self._replicas, self._thread.replica + 1)

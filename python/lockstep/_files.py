@@ -22,7 +22,7 @@ Tensors = dict[str, torch.Tensor]
 FORMAT = "lockstep-trace"
 VERSION = 2
 OWN_FILE = re.compile(r"trace\.json|(initial|step-\d+)\.safetensors|.*\.partial")
-OWN_FOLDER = re.compile(r"float64|lowered|cuts|near|(probe|repeat)-\d+")
+OWN_FOLDER = re.compile(r"float64|lowered|cuts|near|rounded|(probe|repeat)-\d+")
 ENTERING = "entering/"
 FEWEST_SHARED_BYTES = 256  # a smaller tensor takes no more room than the reference to it would
 
@@ -111,6 +111,10 @@ class Writer:
         os.replace(partial, file_of(self._folder, self._next))
         self._next += 1
         self._held, self._header = held, header
+        self._save_header(closed=self._next == self._steps)
+
+    def amend(self, header: dict[str, Any]) -> None:
+        self._header = header
         self._save_header(closed=self._next == self._steps)
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ._averages import Averages, Motion
 from ._files import Leader
 from ._passes import Seen
 from ._precision import coarsest
@@ -14,6 +15,8 @@ OWN_NOISE = "own-noise"
 RERUN = "rerun"
 OTHER_OPTIMIZER = "other-optimizer"
 DISCOVERED = "discovered"
+PASSES_IN_UPDATE = "passes-in-update"
+RESTING, COPIED = "resting-average", "copied-average"
 FEW_SAMPLES = 4
 USUAL_KINDS = ("input", "draw", "output", "loss", "grad", "grad_norm", "lr", "param", "buffer", "optim")
 PLACEMENTS = {"input": "sharded:0", "output": "sharded:0", "loss": "partial", "grad": "owned", "lr": "owned"}
@@ -25,10 +28,10 @@ class Header:
     ) -> None:
         self.sets_fallback_random = False
         self.opens_attention = False
-        self.has_several_twins = False
-        self.doubts_average = False  # a mere copy of the weights is no average until it has moved
         self.omits_passes = False  # the leader calls another part of the model
         self._draws = False
+        self._unjudged: dict[tuple[str, str], str] = {}
+        self._motion = Motion.UNRELATED
         self._fixed = fixed
         self._records = [*USUAL_KINDS, *optional_kinds]
         self._placements: dict[str, str] = {}
@@ -76,9 +79,26 @@ class Header:
         for field in ranks[0] if ranks else ():
             self._fixed[field] = list({name: None for names in ranks for name in names[field]})
 
-    def set_weights(self, weights: str) -> None:
-        if not self._skipped:  # a timed run cannot count those
-            self._fixed["env"]["weights"] = weights
+    def set_facts(self, **facts: object) -> None:
+        self._fixed["env"] |= facts
+
+    def declare(self, facts: dict[str, bool]) -> None:
+        self._declares = {fact for fact in self._declares | facts.keys() if facts.get(fact, True)}
+
+    def leave_unjudged(self, kind: str, what: str, why: str) -> None:
+        """docs/unjudged.md has the kinds."""
+        self._unjudged.setdefault((kind, what), why)
+
+    def add_averages(self, found: Averages) -> None:
+        if found.undecided:
+            why = "several copies of the sharded model could be one; name it with ema= in lockstep.record"
+            self.leave_unjudged("average", "ema", why)
+        if found.motion > Motion.UNRELATED and found.motion >= self._motion:
+            self._motion = found.motion
+            self._records += ["ema"] * ("ema" not in self._records)
+            self.declare({RESTING: found.motion == Motion.RESTING, COPIED: found.motion == Motion.COPIED})
+            if found.motion > Motion.RESTING:
+                self.set_facts(average=found.holder)
 
     def place(self, keys: Iterable[str]) -> None:
         """For a run on several ranks. The state is replicated."""
@@ -86,7 +106,7 @@ class Header:
         self._placements = {key: PLACEMENTS[kind] for key, kind in kinds.items() if kind in PLACEMENTS}
 
     def fields(self) -> dict[str, Any]:
-        left_out = ["ema"] * self.doubts_average + ["input", "output"] * self.omits_passes
+        left_out = ["input", "output"] * self.omits_passes
         return self._fixed | {
             "precision": coarsest(self._formats),
             "setup": self._fixed["setup"] | {"arithmetic": coarsest(self._formats)},
@@ -95,24 +115,21 @@ class Header:
             "omitted": sorted(self._omitted),
             "skipped": self._skipped,
             "declares": sorted(self._declares),
-            "notes": self._notes(),
+            "unjudged": [[kind, what, why] for (kind, what), why in (self._unjudged | self._stand_ins()).items()],
         }
 
-    def _notes(self) -> list[str]:
-        notes = []
+    def _stand_ins(self) -> dict[tuple[str, str], str]:
+        """The kernels that ship, and that others replaced while the run was recorded."""
+        replaced = {}
         if self.sets_fallback_random and self._draws and "compiled" in self._declares:
-            notes.append(
-                "While it was judged, Inductor's fallback_random was set, so that its draws could be replayed."
+            replaced["generator", "Inductor's own generator"] = (
+                "fallback_random was set while the run was judged, so that its draws could be replayed"
             )
         if self.opens_attention:
-            notes.append(
-                "While it was judged, attention with dropout ran without its fused kernel, which hides the mask."
+            replaced["attention", "fused attention with dropout"] = (
+                "that kernel hides its mask, so PyTorch's plain one took its place while the run was judged"
             )
-        if self.has_several_twins:
-            notes.append(
-                "Several copies of the model could be its EMA, so none was compared. lockstep.record names one."
-            )
-        return notes
+        return replaced
 
 
 def environment(device: torch.device, ranks: int) -> dict[str, Any]:

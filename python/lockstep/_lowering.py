@@ -1,14 +1,15 @@
 """Runs a plain training in its leader's format, to show how much the plain code itself rounds there."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ._cut_finder import IN_PLACE
 from ._files import Leader, Tensors
+from ._model_state import ModelState
 
 LOSS_SCALE = "cut/loss-scale@step"
 GATHERED = "cut/weight-bits@step"
@@ -19,10 +20,9 @@ class Lowering:
     """Weights that the leader holds in 16 bits are cast. If it has others, autocast is on from the model's call to the
     backward pass. Nothing is put back, since such a run ends with its last step."""
 
-    def __init__(
-        self, leader: Leader, parameters: Tensors, buffers: Iterable[torch.Tensor], device: torch.device
-    ) -> None:
-        self._device = device.type
+    def __init__(self, leader: Leader, trained: ModelState) -> None:
+        parameters = trained.parameters
+        self._device = next(iter(parameters.values())).device.type
         self._precision: str = leader.header["precision"]
         self._step: Tensors = {}
         self._further = 1.0
@@ -39,8 +39,11 @@ class Lowering:
             parameter.data = parameter.data.to(dtype)
             if parameter.requires_grad:
                 parameter.register_hook(lambda gradient: gradient / self._further)
-        for buffer in buffers if self.casts else ():
-            buffer.data = buffer.data.to(dtypes[0]) if buffer.is_floating_point() else buffer.data
+        held = {id(each): state.get(f"buffer/{name}", each).dtype for name, each in trained.buffers().items()}
+        for buffer in trained.all_buffers() if self.casts else ():
+            dtype = held.get(id(buffer), dtypes[0])
+            if buffer.is_floating_point() and dtype.is_floating_point:
+                buffer.data = buffer.data.to(dtype)
 
     @staticmethod
     def needs(losses: list[torch.Tensor], loss_scale: float, weights: set[torch.dtype]) -> Tensors:
@@ -100,42 +103,10 @@ class _NarrowTargets(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         dtype = next((each.dtype for each in tensors if each.requires_grad and each.element_size() == 2), None)
-        if dtype is not None and not re.fullmatch(r"__(i|set).*|.*[^_]_", getattr(func, "__name__", "")):  # in place
+        if dtype is not None and not IN_PLACE.fullmatch(getattr(func, "__name__", "")):
             args, kwargs = tree_map_only(
                 torch.Tensor,
                 lambda each: each.to(dtype) if each.dtype == torch.float32 and not each.requires_grad else each,
                 (args, kwargs),
             )
         return func(*args, **(kwargs or {}))
-
-
-class RoundedSoftmaxSums(TorchFunctionMode):
-    """In 16 bits, rounds the sum that the backward pass of a softmax subtracts from each row.
-
-    Fused attention takes that sum from its rounded output. A row's gradients then no longer add up to zero, and keys
-    with a large mean magnify what is left. Plain code would not show that error, however large it may rightly be.
-    """
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or getattr(func, "__name__", "") != "softmax" or not args:
-            return func(*args, **kwargs)
-        scores, device = args[0], args[0].device.type
-        autocast = scores.dtype == torch.float32 and torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if autocast else scores.dtype
-        last = kwargs.get("dim", args[1] if len(args) > 1 else None) in (-1, scores.dim() - 1)
-        if dtype.itemsize != 2 or scores.dim() < 3 or not last or not scores.requires_grad:
-            return func(*args, **kwargs)
-        scores = scores.view_as(scores)
-        result = func(scores, *args[1:], **kwargs)
-        weights, errors = result.detach(), []
-
-        def note(gradient: torch.Tensor) -> None:
-            sums = (weights.float() * gradient.detach()).sum(-1, keepdim=True)
-            errors.append(weights * (sums - sums.to(dtype)))
-
-        result.register_hook(note)
-        scores.register_hook(lambda gradient: (gradient + errors.pop()).to(gradient.dtype))
-        return result

@@ -1,6 +1,6 @@
 """What is trained: its tensors under trace keys."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, cycle
 from typing import Any
 
@@ -59,7 +59,7 @@ class ModelState:
         self, model: Model, optimizers: Sequence[Optimizer], ema: Any, stacked: bool, masters: Tensors
     ) -> None:
         self._model = model
-        self._ema = ema
+        self.ema = ema
         self._stacked = stacked
         self._optimizers = optimizers
         self._renamed: dict[str, str] = {}  # the modules and parameters that the leader calls otherwise
@@ -81,10 +81,6 @@ class ModelState:
         if not stacked and any(id(parameter) in known for parameter in held):
             others = [parameter for parameter in held if id(parameter) not in known]
             self.parameters.update({f"outside_the_model.{i}": parameter for i, parameter in enumerate(others)})
-
-    @property
-    def has_average(self) -> bool:
-        return self._ema is not None
 
     @property
     def sharded(self) -> bool:
@@ -110,6 +106,10 @@ class ModelState:
         """Those that the modules hold right now. During a pass, FSDP shows gathered ones."""
         return self._as_leader_names(_named(self._model)[0])
 
+    def buffers(self) -> Tensors:
+        """Those that a checkpoint would hold."""
+        return self._as_leader_names(_named(self._model)[1])
+
     def all_buffers(self) -> list[torch.Tensor]:
         if isinstance(self._model, Mapping):
             return list(_named(self._model)[1].values())
@@ -125,6 +125,16 @@ class ModelState:
 
     def has_all(self, tensors: Iterable[torch.Tensor]) -> bool:
         return {id(each) for each in tensors} <= {id(each) for each in self.parameters.values()}
+
+    def has_any(self, tensors: Iterable[torch.Tensor]) -> bool:
+        return not {id(each) for each in tensors}.isdisjoint(id(each) for each in self.parameters.values())
+
+    def updated_by(self, optimizer: Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
+        """By their names in the trace, to be changed in place."""
+        held = {id(parameter) for parameter in held_by(optimizer)}
+        for name, parameter in self.parameters.items():
+            if id(parameter) in held:
+                yield from ((key.removeprefix("/"), each) for key, each in self._each("", name, parameter))
 
     def names(self) -> dict[str, list[str]]:
         """As trace.json lists them."""
@@ -174,15 +184,15 @@ class ModelState:
         live = dict(self._live_state())
         return list(zip(live, fingerprint(live.values()), strict=True))
 
-    def weights(self) -> list[torch.Tensor]:
+    def weights(self) -> Tensors:
         """The parameters and buffers, to be changed in place."""
-        return [own_part(tensor) for key, tensor in self._live_state() if not key.startswith("optim/")]
+        return {key: own_part(tensor) for key, tensor in self._live_state() if not key.startswith("optim/")}
 
     def holders(self) -> list[torch.Tensor]:
         """The very tensors of the state and the average. A count of steps is left out: kernels want it as it is."""
         slots = [value for _, slots in self._slots() for slot, value in slots.items() if slot != "step"]
         own = [*_named(self._model)[1].values(), *self._averages().values()]
-        own += list(self._ema.buffers()) if isinstance(self._ema, nn.Module) else []
+        own += list(self.ema.buffers()) if isinstance(self.ema, nn.Module) else []
         return [each for each in [*self.parameters.values(), *own, *slots] if isinstance(each, torch.Tensor)]
 
     def memory(self) -> float:
@@ -191,8 +201,8 @@ class ModelState:
         decays = [float(decay) for group in groups for decay in group.get("betas") or () if decay is not None]
         return max((1 / (1 - decay) for decay in decays if decay < 1), default=1.0)
 
-    def state(self) -> Tensors:
-        return {key: on_host(tensor) for key, tensor in self._live_state()}
+    def state(self, keys: Container[str] | None = None) -> Tensors:
+        return {key: on_host(tensor) for key, tensor in self._live_state() if keys is None or key in keys}
 
     def average(self) -> Tensors:
         return {key: on_host(tensor) for key, tensor in self._live_average()}
@@ -206,6 +216,9 @@ class ModelState:
                 given = values.get(f"optim/{self._name(0, name)}/{slot}")
                 if given is not None and isinstance(own, int | float):
                     slots[slot] = type(own)(given.item())
+        self.load_weights(values)
+
+    def load_weights(self, values: Tensors) -> None:
         _assign(self._live_state(), values)
 
     def load_average(self, values: Tensors) -> None:
@@ -231,7 +244,7 @@ class ModelState:
                     yield name, optimizer.state[parameter]
 
     def _live_state(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for kind, tensors in (("param", self.parameters), ("buffer", self._as_leader_names(_named(self._model)[1]))):
+        for kind, tensors in (("param", self.parameters), ("buffer", self.buffers())):
             for name, tensor in tensors.items():
                 yield from self._each(kind, name, tensor)
         for name, slots in self._slots():
@@ -246,9 +259,11 @@ class ModelState:
             yield from self._each("ema", name, tensor)
 
     def _averages(self) -> Tensors:
-        shadows = getattr(self._ema, "shadow_params", self._ema)
-        if shadows is self._ema and not (isinstance(shadows, list) and all(map(torch.is_tensor, shadows))):
-            return {} if self._ema is None else self._as_leader_names(tensors_of(self._ema))
+        shadows = getattr(self.ema, "shadow_params", self.ema)
+        if shadows is None:
+            return {}
+        if not (isinstance(shadows, list | nn.ParameterList) and all(map(torch.is_tensor, shadows))):
+            return self._as_leader_names(tensors_of(shadows))
         names = [
             name for name, each in self.parameters.items() if each.requires_grad or len(shadows) == len(self.parameters)
         ]
@@ -264,11 +279,6 @@ class ModelState:
         return {renamed(name): tensor for name, tensor in tensors.items()} if self._renamed else tensors
 
 
-def sum_of_weights(optimizer: Optimizer) -> str:
-    """Tells whether two runs have come to the same weights."""
-    return str(digest(torch.tensor(fingerprint(held_by(optimizer)), device="cpu")))
-
-
 def held_by(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -277,4 +287,5 @@ def _assign(targets: Iterator[tuple[str, torch.Tensor]], values: Tensors) -> Non
     for key, target in targets:
         own = torch.view_as_real(target) if target.is_complex() else target
         if key in values and values[key].shape == own.shape and not own.is_sparse:
-            assign(own, values[key])
+            with torch._C.DisableTorchFunction():
+                assign(own, values[key])

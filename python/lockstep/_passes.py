@@ -18,6 +18,7 @@ from ._hooks import eager, infers_shapes, outside_graphs, replace
 from ._micro_batches import Draw, LeaderBatch, MicroBatch, arguments_by_name
 from ._precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, formats_of, narrow_formats, nodes_behind
 from ._replay import Replay
+from ._replicas import Shares
 from ._unused_outputs import adopt_unused_rows
 
 
@@ -72,20 +73,29 @@ class Passes:
         self._draws = draws
         self._latest: tuple[MicroBatch, torch.Tensor | None] | None = None  # with the leader's rows for its own
         self._batch_norm: BatchNormByMicroBatch | None = None
+        self._replicated = self._model._modules.get("module") if self._model is not None else None
+        self._shares: Shares | None = None
         self._seen = Seen()
         self._open: list[MicroBatch | None] = []  # the calls of the model that have not returned
         self._loss_scale = 1.0
         self._on_entering: Callable[[], None] = lambda: None
 
-    def install(self, undo: ExitStack, adopt_batch_norm: bool, on_entering: Callable[[], None]) -> None:
-        """`on_entering` is called before the first forward pass of each step that is watched."""
+    def install(
+        self, undo: ExitStack, adopt_batch_norm: bool, on_entering: Callable[[], None], on_backward: Callable[[], None]
+    ) -> None:
+        """`on_entering` is called before the first forward pass of each step that is watched, and `on_backward` before
+        each backward pass."""
         self._on_entering = on_entering
         for module in [self._model, *self._parts] if self._model is not None else []:
             before, after = outside_graphs(self._before_forward), outside_graphs(self._after_forward)
             undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
             undo.enter_context(module.register_forward_hook(after, always_call=True))
-        if self._model is not None and (replicated := self._model._modules.get("module")) is not None:
-            undo.enter_context(replicated.register_forward_pre_hook(outside_graphs(self._before_replica)))
+        if self._replicated is not None:
+            before, after = outside_graphs(self._before_replica), outside_graphs(self._after_replica)
+            undo.enter_context(self._replicated.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+            undo.enter_context(self._replicated.register_forward_hook(after, always_call=True))
+        if self._cuts:
+            self._cuts.ignore_inner_derivatives(undo, self.running)
         if self._model is not None and adopt_batch_norm:
             self._batch_norm = BatchNormByMicroBatch(undo, nn.ModuleList([self._model, *self._parts]))
         around_replays(undo, self._replay)
@@ -96,6 +106,7 @@ class Passes:
             nested = self._draws.in_backward  # as a reentrant checkpoint's is
             cuts = self._cuts if self._draws.watching and not nested else None
             if self._draws.watching:
+                on_backward()
                 given = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
                 roots, loss_scale = [root for root in given if isinstance(root, torch.Tensor)], self._loss_scale
                 self._note_backward(roots, nested)
@@ -194,6 +205,8 @@ class Passes:
             if self._cuts:
                 args, kwargs = self._cuts.inputs_for((args, kwargs), self._leader)
             self._latest = self._new_micro_batch(model, args, kwargs)
+            if self._replicated is not None and _only_wraps(model, self._replicated):
+                self._shares = Shares(self._latest[0], self._replicated, self._batch_dim)
         self._open.append(self._latest[0] if self._latest else None)
         if self._latest is None:
             return None
@@ -206,10 +219,20 @@ class Passes:
             self._cuts.begin(model, micro_batch, self._leader, places)
         return (args, kwargs) if self._cuts else None
 
-    def _before_replica(self, *_: Any) -> None:
-        """A replica has the hooks of its original. DataParallel calls each on a thread with its own GPU."""
-        gpus = getattr(self._model, "device_ids", None) or []
-        self._draws.enter_replica(gpus.index(torch.cuda.current_device()) if len(set(gpus)) > 1 else None)
+    def _before_replica(self, replica: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A replica has the hooks of its original. DataParallel calls each on a thread of its own."""
+        share = self._shares.claim(replica, (args, kwargs)) if self._shares is not None else None
+        self._draws.enter_replica(share.rows.start if share is not None else None)
+        if self._shares is None or self._replicated is None or self._latest is None:
+            return
+        if self._batch_norm:
+            self._batch_norm.leave_out(replica, self._replicated)
+        if self._cuts:
+            self._cuts.enter_replica(replica, self._replicated, share, self._leader, self._latest[1])
+
+    def _after_replica(self, *_: Any) -> None:
+        if self._cuts:
+            self._cuts.leave_replica()
 
     def _new_micro_batch(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -218,8 +241,11 @@ class Passes:
         if not self._seen.micro_batches:
             self._on_entering()
         micro_batch = MicroBatch(training=_innermost(model).training, replica=self._draws.rank)
-        micro_batch.add("input", arguments_by_name(_innermost(model), args, kwargs), self._batch_dim)
-        places = self._leader.claim(micro_batch, self._loosely) if self._leader else None
+        inner = self._replicated
+        named_by = inner if self._loosely and inner is not None and _only_wraps(model, inner) else model
+        micro_batch.add("input", arguments_by_name(_innermost(named_by), args, kwargs), self._batch_dim)
+        with torch._C.DisableTorchFunction():
+            places = self._leader.claim(micro_batch, self._loosely) if self._leader else None
         self._seen.all_claimed &= places is not None or not micro_batch.training
         return micro_batch, places
 
@@ -235,23 +261,11 @@ class Passes:
         if model is not self._model:
             return
         micro_batch.add("output", output, self._batch_dim)
-        self._seen.micro_batches += _by_replica(micro_batch, model)
+        shares, self._shares = self._shares, None
+        self._seen.micro_batches += shares.micro_batches() if shares is not None else [micro_batch]
         if self._loosely and self._leader and self._latest and self._latest[1] is not None and self._batch_dim == 0:
             adopt_unused_rows(micro_batch, output, self._leader.step, self._latest[1])
 
 
-def _by_replica(micro_batch: MicroBatch, model: nn.Module) -> list[MicroBatch]:
-    """DataParallel on several GPUs has split the call. Its draws stay together, since they know their replica."""
-    if not isinstance(model, nn.DataParallel) or len(model.device_ids) < 2:
-        return [micro_batch]
-    return [
-        MicroBatch(
-            micro_batch.training,
-            replica,
-            len(rows),
-            {key: tensor[rows] for key, tensor in micro_batch.tensors.items()},
-            micro_batch.omitted,
-            micro_batch.draws * (replica == 0),
-        )
-        for replica, rows in enumerate(torch.arange(micro_batch.rows).chunk(len(model.device_ids)))
-    ]
+def _only_wraps(model: nn.Module, inner: nn.Module) -> bool:
+    return not model._parameters and all(child is inner for child in model.children())

@@ -69,6 +69,13 @@ class Ranks:
             dist.gather_object(value, values, group=self._group, group_dst=0)
         return values or []
 
+    def anywhere(self, fact: bool) -> bool:
+        return self.from_first(any(self.to_first(fact)))
+
+    def gradients_of_others(self, gradients: Tensors) -> Tensors:
+        """As `replicas`. Under DistributedDataParallel alone, the first rank's stand for all."""
+        return self.replicas(gradients) if self._partitioned else {}
+
     def replicas(self, state: Tensors) -> Tensors:
         """On the first rank, whatever state another has that is not the same bit for bit, or that the first lacks."""
         if self.size == 1:
@@ -92,13 +99,6 @@ class Ranks:
                 elif not same_bits(tensor, found.get(key)):
                     found[f"replica/{rank}/{key}"] = tensor
         return found
-
-    def of_other_stages(self, tensors: Tensors) -> Tensors:
-        """On the first rank, those that only others have."""
-        if self.size == 1 or not self._partitioned:
-            return {}
-        theirs = self.to_first({key: tensors[key] for key in self._lacking_on_first(tensors)})
-        return {key: tensor for each in reversed(theirs) for key, tensor in each.items()}
 
     def _lacking_on_first(self, tensors: Tensors) -> list[str]:
         first = self.from_first(set(tensors))

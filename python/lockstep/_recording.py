@@ -4,22 +4,24 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from ._averages import Averages
 from ._clipping import Clipping
 from ._cuda_graphs import fingerprint, refuse_capture
 from ._evaluation import Evaluation, is_due
 from ._files import ENTERING, Leader, Tensors, Writer, same_bits
-from ._header import Header
+from ._header import RESTING, Header
 from ._micro_batches import join
-from ._model_state import ModelState, sum_of_weights
+from ._model_state import ModelState
 from ._passes import Passes
 from ._plan import Plan
 from ._ranks import Ranks
-from ._request import STATE, Request
+from ._request import STATE
+from ._rerun import Rerun
 from ._stages import through_stages, without_twins
 
 
@@ -34,21 +36,23 @@ class Recording:
     header: Header
     leader: Leader | None
     writer: Writer | None
-    request: Request | None
+    rerun: Rerun | None
+    averages: Averages | None
 
     def __post_init__(self) -> None:
+        self.request = self.rerun.request if self.rerun is not None else None
         self._index = -self.plan.start  # in the trace, of the step being taken
         self._gradients: Tensors = {}
         self._rates: list[float] = []
+        self._own_rates: list[tuple[dict[str, Any], Any]] = []  # of the groups that have the leader's for this update
         self._skipped = False
         self._left: list[tuple[str, int]] | None = None  # the sums of the state, until the next step is entered
         self._entering: Tensors = {}
         self._pending: Tensors | None = None
-        self._pending_state: Tensors = {}  # this rank's part of that
+        self._initial: Tensors = {}  # this rank's part of the initial state, until that is written
+        self._has_average = False  # on any rank
         self._pending_average: Tensors | None = None
-        self._left_average: Tensors | None = None
-        self._first_optimizer: Optimizer | None = None
-        self._twin = Leader(Path(self.request.twin)) if self.request and self.request.twin else None
+        self._found_average = self.state.ema is not None
         self._over = False
 
     def begin(self) -> None:
@@ -63,36 +67,52 @@ class Recording:
             self._entering = {ENTERING + key: tensor for key, tensor in self.state.state().items()}
         self._entering |= {ENTERING + key: tensor for key, tensor in self.state.stale_copies().items()}
         # An update of the average from here on is too late for the last step.
-        if self.request and self._pending is not None and self._pending_average is None and self.state.has_average:
-            self._pending_average = self._take_average(self._pending)
+        if self.request and self._pending is not None and self._index > 0:
+            if self.ranks.size == 1:
+                self.write_pending()
+            elif self._pending_average is None:
+                self._pending_average = self._take_average(self._pending)
 
     def before_update(self, optimizer: Optimizer, scale: torch.Tensor | float, skipped: torch.Tensor | bool) -> None:
         if self._index < self.plan.steps or self._pending is not None:
             refuse_capture("an optimizer's step")
+        if self.rerun is not None:
+            self.rerun.settle_initial_state()
         self.write_pending()
-        self._first_optimizer = self._first_optimizer or optimizer
         if not 0 <= self._index < self.plan.steps:
             return
         own = self.state.gradients(optimizer, float(scale))
         self._gradients |= own
-        self._rates += [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+        groups = [group for group in optimizer.param_groups if group.get("lr") is not None]
+        self._rates += [float(group["lr"]) for group in groups]
         self._skipped |= bool(skipped)
-        if self.leader is not None and not self._skipped and self._index not in self.leader.header.get("skipped", []):
+        skipped_steps = self.leader.header.get("skipped", []) if self.leader is not None else []
+        if self.leader is not None and not self._skipped and self._index not in skipped_steps:
             # From equal gradients the updates must be equal too, and Adam no longer magnifies their rounding.
-            led = self.leader.step(self._index)
-            if self.request and any(key.startswith(f"replica/{self.ranks.rank}/param/") for key in led):
-                return  # this rank went its own way in the leader too
+            led = self._as_this_rank(self.leader.step(self._index))
             given = {key: led[key] for key in own if key in led and self.plan.keeps(key) and led[key].isfinite().all()}
             self.state.load_gradients(optimizer, given, float(scale))
+            own = own | given
+            if self.request and any(step < self._index for step in skipped_steps):
+                self._take_rates(groups, led["lr"].tolist()[len(self._rates) - len(groups) :])
+        if self.rerun is not None and not self._skipped:
+            self.rerun.before_update(self._index, optimizer, own)
+
+    def _take_rates(self, groups: list[dict[str, Any]], rates: list[float]) -> None:
+        """A leader that has skipped a step may have held its schedule back."""
+        for group, rate in zip(groups, rates, strict=False):
+            if isinstance(group["lr"], float):
+                self._own_rates.append((group, group["lr"]))
+                group["lr"] = rate
 
     def after_update(self) -> None:
+        while self._own_rates:
+            group, group["lr"] = self._own_rates.pop()
         if 0 <= self._index < self.plan.steps:
-            self._gradients |= self.ranks.of_other_stages(self._gradients)
-        norm = self.clipping.norm_before(self._gradients.values())
+            self._gradients |= self.ranks.gradients_of_others(self._gradients)
+        norm = self.clipping.norm_before(each for key, each in self._gradients.items() if key.startswith("grad/"))
         step = self._step_record(norm) if 0 <= self._index < self.plan.steps else {}
         self._index += 1
-        if self._index == self.plan.steps and self._first_optimizer is not None and self.request is not None:
-            self.header.set_weights(sum_of_weights(self._first_optimizer))
         if 0 <= self._index <= self.plan.steps:
             self._close(step)
 
@@ -125,6 +145,16 @@ class Recording:
         if meant and self.writer is not None:
             self.writer.close()
 
+    def give_up(self) -> None:
+        """Ends the run, where the ranks are not known to meet."""
+        self.break_off(SystemExit(0))
+        if self.request is not None:
+            self.request.leave(tells=self._over or self.writer is not None)
+
+    def amend_header(self) -> None:
+        if self.writer is not None and self._index > 0:
+            self.writer.amend(self.header.fields())
+
     def write_pending(self, alone: bool = False) -> None:
         """A loop updates its EMA after the optimizer, so a step that has one waits for the next."""
         record, self._pending = self._pending, None
@@ -132,25 +162,27 @@ class Recording:
             return
         if self._index == 0:
             self.header.set_names([self.state.names()] if alone else self.ranks.to_first(self.state.names()))
-        state = self._pending_state | (self._pending_average or self._take_average(record))
-        self._pending_state, self._pending_average = {}, None
-        self._write(record | state | ({} if alone else self.ranks.replicas(state)))
+        average = self._take_average(record) if self._pending_average is None else self._pending_average
+        state, self._initial, self._pending_average = self._initial | average, {}, None
+        meets = not alone and (self._index == 0 or self._has_average)
+        self._write(record | state | (self.ranks.replicas(state) if meets else {}))
         if self._index == self.plan.steps and self.request is not None and not alone:
             self._finish()
 
     def _take_average(self, record: Tensors) -> Tensors:
+        if self.averages is not None and self.rerun is not None:
+            self.state.ema = self.averages.look() or None
+            self.header.add_averages(self.averages)
+            self.rerun.widen_state()
         leading = self._leading()
         if leading is not None and self._starts_late():
             record |= self._arrival(self.state.average())
             self.state.load_average(leading)
         average = self.state.average()
-        if self.header.doubts_average and self._left_average is not None:
-            self.header.doubts_average = all(
-                same_bits(each, self._left_average.get(key)) for key, each in average.items()
-            )
-        if leading is not None:
+        if leading is not None and self.leader is not None and RESTING not in self.leader.header.get("declares", []):
             self.state.load_average(leading)
-        self._left_average = self.state.average() if self.header.doubts_average else None
+        if self.averages is not None:
+            self._found_average, self.state.ema = bool(average), None
         return average
 
     def _starts_late(self) -> bool:
@@ -158,7 +190,7 @@ class Recording:
 
     def _arrival(self, own: Tensors) -> Tensors:
         """What a follower that starts late had of its own, before it took the leader's."""
-        wanted = self.request is not None and self.state.has_average
+        wanted = self.request is not None and self.state.ema is not None
         return {ENTERING + key: each for key, each in own.items() if wanted and key.startswith(("param/", "ema/"))}
 
     def _finish(self) -> None:
@@ -168,13 +200,13 @@ class Recording:
             self.writer.close()
         self.ranks.from_first(None)  # so that no rank goes on to read a trace that is still being written
         self._over = True
-        if (request := self.request) and (request.altered or request.steps is not None or request.discovers):
-            request.leave(tells=self.writer is not None)
+        if self.rerun is not None:
+            self.rerun.finish(tells=self.writer is not None)
 
     def _write(self, record: Tensors) -> None:
         if self.writer is None:
             return
-        base = self.leader or self._twin
+        base = self.leader or (self.rerun.twin if self.rerun is not None else None)
         led = base.step(self._index - 1) if base is not None and self._index <= base.header["steps"] else {}
         if self.leader is not None and self.request is not None:
             record = {key: each for key, each in record.items() if self.request.keeps(key, led.get(key))}
@@ -195,7 +227,9 @@ class Recording:
         takes the first step from that too, unless it is to be probed."""
         if self.leader is None or (self._index + self.plan.start == 0 and self.request is None):
             return None
-        led = self.leader.step(self._index - 1)
+        return self._as_this_rank(self.leader.step(self._index - 1))
+
+    def _as_this_rank(self, led: Tensors) -> Tensors:
         prefix = f"replica/{self.ranks.rank}/"
         return led | {
             key.removeprefix(prefix): each for key, each in led.items() if self.request and key.startswith(prefix)
@@ -204,6 +238,7 @@ class Recording:
     def _step_record(self, norm: float | None) -> Tensors:
         own = self.passes.take()
         own.stage = next(iter(self.state.parameters))
+        own.keyed |= self.rerun.own_marks(self.ranks.rank) if self.rerun is not None else {}
         ranks = self.ranks.to_first(own)
         if self.request is not None or self.state.sharded:
             ranks = through_stages(without_twins(ranks, self.ranks.shards))
@@ -221,6 +256,8 @@ class Recording:
             record |= seen.keyed
         if self.ranks.size > 1:
             self.header.place(record)
+        if self.rerun is not None:
+            self.rerun.after_update(self._index, record)
         record |= self._entering
         self._gradients, self._rates, self._skipped, self._entering = {}, [], False, {}
         return record
@@ -234,21 +271,29 @@ class Recording:
         if leading is not None and self._starts_late():
             record |= self._arrival(self.state.state())
             self.state.load_state(leading)
-        self._pending_state = self.state.state()
+        state = self.state.state()
+        if self._index > 0:
+            record |= state | self.ranks.replicas(state)
+        else:
+            self._initial = state
         if at_once:
             self._pending_average = self._take_average(record)
+            leading = self.rerun.start_from(state, leading) if self.rerun is not None else leading
+        else:
+            self._has_average = self.ranks.anywhere(self._found_average)
         if leading is not None:
             self.state.load_state(leading)
-        if self.request is not None:
-            self.request.move(self.state.weights(), self._index)
+        if self.rerun is not None:
+            self.rerun.before_step(self._index, leading)
         watching = self._index < self.plan.steps
         if watching and self._index > 0 and self.writer is not None and not self.plan.only and not self.state.sharded:
             self._left = self.state.sums()
         if self._index > 0 and is_due(self._index - 1, self.plan.steps) and not (self.request and self.request.cuts):
             record |= self.evaluation.run()
         self._pending = record
-        # A pipeline's stages begin one after another, so ranks first meet at the update.
-        if (self.ranks.size == 1 or self.request is None) if at_once else not self.state.has_average:
+        # The first pass may set some of the state, and a pipeline's ranks first meet at the update.
+        waits = self.request is not None if at_once else self._has_average or (self.averages is not None and watching)
+        if not waits:
             self.write_pending()
         self.passes.watch(
             watching, self.leader.step(self._index) if self.leader and watching else None, goes_on=at_once

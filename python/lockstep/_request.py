@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -27,11 +27,14 @@ class Request:
     jitter: float
     lowered: bool  # to the leader's format
     reach: float
+    rounded: bool  # whether it moves what it has rounded early, and its peer has not
     caller: int | None  # the process that has called the training as a function
     done: str | None  # the file that has lockstep kill the command
     trace: str = ""
     follow: str | None = None
     twin: str | None = None  # this leader's default run
+    peer: str | None = None  # the other side's trace, if that is not the one followed
+    looks_ahead: bool = False
     steps: int | None = None
     seed: int | None = None
     strict: bool = False
@@ -57,19 +60,24 @@ class Request:
         return self.float64 or self.cuts or self.probe > 0
 
     def keeps(self, key: str, led: torch.Tensor | None) -> bool:
-        """Whether a follower is asked for this tensor. The layers' check judges only the state that has 16 bits."""
-        if self.cuts and key.startswith(STATE):
+        """Whether a follower is asked for this tensor. Of the state, the layers' check judges the buffers, and
+        whatever has 16 bits."""
+        if self.cuts and key.startswith(STATE) and not key.startswith("buffer/"):
             return not self.lowered and led is not None and led.element_size() == 2
-        return not self.probe or key.startswith(MEASURED)
+        own = key.split("/", 2)[2] if key.startswith("replica/") else key
+        return not self.probe or own.startswith(MEASURED)
 
-    def move(self, tensors: Iterable[torch.Tensor], step: int) -> None:
-        """Moves each element at random by up to a share of itself, as rounding might have."""
-        generator = torch.Generator().manual_seed(step * 1000 + self.probe)
-        for tensor in tensors if self.jitter else ():
-            if tensor.is_floating_point() and not tensor.is_sparse:
-                dtype = torch.promote_types(tensor.dtype, torch.float32)
-                draws = torch.rand(tensor.shape, generator=generator, dtype=dtype, device="cpu")
-                tensor.mul_((1 + self.jitter * (2 * draws - 1)).to(tensor.device))
+    def move(self, weights: Mapping[str, torch.Tensor], step: int, least: float = 0) -> None:
+        """Moves each element at random by up to a share of itself, as rounding might have. A whole number in a buffer
+        was never rounded, and may be a size or a count."""
+        generator, jitter = torch.Generator().manual_seed(step * 1000 + self.probe), max(self.jitter, least)
+        with torch._C.DisableTorchFunction():
+            for key, tensor in weights.items() if jitter else ():
+                if tensor.is_floating_point() and not tensor.is_sparse:
+                    dtype = torch.promote_types(tensor.dtype, torch.float32)
+                    draws = torch.rand(tensor.shape, generator=generator, dtype=dtype, device="cpu").to(tensor.device)
+                    shares = (jitter if key.startswith("param/") else self.jitter) * (2 * draws - 1)
+                    tensor.mul_(1 + (shares if key.startswith("param/") else shares * (tensor != tensor.round())))
 
     def leave(self, tells: bool = True) -> NoReturn:
         """The run must not go on to evaluate its weights, or to save them over the user's."""

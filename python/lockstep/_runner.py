@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import torch
 
+from ._file_guard import guard_native_writers
 from ._request import Request
 
 
@@ -23,9 +24,11 @@ class Runner(ExitStack):
         self.request = request
 
     def __enter__(self) -> "Runner":
+        from ._cuda_graphs import Captures
         from ._discovery import Discovery
         from ._setup import Settings, start
         from ._timing import Timing
+        from ._updates import Updates
         from ._widening import Widening
 
         request = self.request
@@ -33,13 +36,19 @@ class Runner(ExitStack):
         Runner.current = self
         if request.seed is not None:
             _seed(request.seed)
-        self.widening = Widening(self)
+        if "LOCKSTEP_FILES_HELD" not in os.environ:
+            guard_native_writers(self)
         self.discovery: Discovery | None = None
+        self.captures = Captures(self) if request.float64 or request.lowered else None
+        self.widening = Widening(self, request, self.captures) if request.float64 and self.captures else None
         if request.timing is not None:
-            Timing(request).install(self)
+            Timing(self, request)
             return self
-        if request.float64:
+        if self.widening is not None:
             self.widening.widen_before_wrapping()
+        self.updates = Updates(self) if request.follow is None and not request.altered else None
+        if self.updates is not None:
+            self.updates.before = self.updates.sample
         if request.discovers:
             settings = Settings(Path(request.trace), request.steps or 20, request.follow)
             self.discovery = self.enter_context(

@@ -24,6 +24,7 @@ from ._precision import coarsest, format_of
 from ._ranks import Ranks
 from ._recording import Recording
 from ._request import Request
+from ._rerun import Rerun
 from ._runner import Runner
 from ._steps import Steps
 from ._subject import Subject
@@ -55,16 +56,19 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
     if leader is not None and request is not None:
         state.take_names_of(leader.header["order"], leader.step(-1))
     steps_asked = settings.steps
-    if leader is not None and request is not None:  # lockstep itself tells the user of a leader that ends early
-        steps_asked = min(steps_asked, leader.header["steps"])
+    earlier = Leader(Path(request.twin)) if request is not None and request.twin is not None else leader
+    if earlier is not None and request is not None:  # lockstep itself tells the user of a leader that ends early
+        steps_asked = min(steps_asked, earlier.header["steps"])
     plan = plan_of(settings.path, steps_asked, settings.start, list(settings.only), leader)
     ranks = Ranks(subject.model, state.parameters.values(), settings.distributed, all_train=request is not None)
     device = next(iter(state.parameters.values())).device
     strict = settings.strict or (request is not None and request.strict)
     adopts = leader is not None and not strict and LOCAL_BATCH_NORM in leader.header.get("declares", [])
     evaluation = Evaluation(subject.model, device, subject.evaluate, subject.export)
+    if runner is not None and runner.captures is not None:
+        runner.captures.refuse_rebinding()
     cuts = _cuts(request, leader, subject, state, ranks) if request is not None and request.cuts else None
-    if runner is not None and runner.request.float64:
+    if runner is not None and runner.widening is not None:
         runner.widening.widen(state.holders())
         for copy, master in state.working_copies:
             copy.data = master.detach().clone()
@@ -103,22 +107,30 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
     if request is not None and request.twin is not None:
         fixed["twin"] = request.twin
     header = Header(fixed, ["ema"] * (subject.ema is not None) + evaluation.kinds(), leader, declares)
-    header.has_several_twins = subject.twins > 1
-    header.doubts_average = subject.twins == 1 and isinstance(subject.ema, dict | list)
+    if subject.ema is not None:
+        header.set_facts(average=type(subject.ema).__name__)
     if leader is not None and request is not None:
         header.omits_passes = bool(parts) != bool(leader.header["env"].get("parts"))
     writer = _writer(ranks, plan, settings.overwrite, request)
     clipping = Clipping()
-    recording = Recording(plan, state, passes, clipping, evaluation, ranks, header, leader, writer, request)
+    steps = subject.steps or Steps(lambda *_: None, lambda: None, may_repeat=False)
+    rerun = Rerun(runner, state, header, leader, steps) if runner is not None else None
+    # The search is slow, so later runs make it only if the first has found something.
+    looks = request is not None and (
+        not request.altered or (earlier is not None and "average" in earlier.header["env"])
+    )
+    averages = subject.averages if looks else None
+    recording = Recording(plan, state, passes, clipping, evaluation, ranks, header, leader, writer, rerun, averages)
+    if rerun is not None and subject.averages is not None:
+        rerun.watch_other_trainings(undo, recording.amend_header, recording.give_up)
 
     if subject.draws is None:
         draws.install(undo)
     make_noise_visible(undo, device, header)
-    passes.install(undo, adopts, recording.on_entering)
+    passes.install(undo, adopts, recording.on_entering, rerun.before_backward if rerun is not None else lambda: None)
     if request is not None:
         passes.watch_formats(undo, subject.untrained_layers(), subject.formats)
     clipping.install(undo)
-    steps = subject.steps or Steps(recording.before_update, recording.after_update, may_repeat=False)
     steps.before, steps.after = recording.before_update, recording.after_update
     if subject.steps is None:
         steps.install(undo)
@@ -133,7 +145,7 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
 def _cuts(request: Request, leader: Leader | None, subject: Subject, state: ModelState, ranks: Ranks) -> Cuts:
     lowering = None
     if request.lowered and leader is not None and subject.called is not None:
-        lowering = Lowering(leader, state.parameters, state.all_buffers(), next(iter(state.parameters.values())).device)
+        lowering = Lowering(leader, state)
     return Cuts(state, ranks.shards, request, lowering)
 
 

@@ -31,20 +31,19 @@ class _AfterTorch:
         def load_and_attach(module: ModuleType) -> None:
             load(module)
             sys.meta_path.remove(self)
-            _import_recorder()._runner.attach_to_process()
+            _import_recorder("_runner").attach_to_process()
 
         spec.loader.exec_module = load_and_attach  # type: ignore[method-assign]
         return spec
 
 
-def _import_recorder() -> ModuleType:
+def _import_recorder(module: str) -> ModuleType:
     """This copy of it, whatever else the script's path holds."""
     sys.path.insert(0, os.path.dirname(__file__))
     try:
-        importlib.import_module("lockstep._runner")
+        return importlib.import_module(f"lockstep.{module}")
     finally:
         del sys.path[0]
-    return sys.modules["lockstep"]
 
 
 def _run_the_users_own() -> None:
@@ -57,5 +56,7 @@ def _run_the_users_own() -> None:
 
 
 if "LOCKSTEP_RUN" in os.environ:
+    if "LOCKSTEP_FILES_HELD" not in os.environ:
+        _import_recorder("_file_guard").guard_python_writers()
     sys.meta_path.insert(0, _AfterTorch())
 _run_the_users_own()

@@ -28,6 +28,7 @@ class Steps:
         self.optimizers: list[Optimizer] = []
         self.before = before
         self.after = after
+        self.passes_in_update = False  # whether an optimizer has called its closure again, as L-BFGS does
         self._may_repeat = may_repeat
         self._stepped: set[Optimizer] = set()
         self._depth = 0  # an optimizer that calls its base class's step runs the hooks twice
@@ -81,6 +82,8 @@ class Steps:
             loss = closure()
             if unseen:
                 self._has_gradients(unseen.pop())
+            else:
+                self.passes_in_update = True
             return loss
 
         return (

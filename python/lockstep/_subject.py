@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ._averages import copies_of, is_twin, shapes_of
-from ._census import AVERAGES, MODULE, instances
+from ._averages import Averages, outermost, shapes_of
+from ._census import MODULE, instances
 from ._draws import Draws
 from ._files import Tensors
 from ._masters import masters_of
@@ -29,7 +29,7 @@ class Subject:
     export: Model | Callable[[], Model] | None = None
     steps: Steps | None = None  # these two are watched already, if the subject was discovered
     draws: Draws | None = None
-    twins: int = 0  # so many things looked like an average of the model
+    averages: Averages | None = None  # looks for the EMA, if nobody has named it
     others: list[nn.Module] = field(default_factory=list)  # beside the model, such as a teacher
     formats: set[str] = field(default_factory=set)  # in which those have run already
     masters: Tensors = field(default_factory=dict)  # what the optimizers hold in place of these parameters
@@ -67,29 +67,24 @@ def _callable_parts(module: nn.Module, called: nn.Module) -> Iterator[nn.Module]
 
 
 def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Container[Any]) -> Subject:
-    found = instances(MODULE + AVERAGES)
-    modules = [each for each in found if "_modules" in vars(each)]
+    modules = [each for each in instances(MODULE) if "_modules" in vars(each)]
     for module in modules:
         if hasattr(type(module), "reshard") and module not in old:  # after an evaluation, FSDP shows other parameters
             module.reshard()
-    inner = {id(child) for module in modules for child in module._modules.values()}
-    tops = [module for module in modules if id(module) not in inner]
+    tops = outermost(modules)
     held = list({id(each): each for optimizer in optimizers for each in held_by(optimizer)}.values())
     if called is not None and (masters := masters_of(called, held)):
-        return Subject(called, optimizers, called, masters=masters)
+        return Subject(called, optimizers, called, averages=Averages(tensors_of(called), old, masters), masters=masters)
     roots = _roots(tops, held, called)
     if not roots:
         tensors = _names_for(held)
-        return Subject(tensors, optimizers, None, stacked=any(_stacks(tensors, module) for module in modules))
+        stacked = any(_stacks(tensors, module) for module in modules)
+        return Subject(tensors, optimizers, None, stacked=stacked, averages=Averages(tensors, old))
 
     names = [name for root in roots for name in tensors_of(root)]
     model: Model = roots[0] if len(roots) == 1 else Parts(roots) if len(set(names)) == len(names) else roots
-    own = tensors_of(model)
     others = [module for module in tops if module not in old and module not in roots]
-    twins: list[Any] = [module for module in others if is_twin(module, own)]
-    twins += [each for each in found if "shadow_params" in vars(each) and each not in old]
-    twins = twins or copies_of(own)
-    return Subject(model, optimizers, called, twins[0] if len(twins) == 1 else None, twins=len(twins), others=others)
+    return Subject(model, optimizers, called, averages=Averages(tensors_of(model), old), others=others)
 
 
 def _roots(tops: list[nn.Module], held: list[torch.Tensor], called: nn.Module | None) -> list[nn.Module]:

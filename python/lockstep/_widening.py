@@ -9,24 +9,37 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_co
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
+from ._cuda_graphs import Captures
 from ._hooks import replace
+from ._request import Request
+from ._roundings import Roundings
 from ._sharding import is_sharded
+from ._threads import in_other_threads
 
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
-NARROWING = ("float", "half", "bfloat16")
+CASTS = ("float", "half", "bfloat16", "double")
+MAKERS = ("zeros", "ones", "full", "empty")
+# These give the same numbers in a wider dtype. Others that take one draw numbers, or read bytes as that dtype.
+TAKING_A_DTYPE = (
+    *("to", "type", "tensor", "as_tensor", "new_tensor", "scalar_tensor", "arange", "linspace", "logspace", "eye"),
+    *(form.format(maker) for maker in MAKERS for form in ("{}", "{}_like", "new_{}")),
+)
 WITHOUT_FLOAT64 = ("grouped_mm",)  # these run in float32, which the trace's precision then shows
 
 
 class Widening:
     """Once `widen` is called, all that is computed from a float64 tensor stays in float64."""
 
-    def __init__(self, undo: ExitStack) -> None:
+    def __init__(self, undo: ExitStack, request: Request, captures: Captures) -> None:
+        self.roundings = Roundings(undo, request)
         self._undo = undo
+        self._captures = captures
         self._mode: _StayWide | None = None
 
     def widen(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
             if tensor.dtype in NARROW:
+                self._captures.refuse_rebinding()
                 gradient, tensor.grad = tensor.grad, None
                 wide: Any = tensor.detach().double()
                 tensor.data = wide
@@ -70,11 +83,13 @@ class Widening:
             _StayWide.__torch_function__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
         )
         own_default = torch.get_default_dtype()
-        self._mode = self._undo.enter_context(_StayWide(own_default))
+        self._mode = mode = self._undo.enter_context(_StayWide(own_default, self.roundings))
+        self._undo.callback(setattr, mode, "on", False)  # a thread may outlive the run
+        in_other_threads(self._undo, lambda: mode)
         run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
         def run_wide(*args: Any, **kwargs: Any) -> Any:
-            with _StayWide(own_default):  # a mode is off inside the call of backward, where checkpoints recompute
+            with mode:  # a mode is off inside the call of backward, where checkpoints recompute
                 return run(*args, **kwargs)
 
         replace(self._undo, torch.autograd, "_engine_run_backward", run_wide)
@@ -91,12 +106,25 @@ def _is_wide(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype == torch.float64
 
 
-def _widened(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)([_widened(each) for each in value])
-    if isinstance(value, torch.Tensor):
-        return value.double() if value.dtype in NARROW else value
-    return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
+def _asks_for_floats(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """An array of NumPy's that is narrow stays so, and is then seen to be."""
+    if args and not isinstance(args[0], torch.Tensor) and getattr(args[0], "itemsize", 8) < 8:
+        return False
+    return any(isinstance(each, torch.dtype) and each in (*NARROW, torch.float64) for each in [*args, *kwargs.values()])
+
+
+def _fused_update(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """CUDA's kernels read the counts of steps and a scaler's two tensors as float32, whatever they are."""
+    if "sgd" not in name:
+        args = [*args[:-1], [_narrowed(each) for each in args[-1]]]
+    fixed = {key: float(each) if key == "lr" else _narrowed(each) for key, each in kwargs.items()}
+    return func(*args, **fixed)
+
+
+def _write_back(target: Any, wide: Any) -> None:
+    for own, result in zip(target, wide, strict=True) if type(target) in (list, tuple) else [(target, wide)]:
+        if own is not result:
+            (own if own.shape == result.shape else own.resize_(result.shape)).copy_(result)
 
 
 def _narrowed(value: Any) -> Any:
@@ -104,35 +132,61 @@ def _narrowed(value: Any) -> Any:
 
 
 class _StayWide(TorchFunctionMode):
-    """Where an operator gets a float64 tensor, its other tensors and any dtype that it is asked for follow.
+    """Where an operator gets a float64 tensor, its other tensors and any dtype that it is asked for follow. While
+    float64 is the default, so does each cast and each new tensor.
 
     torch.compile traces this, so it is kept to plain Python.
     """
 
-    def __init__(self, own_default: torch.dtype) -> None:
+    def __init__(self, own_default: torch.dtype, roundings: Roundings) -> None:
         super().__init__()
+        self.on = True
+        self._roundings = roundings
         self._own_default = own_default
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
+        name = f"{getattr(func, '__name__', '')}"  # Dynamo knows the methods only of a string that it has made
+        if not self.on or name in ("view", "__get__"):
+            return func(*args, **kwargs)
+        if name == "__set__":  # such as the gradient that a loop gives a flat shard
+            return func(*(self._widened(list(args)) if _is_wide(args[0]) else args))
         # Another dtype gives other numbers, and the other side may have drawn its data before it was widened.
         if name in ("rand", "randn") and kwargs.get("dtype") is None and "out" not in kwargs:
             drawn = func(*args, **{**kwargs, "dtype": self._own_default, "requires_grad": False})
             drawn = drawn.to(torch.get_default_dtype())
             return drawn.requires_grad_() if kwargs.get("requires_grad") else drawn
-        if name in ("view", "__get__", "__set__") or not _is_wide([*args, *kwargs.values()]):
+        wide = _is_wide([*args, *kwargs.values()])
+        by_default = torch.get_default_dtype() == torch.float64
+        if name in CASTS and (wide or by_default):
+            return self._widened(args[0]).double()
+        if not wide:
+            if by_default and name in TAKING_A_DTYPE and _asks_for_floats(args, kwargs):
+                made = func(*self._widened(list(args)), **{key: self._widened(each) for key, each in kwargs.items()})
+                if made.numel() > 0:  # torch.load points an empty tensor at bytes of the dtype that it has asked for
+                    return made
             return func(*args, **kwargs)
-        if name in NARROWING:
-            return args[0]
         if name.strip("_") in WITHOUT_FLOAT64:
             return func(*[_narrowed(each) for each in args], **{k: _narrowed(v) for k, v in kwargs.items()}).double()
-        if "out" in kwargs:
-            return func(*args, **kwargs)
-        if name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__")):
-            if args and _is_wide(args[0]):
-                return func(args[0], *_widened(list(args[1:])), **kwargs)
-            return func(*args, **kwargs)
-        return func(*_widened(list(args)), **{key: _widened(value) for key, value in kwargs.items()})
+        if name.startswith("_fused_") and name.endswith("_"):
+            return _fused_update(func, name, args, kwargs)
+        wide_args, wide_kwargs = self._widened(list(args)), {key: self._widened(each) for key, each in kwargs.items()}
+        result = func(*wide_args, **wide_kwargs)
+        if kwargs.get("out") is not None:
+            _write_back(kwargs["out"], wide_kwargs["out"])
+            return kwargs["out"]
+        if args and (name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))):
+            _write_back(args[0], wide_args[0])
+            return args[0] if result is wide_args[0] else result
+        return result
+
+    def _widened(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([self._widened(each) for each in value])
+        if isinstance(value, torch.Tensor):
+            return self._roundings.widened(value) if value.dtype in NARROW else value
+        if type(value) is float:
+            return self._roundings.constant(value)
+        return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value

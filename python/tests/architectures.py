@@ -6,6 +6,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers
+from pairs import add_adapters
 
 transformers.logging.set_verbosity_error()
 
@@ -84,11 +85,14 @@ IMAGE_MODELS = [
     "pvt_v2_b0",
     "starnet_s050",
 ]
-ARCHITECTURES = (*DECODERS, *ENCODERS, *TRANSLATORS, *IMAGE_MODELS)
+ADAPTED = ["llama+lora", "bert+lora", "qwen2_moe+lora", "test_vit+lora"]
+ARCHITECTURES = (*DECODERS, *ENCODERS, *TRANSLATORS, *IMAGE_MODELS, *ADAPTED)
 
 
 def build(name, fast):
     """The fast one has the library's fused attention, and its own choice of kernels for experts."""
+    if name in ADAPTED:
+        return add_adapters(build(name.removesuffix("+lora"), fast))
     if name in IMAGE_MODELS:
         timm.layers.set_fused_attn(fast)
         model = timm.create_model(name, num_classes=16, **({"img_size": 64} if "test_vit" in name else {}))
@@ -103,7 +107,7 @@ def build(name, fast):
 
 
 def loss_of(name, model, generator):
-    if name in IMAGE_MODELS:
+    if name.removesuffix("+lora") in IMAGE_MODELS:
         images, labels = torch.randn(16, 3, 64, 64, generator=generator), torch.randint(16, (16,), generator=generator)
         return F.cross_entropy(model(images), labels)
     tokens = torch.randint(2, VOCABULARY, (4, 16), generator=generator)

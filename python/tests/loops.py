@@ -14,6 +14,20 @@ def mlp(*middle):
     return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), *middle, nn.Linear(32, 4))
 
 
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def steeper(x, factor):
+    """The same values, whose gradient is multiplied."""
+    return x + (factor - 1) * (x - x.detach())
+
+
 def adamw(model):
     return [torch.optim.AdamW(model.parameters(), 1e-2)]
 

@@ -31,6 +31,10 @@ def outcome(result):
     return "pass" if "resolution" in result else f"{result['verdict']}: {result['reason']}"
 
 
+def unjudged(result, kind):
+    return [entry["what"] for entry in result["unjudged"] if entry["kind"] == kind]
+
+
 def compare(folder, *flags):
     return run("compare", folder / "plain", folder / "fast", *flags)
 

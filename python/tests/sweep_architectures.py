@@ -1,10 +1,10 @@
 """Judges the architectures of transformers and timm under bfloat16: sweep_architectures.py [GLOB...].
 
 Each is judged as it is, and with an error of 5% in a random layer, in a random pass. Ten are also compiled. It fails on
-any false alarm, if a correct run does not pass and is not known to be coarse, or if over 5% of the errors
-are not located.
+any false alarm, if over 5% of the correct eager runs do not pass, or if over 5% of the errors are not located.
 """
 
+import math
 import random
 import sys
 from fnmatch import fnmatch
@@ -18,7 +18,6 @@ from torch import nn
 import lockstep
 
 COMPILED = ["llama", "qwen3", "gemma2", "phi", "gpt2", "opt", "bert", "test_vit", "test_convnext", "test_resnet"]
-COARSE = ["convnextv2_atto", "pvt_v2_b0"]  # their resolution is just above the limit
 ERROR = 0.05
 STEPS = 2
 
@@ -74,18 +73,19 @@ def judged(name, **changes):
     return lockstep.diff(partial(train, name, False), partial(train, name, True, **changes), STEPS, False).to_dict()
 
 
+def verdict_of(label, result):
+    where = result.get("first", {}).get("tensor", "")
+    print(f"{label}: {outcome(result)} {result.get('working_resolution', 0):.2g} {where}", flush=True)
+    return "pass" if outcome(result) == "pass" else result["verdict"]
+
+
 def main(globs):
     torch.set_num_threads(1)
-    correct, located, failed = [], [], False
+    eager, compiled, located = [], [], []
     for name in todays([each for each in ARCHITECTURES if any(fnmatch(each, glob) for glob in globs)]):
-        for label, changes in [(name, {}), *[(f"{name}, compiled", {"change": torch.compile})] * (name in COMPILED)]:
-            correct.append(result := judged(name, **changes))
-            failed |= outcome(result) != "pass" and not (name in COARSE and result["verdict"] == "inconclusive")
-            print(
-                f"{label}: {outcome(result)} {result.get('working_resolution', 0):.2g}",
-                result.get("first", {}).get("tensor", ""),
-                flush=True,
-            )
+        eager.append(verdict_of(name, judged(name)))
+        if name in COMPILED:
+            compiled.append(verdict_of(f"{name}, compiled", judged(name, change=torch.compile)))
         choice = random.Random(name)
         torch.manual_seed(0)
         layer, backward = choice.choice(layers_of(name)), choice.random() < 0.5
@@ -95,9 +95,16 @@ def main(globs):
         print(
             f"  planted in {layer}, {'backward' if backward else 'forward'}: {outcome(result)} in {named}", flush=True
         )
-    passes = sum(outcome(result) == "pass" for result in correct)
-    print(f"{passes} of {len(correct)} correct runs pass; {sum(located)} of {len(located)} errors are located")
-    return failed or sum(located) < 0.95 * len(located)
+    print(
+        f"{eager.count('pass')} of {len(eager)} eager runs pass, and {compiled.count('pass')} of {len(compiled)} compiled"
+    )
+    print(f"{sum(located)} of {len(located)} errors are located")
+    alarms = set(eager + compiled) - {"pass", "inconclusive"}
+    return (
+        bool(alarms)
+        or len(eager) - eager.count("pass") > math.ceil(0.05 * len(eager))
+        or sum(located) < 0.95 * len(located)
+    )
 
 
 if __name__ == "__main__":

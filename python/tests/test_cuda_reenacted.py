@@ -1,9 +1,11 @@
 """What CUDA does differently, re-enacted on a CPU. Most of the claims are those of the tests for a real GPU."""
 
+import copy
 import os
 import subprocess
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +16,7 @@ import torch.distributed as dist
 from cuda_support import Loop, header, tf32_in
 from support import compare, outcome
 from test_cuda import DropoutOnAnyDevice, RecurrentOnAnyDevice, check_two_ranks, on_two_ranks, recur
+from test_cuda_diff import check_pass, judged
 from test_cuda_graphs import GraphsOnAnyDevice
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -148,6 +151,74 @@ class TestGraphs(GraphsOnAnyDevice):
             loop.step()
             loop.capture(loop.step)
         assert header(tmp_path)["steps"] == 1
+
+
+class ThreadedReplicas(nn.Module):
+    """As DataParallel: each call makes replicas with copies of the weights, and runs them on threads of their own."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def replica_of(self, module, first):
+        replica = module._replicate_for_data_parallel()
+        replica._modules = {name: self.replica_of(child, first) for name, child in module._modules.items()}
+        replica._buffers = dict(module._buffers) if first else copy.deepcopy(module._buffers)
+        for name, parameter in module._parameters.items():
+            setattr(replica, name, parameter if parameter is None else parameter.clone())
+        return replica
+
+    def forward(self, x):
+        replicas = [self.replica_of(self.module, first) for first in (True, False)]
+        autocast = {"dtype": torch.get_autocast_dtype("cpu"), "enabled": torch.is_autocast_enabled("cpu")}
+        with ThreadPoolExecutor(2) as pool:
+            return torch.cat(list(pool.map(lambda *part: self.run(autocast, *part), replicas, x.chunk(2))))
+
+    @staticmethod
+    def run(autocast, replica, x):
+        with torch.autocast("cpu", **autocast):
+            return replica(x)
+
+
+class TestDiff:
+    @pytest.mark.parametrize(
+        ("shared", "added"),
+        [
+            ("convolutions", "data-parallel"),
+            ("shifted-keys math", "bfloat16 flash"),
+            ("pure-bfloat16", "flash"),
+            ("lora", "bfloat16 flash"),
+        ],
+    )
+    def test_a_correct_speed_up_passes_with_both_checks(self, shared, added):
+        check_pass(judged(CPU, shared, added, replicate=ThreadedReplicas))
+
+    def test_a_bug_on_the_threads_of_replicas_is_located(self):
+        result = judged(CPU, "", "bfloat16 data-parallel bug", replicate=ThreadedReplicas)
+        assert result["first"]["layer"] == "2.up"
+
+    def test_fused_adam_reads_its_steps_as_float32(self):
+        def kernel(keys, *args, **kwargs):
+            steps = [each.reshape(1).view(torch.float32)[0] for each in args[5]]
+            below = keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+            return aten._fused_adamw_.default.redispatch(below, *args[:5], steps, **kwargs)
+
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("_fused_adamw_", kernel, "BackendSelect", with_keyset=True)
+            check_pass(judged(CPU, "convolutions", "fused channels-last"))
+
+    def test_no_weight_that_a_graph_has_captured_is_rebound(self, monkeypatch):
+        def make_graphed(model, _):
+            captured = [each.data_ptr() for each in model.parameters()]
+
+            def replay(*_):
+                assert [each.data_ptr() for each in model.parameters()] == captured, "the graph reads the old memory"
+
+            model.register_forward_pre_hook(replay)
+            return model
+
+        monkeypatch.setattr(torch.cuda, "make_graphed_callables", make_graphed)
+        check_pass(judged(CPU, "convolutions", "graphed channels-last"))
 
 
 def under_nccl(rank, folder):

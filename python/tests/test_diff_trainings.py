@@ -83,10 +83,11 @@ def test_an_average_that_outlives_its_run_is_not_taken_for_the_next_one(decay, e
     assert outcome(lockstep.diff(lambda: train(0.9), lambda: train(decay), 3, False).to_dict()) == expected
 
 
-def test_averages_that_cannot_be_told_apart_get_a_note():
+@pytest.mark.parametrize(("decay", "expected"), [(0.9, "pass"), (0.8, "stale-state at step 0")])
+def test_an_average_is_told_from_a_spare_copy_by_how_it_moves(decay, expected):
     kept = []
     plain = Loop(decay=0.9, wrap=lambda model: kept.append(copy.deepcopy(model)) or model)
-    assert "none was compared" in " ".join(judged(plain, parts=2)["notes"])
+    assert outcome(judged(plain, parts=2, decay=decay)) == expected
 
 
 class FlatSgd(torch.optim.Optimizer):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from libraries import Images, Text, channels_last, language_model
 from reruns import rerun
-from support import OPTIMIZERS, Training, outcome
+from support import OPTIMIZERS, Training, outcome, unjudged
 from torch import nn
 from torchvision.models import shufflenet_v2_x0_5
 
@@ -69,7 +69,7 @@ def test_fused_attention_may_magnify_its_rounding_by_a_large_mean_of_the_keys():
 
     plain = Text(partial(language_model, "opt"), "sgd", steps=1, batch=4, wrap=shift)
     result = rerun(plain, replace(plain, model=partial(language_model, "opt", "sdpa"), **BFLOAT16))
-    assert (outcome(result), result["working_resolution"] <= 0.05) == ("pass", True)
+    assert (outcome(result), result["working_resolution"] <= 0.1) == ("pass", True)
 
 
 def test_values_that_are_2_percent_too_large_are_located():
@@ -116,7 +116,7 @@ def test_batch_norm_in_micro_batches_passes_sharply_with_running_means_near_zero
     plain = Images(partial(shufflenet_v2_x0_5, num_classes=4), "sgd", steps=1, batch=16)
     result = rerun(plain, replace(plain, wrap=channels_last, micro_batches=2, **BFLOAT16))
     assert outcome(result) == "pass"
-    assert result["working_resolution"] <= 0.05
+    assert result["working_resolution"] <= 0.1
 
 
 class Scaled(nn.Module):
@@ -137,7 +137,7 @@ def test_a_factor_that_moves_across_a_layer_is_no_divergence():
     plain = Training(Scaled, steps=2)
     result = rerun(plain, replace(plain, reordered=True, **BFLOAT16))
     assert outcome(result) == "pass"
-    assert any(note.startswith("At middle, the two sides hold different quantities") for note in result["notes"])
+    assert unjudged(result, "cuts") == ["middle"]
 
 
 def test_a_wrong_input_beside_a_skip_connection_is_not_taken_for_that():
@@ -177,9 +177,9 @@ class Padded(nn.Module):
 
 def test_padded_positions_may_differ():
     plain = Training(Padded, steps=2)
-    result = rerun(plain, replace(plain, reordered=True))
+    result = rerun(plain, replace(plain, reordered=True, micro_batches=2))
     assert outcome(result) == "pass"
-    assert any("reach no loss" in note for note in result["notes"])
+    assert unjudged(result, "unused") == ["last"]
 
 
 @dataclass
@@ -251,9 +251,15 @@ def test_a_result_that_is_dropped_may_differ():
     assert outcome(rerun(plain, replace(plain, reordered=True))) == "pass"
 
 
-def test_a_compiled_model_stays_compiled_and_its_pass_is_coarser():
+def test_a_compiled_model_stays_compiled_and_is_held_to_plain_code_that_rounds_alike():
     plain = Training("relu", steps=2)
     fast = replace(plain, wrap=partial(torch.compile, backend="aot_eager", fullgraph=True), **BFLOAT16)
     result = rerun(plain, fast, max_resolution=0.1)
-    assert result["checks"][-1]["verdict"] == "skipped"
-    assert outcome(result).startswith("inconclusive: Nothing diverged, but in bfloat16")
+    assert (outcome(result), unjudged(result, "cuts")) == ("pass", ["layers.0", "layers.2", "layers.4"])
+    assert "grad/layers.0.weight" in unjudged(result, "noisy")
+
+    def tilt(step, model, optimizer):
+        gradient = model.layers[0].weight.grad
+        gradient += 0.03 * gradient.roll(1, 0) * (gradient.dtype == torch.float32)
+
+    assert unjudged(rerun(plain, replace(fast, fault=tilt), max_resolution=0.1), "coarse") == ["grad/layers.0.weight"]

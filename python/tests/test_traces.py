@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import PROGRAM, Net, ScaleGradients, Training, compare, followed, outcome
+from support import PROGRAM, Net, ScaleGradients, Training, compare, followed, outcome, unjudged
 from torch import nn
 from torch.func import functional_call, stack_module_state
 
@@ -132,7 +132,7 @@ def test_an_evaluation_is_compared_and_leaves_the_training_alone(tmp_path):
     train(tmp_path / "plain")
     train(tmp_path / "fast", evaluates=False)
     result = compare(tmp_path)
-    assert (result["verdict"], result["notes"]) == ("identical", ["Not in both traces, and so not compared: eval."])
+    assert (result["verdict"], unjudged(result, "tensors")) == ("identical", ["eval"])
     train(tmp_path / "wrong/plain")
     train(tmp_path / "wrong/fast", forgets_eval=True)
     assert compare(tmp_path / "wrong")["first"] == {"step": 1, "tensor": "eval/0"}

@@ -55,6 +55,35 @@ TEST(Bisect, FindsNothingWhereNothingChanged) {
   EXPECT_TRUE(nlohmann::json::parse(outcome.out).at("commit").is_null());
 }
 
+/// Runs the script in a new repository, with `add FILE TEXT` to commit, and then `bisect` for a slowdown.
+Exited bisect_after(const std::string& script) {
+  return Shell(
+             "lockstep=$PWD/lockstep; export EMAIL=test@example.com GIT_AUTHOR_NAME=test GIT_COMMITTER_NAME=test; "
+             "add() { echo $2 >$1 && git add $1 && git commit -qm \"$1 is $2\"; }; git init -qb main && " +
+             script + " && \"$lockstep\" bisect --good good" + kTimed)
+      .wait();
+}
+
+TEST(Bisect, HoldsABranchThatForkedEarlierToItsFork) {
+  const std::string forked =
+      "add variant 3 && git branch side && add variant 1 && git tag good && add other 1 && git checkout -q side && "
+      "add a 1 && add a 2 && add a 3 && add a 4 && add a 5 && ";
+  const std::string merged = "git checkout -q main && git merge -q --no-edit side";
+  EXPECT_TRUE(bisect_after(forked + merged + " && add variant 2").out.ends_with(" variant is 2\n"));
+  EXPECT_TRUE(
+      bisect_after(forked + "add variant 30 && add a 6 && " + merged + " -Xtheirs").out.ends_with(" variant is 30\n"));
+}
+
+TEST(Bisect, FetchesWhatAPartialCloneLacksOrRefuses) {
+  const std::string cloned =
+      "add variant 1 && git tag good && add variant 2 && add variant 3 && git config uploadpack.allowFilter true && "
+      "git clone -q --filter=blob:none \"file://$PWD\" clone && cd clone";
+  EXPECT_TRUE(bisect_after(cloned).out.ends_with(" variant is 2\n"));
+  const Exited refused = bisect_after(cloned + " && rm -rf ../.git");
+  EXPECT_EQ(refused.status, 2);
+  EXPECT_SAYS(refused.err, "this partial clone lacks files");
+}
+
 TEST(Bisect, TimesACaseThroughBench) {
   const Exited outcome =
       Shell(

@@ -126,7 +126,7 @@ TEST(CommandLine, AToleranceCoversOnlyItsTensorsAndLowersTheResolution) {
   EXPECT_EQ(run(faulty).first_case()["first"]["tensor"], "grad/1.fc.bias");
   const nlohmann::json allowed = run(faulty + " --tolerance '*' 'grad/*' 0.6 'Adam hides it'").first_case();
   EXPECT_EQ(allowed["resolution"], 0.6);
-  EXPECT_SAYS(allowed["notes"].dump(), "Adam hides it");
+  EXPECT_SAYS(allowed["unjudged"].dump(), "Adam hides it");
 }
 
 TEST(CommandLine, AFailingKernelIsNamedAndReplaysAlone) {

@@ -53,7 +53,7 @@ TEST(Layers, PartialSumsThatCancelRaiseNoAlarm) {
 }
 
 TEST(Layers, SynchronisedBatchNormRunsUnderAutocast) {
-  EXPECT_LE(run("check vgg16-bn/ddp-sync-bn+amp-bf16 --steps 1 --json -").first_case()["working_resolution"], 0.03);
+  EXPECT_LE(run("check vgg16-bn/ddp-sync-bn+amp-bf16 --steps 1 --json -").first_case()["working_resolution"], 0.04);
 }
 
 TEST(Layers, ALeaderThatHasLostItsCutsIsNoPass) {

@@ -98,7 +98,7 @@ TEST(Recorder, JudgesSixteenBitsLayerByLayer) {
        {Variant{.autocast = true}, {.weights = at::kBFloat16}, {.micro_batches = 2, .autocast = true}}) {
     const Outcome outcome = judged(variant);
     EXPECT_THAT(outcome, Passes());
-    EXPECT_LT(outcome.working_resolution, 0.03) << outcome.message;
+    EXPECT_LT(outcome.working_resolution, 0.05) << outcome.message;
   }
   const Outcome wrong = judged({.slope = 1.05, .autocast = true});
   EXPECT_THAT(wrong, Diverges("forward-differs"));

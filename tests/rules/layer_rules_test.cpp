@@ -26,7 +26,7 @@ class OneLayer {
     Record truth{{fmt::format("cut/{}@called", calls_), array({1})}};
     Record own;
     Record candidate;
-    for (int cut = 0; cut < unshared_; ++cut) truth.set(fmt::format("cut/fused/matmul/{}/in@order", cut), array({0}));
+    for (int cut = 0; cut < unshared_; ++cut) truth.set(fmt::format("cut/fused-{}/matmul/0/in@order", cut), array({0}));
     truth.set("cut/fc.weight/matmul/0/out.grad@order", array({1}));
     for (const std::string key : {"cut/fc.weight/matmul/0/out.grad@0", "grad/fc.weight"}) {
       std::array<Values, 3> sides;
@@ -104,15 +104,17 @@ TEST(LayerRules, AfterADecisionOneWrongRowDivergesOnlyIfItRecurs) {
 TEST(LayerRules, SeveralWrongRowsRecurWhicheverIsTheWorst) {
   OneLayer defect("relu");
   const auto without_tails = [](std::size_t row, double value) { return row % 10 == 9 ? 0 : value; };
-  for (int step = 0; step < 2; ++step) EXPECT_EQ(defect.step(without_tails).judgement().usual_resolution > 0.2, true);
+  for (int step = 0; step < 2; ++step)
+    EXPECT_EQ(defect.step(without_tails).judgement().omissions.at(0).kind, Omission::Difference);
   EXPECT_TRUE(defect.step(without_tails).done());
 }
 
 TEST(LayerRules, FarFromASharedCutOnlyASmoothModelIsJudged) {
   EXPECT_TRUE(OneLayer("softmax", 4).step(times(1.1)).done());
-  const Judgement decides = OneLayer("max_pool2d", 4).step(times(1.1)).judgement();
+  const Judgement decides = OneLayer("max_pool2d", 4).step(times(2)).judgement();
   EXPECT_EQ(decides.unjudged, std::vector<std::string>{"cut/fc.weight/matmul/0/out.grad"});
-  EXPECT_EQ(decides.usual_resolution, INFINITY);
+  EXPECT_EQ(decides.omissions.back().kind, Omission::Cuts);
+  EXPECT_TRUE(decides.open.contains(decides.unjudged.at(0)));
 }
 
 /// Weights of 1 that should move by a tenth of bfloat16's spacing. So many in a hundred of the candidate's move by one.

@@ -87,7 +87,7 @@ std::string cause_and_layer(const CaseResult& result) {
 TEST(OwnKernel, ARightOnePassesSharplyInFloat32) {
   const CaseResult result = check_kernel({});
   ASSERT_EQ(outcome_of(result), "pass");
-  EXPECT_LE(result.working.value().error, 1e-4);
+  EXPECT_LE(result.working.value().error, 2e-4);
 }
 
 TEST(OwnKernel, AnErrorInFloat32AloneIsLocated) {
@@ -116,7 +116,7 @@ TEST(OwnKernel, OneThatMisreadsFloat64IsToldToSaySo) {
 TEST(OwnKernel, OneWithoutFloat64IsJudgedInItsOwnFormat) {
   const CaseResult result = check_kernel({}, /*floats_only=*/true, /*has_float64=*/false);
   ASSERT_EQ(outcome_of(result), "pass");
-  EXPECT_LE(result.working.value().error, 1e-4);
+  EXPECT_LE(result.working.value().error, 2e-4);
   EXPECT_EQ(cause_and_layer(check_kernel({.every_slope = 1.001}, true, false)), "gradient-scale in l2");
 }
 

@@ -164,15 +164,16 @@ TEST_P(PlantedInALayer, AnErrorOfTheStatedResolutionIsCaught) {
   // error.
   const bool rough = at::get_cpu_capability() != "AVX512" && std::regex_search(GetParam(), std::regex("^(vgg|resnet)"));
   const double in_16_bits = rough ? 0.04 : 0.03;
-  EXPECT_LE(correct.usual_resolution.value(), !narrow ? 1e-4 : GetParam().starts_with("flow") ? 0.1 : in_16_bits);
+  std::vector<double> all;
+  for (const auto& item : correct.sharpness) all.push_back(item.second.resolution());
+  std::ranges::sort(all);
+  EXPECT_LE(all.at(all.size() * 9 / 10), !narrow ? 1e-4 : GetParam().starts_with("flow") ? 0.1 : in_16_bits);
 
-  std::vector<std::string> layers = layers_of(config);
-  std::erase_if(layers, [&](const std::string& layer) {
-    return std::ranges::any_of(correct.coarser,
-                               [&](const std::string& key) { return key.starts_with("cut/" + layer + "."); });
-  });
-  LayerPlant plant = somewhere(layers, kSteps);
-  plant.size = *correct.usual_resolution;
+  LayerPlant plant = somewhere(layers_of(config), kSteps);
+  plant.size = 0;
+  for (const auto& [key, sharpness] : correct.sharpness) {
+    if (key.starts_with("cut/" + plant.layer + ".")) plant.size = std::max(plant.size, sharpness.resolution());
+  }
   EXPECT_EQ(found_by(judge_layers(config, plant, kSteps)), place_of(plant.step, plant.backward, plant.layer));
 }
 

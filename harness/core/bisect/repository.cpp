@@ -4,6 +4,7 @@
 
 #include <sstream>
 
+#include "harness/core/system/credentials.hpp"
 #include "harness/core/system/job.hpp"
 #include "harness/core/system/shell.hpp"
 #include "harness/core/system/usage_error.hpp"
@@ -20,6 +21,14 @@ Finished git(const std::string& folder, const std::vector<std::string>& argument
 std::string output_of(const Finished& run) {
   require_success(run, "git");
   return run.output.substr(0, run.output.find_last_not_of('\n') + 1);
+}
+
+/// The first word of each line.
+std::vector<std::string> commits_in(const Finished& run) {
+  std::istringstream lines(output_of(run));
+  std::vector<std::string> commits;
+  for (std::string line; std::getline(lines, line);) commits.push_back(line.substr(0, line.find(' ')));
+  return commits;
 }
 
 }  // namespace
@@ -50,16 +59,36 @@ std::string Repository::title(const std::string& commit) const {
 }
 
 std::vector<std::string> Repository::suspects(const std::string& bad, const std::vector<std::string>& good) const {
-  std::vector<std::string> arguments{"rev-list", "--bisect-all", bad, "--not"};
+  std::vector<std::string> arguments{"rev-list", "--bisect-all", "--ancestry-path", bad, "--not"};
   arguments.insert(arguments.end(), good.begin(), good.end());
   arguments.emplace_back("--");
-  std::istringstream lines(output_of(git(folder_, arguments)));
-  std::vector<std::string> commits;
-  for (std::string line; std::getline(lines, line);) commits.push_back(line.substr(0, line.find(' ')));
-  return commits;
+  return commits_in(git(folder_, arguments));
+}
+
+std::vector<std::string> Repository::parents(const std::string& commit) const {
+  return commits_in(git(folder_, {"rev-parse", commit + "^@"}));
+}
+
+std::optional<std::string> Repository::fork_of(const std::string& one, const std::string& other) const {
+  const Finished found = git(folder_, {"merge-base", one, other});
+  return found.status == 0 ? std::optional(output_of(found)) : std::nullopt;
 }
 
 void Repository::check_out(const std::string& commit, const std::filesystem::path& folder) const {
+  // git checks a commit out without the files that it lacks, and calls that a success.
+  const auto lacks_files = [&] {
+    return ("\n" + output_of(git(folder_, {"rev-list", "--objects", "--missing=print", "--no-walk", commit, "--"})))
+               .find("\n?") != std::string::npos;
+  };
+  if (lacks_files()) {
+    // To compare it with the empty tree, git fetches all its files at once.
+    const std::string empty = output_of(git(folder_, {"hash-object", "-t", "tree", "/dev/null"}));
+    const Finished fetched = git(folder_, {"diff", "--shortstat", empty, commit, "--"});
+    if (lacks_files()) {
+      throw UsageError(fmt::format("this partial clone lacks files of the commit {:.10}, and could not fetch them: {}",
+                                   commit, without_credentials(last_words(fetched.output))));
+    }
+  }
   require_success(git(folder_, {"clone", "--quiet", "--shared", "--no-checkout", ".", folder}), "git clone");
   require_success(git(folder, {"checkout", "--quiet", "--detach", commit}), "git checkout");
 }

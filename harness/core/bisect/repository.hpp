@@ -1,12 +1,14 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace lockstep {
 
-/// The git checkout that holds the current folder. It is only read. Commits are full hashes.
+/// The git checkout that holds the current folder. It is only read, but for objects that a partial clone fetches.
+/// Commits are full hashes.
 class Repository {
  public:
   /// Throws UsageError if there is none.
@@ -17,9 +19,13 @@ class Repository {
   [[nodiscard]] bool is_ancestor(const std::string& older, const std::string& newer) const;
   /// Its short hash and subject.
   [[nodiscard]] std::string title(const std::string& commit) const;
-  /// `bad` and those of its ancestors that lead to no good one. The first halves them best.
+  [[nodiscard]] std::vector<std::string> parents(const std::string& commit) const;
+  /// Their last common ancestor, if they have one.
+  [[nodiscard]] std::optional<std::string> fork_of(const std::string& one, const std::string& other) const;
+  /// `bad` and those of its ancestors that descend from a good one and lead to none. The first halves them best.
   [[nodiscard]] std::vector<std::string> suspects(const std::string& bad, const std::vector<std::string>& good) const;
-  /// Makes a checkout of its own in a new folder, which borrows this one's objects.
+  /// Makes a checkout of its own in a new folder, which borrows this one's objects. Throws UsageError if a
+  /// partial clone cannot fetch the commit's files.
   void check_out(const std::string& commit, const std::filesystem::path& folder) const;
 
  private:

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <limits>
-
 #include "harness/core/bisect/trials.hpp"
 #include "harness/core/cli/judging.hpp"
 #include "harness/core/diff/timing.hpp"
@@ -33,8 +31,9 @@ class Bisection {
                  .starting = [&console](const std::string& run) { console.progress(run); },
                  .steps = command.options.steps,
                  .seed = command.seed,
-                 // A coarse pass is still no divergence.
-                 .max_resolution = command.options.max_resolution.value_or(std::numeric_limits<double>::infinity())},
+                 .looks_ahead = !command.steps_given,
+                 .max_resolution = command.options.max_resolution,
+                 .allowed = command.options.allowed},
         speed_trials_(options_) {
     if (good_ == bad_)
       throw UsageError(
@@ -47,7 +46,8 @@ class Bisection {
     good_side_ = side_of(good_, "good");
     require_a_yardstick();
     const Culprit culprit =
-        search(repository_, good_, bad_, [this](const std::string& commit) { return try_commit(commit); });
+        search(repository_, good_, bad_,
+               [this](const std::string& good, const std::string& commit) { return try_commit(good, commit); });
     result_.commit = culprit.commit.value_or("");
     console_->print(conclusion(culprit));
     console_->write(command_->json, as_json(result_));
@@ -67,7 +67,7 @@ class Bisection {
     repository_.check_out(commit, folder);
     if (!command_->build.empty()) {
       console_->progress("building " + label);
-      require_success(run_job({.command = entering(folder) + command_->build, .log = trees_ / "build-log"}),
+      require_success(in_shell(entering(folder) + command_->build)({.log = trees_ / "build-log"}),
                       "the build of " + label);
     }
     return {.label = label, .launch = in_shell(entering(folder) + command_->to)};
@@ -87,11 +87,15 @@ class Bisection {
                                  command_->good, as_text(trial.result)));
   }
 
-  Mark try_commit(const std::string& commit) {
+  Mark try_commit(const std::string& good, const std::string& commit) {
     Trial trial;
     try {
+      if (good != held_to_) good_side_ = side_of(good, "good");
+      held_to_ = good;
       const Side side = side_of(commit, "tried");
       trial = command_->speed ? speed_trials_(good_side_, side) : try_training(good_side_, side, options_);
+    } catch (const UsageError&) {
+      throw;
     } catch (const std::runtime_error& error) {
       trial = {.outcome = "error", .result = {.verdict = Verdict::Error, .reason = error.what()}};
     }
@@ -135,6 +139,7 @@ class Bisection {
   Repository repository_;
   std::string good_;
   std::string bad_;
+  std::string held_to_ = good_;  ///< on a side branch, the commit at which that forked
   DiffOptions options_;
   SpeedTrials speed_trials_;
   TemporaryFolder trees_;

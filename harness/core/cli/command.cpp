@@ -1,6 +1,7 @@
 #include "harness/core/cli/command.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 #include <cerrno>
@@ -197,7 +198,24 @@ void add_compare(CLI::App& app, Command& command) {
   add_waivers(*verb, command.options);
 }
 
+CLI::Option* add_allow(CLI::App& verb, Options& options) {
+  const auto read = [&options](const std::vector<std::string>& names) {
+    for (const std::string& name : names) {
+      const std::optional<Omission> kind = find_omission(name);
+      if (!kind)
+        throw UsageError(fmt::format("--allow {} is no kind; use one of {}", name, fmt::join(kOmissions, ", ")));
+      options.allowed.insert(*kind);
+    }
+  };
+  return verb
+      .add_option_function<std::vector<std::string>>("--allow", read,
+                                                     "Pass although this kind of thing was not judged; may be repeated")
+      ->type_name("KIND")
+      ->allow_extra_args(false);
+}
+
 void add_script_flags(CLI::App& verb, Command& command) {
+  add_allow(verb, command.options);
   add_number(verb, "--steps", command.options.steps, 1, kMostSteps, fmt::format("Steps to judge ({})", kDefaultSteps));
   add_number(verb, "--seed", command.seed, 0, std::numeric_limits<std::int32_t>::max(),
              "Seed torch, NumPy and Python before each command starts");
@@ -242,12 +260,14 @@ void add_upgrade(CLI::App& app, Command& command) {
   for (const char* flag : {"--from", "--to"}) verb->get_option(flag)->required();
   verb->add_option("--script", command.script, "Run this Python script instead; its arguments follow --")
       ->check(CLI::ExistingFile);
+  add_allow(*verb, command.options)->needs("--script");
 }
 
 /// Fills in what follows from the verb and the flags that were given.
 void complete(const CLI::App& verb, Command& command) {
   Options& options = command.options;
   command.verb = verb.get_name();
+  command.steps_given = command.reruns() && verb.count("--steps") > 0;
   if (command.verb == "check" && verb.count("--steps") > 0 && verb.count("--learning-steps") == 0)
     options.learning_steps = options.steps;
   if (!options.follow.empty() && verb.count("--steps") == 0) options.steps = kMostSteps;  // as many as the leader has

@@ -37,6 +37,7 @@ struct Command {
   std::string name;  ///< of the one case of `diff`
   std::optional<std::int64_t> seed;
   bool no_speed = false;
+  bool steps_given = false;
   std::string good;
   std::string bad = "HEAD";
   std::string build;
@@ -46,10 +47,11 @@ struct Command {
 
   /// Whether its speeds go into a history.
   [[nodiscard]] bool logs_speeds() const { return (verb == "bench" || verb == "diff") && !history.empty(); }
+  /// Whether it reruns trainings of the user's own.
+  [[nodiscard]] bool reruns() const { return verb == "diff" || verb == "bisect" || !script.empty(); }
   /// Whether it needs the scenarios, and so LibTorch.
   [[nodiscard]] bool needs_libtorch() const {
-    return verb != "history" && verb != "report" && verb != "compare" && verb != "diff" && verb != "bisect" &&
-           (verb != "upgrade" || script.empty());
+    return verb != "history" && verb != "report" && verb != "compare" && !reruns();
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "harness/core/cli/history_writer.hpp"
 #include "harness/core/diff/timing.hpp"
+#include "harness/core/engine/account.hpp"
 #include "harness/core/engine/waivers.hpp"
 #include "harness/core/page/page.hpp"
 #include "harness/core/report/google_benchmark.hpp"
@@ -29,7 +30,7 @@ Result judge_all(const Command& command, Console& console, Named<std::string> en
             withdraw(one, Verdict::Error, "--require forbids skipping this case, but " + one.reason + ".");
           }
           for (const auto& [name, value] : one.environment) result.environment.set(name, value);
-          limit_resolution(command.options.max_resolution, one);
+          if (!command.reruns()) close_account({.max_resolution = command.options.max_resolution}, one);
           note_waivers(command.options, one);
           show(one);
           result.cases.push_back(std::move(one));

@@ -12,6 +12,7 @@
 #include "harness/core/diff/diff.hpp"
 #include "harness/core/engine/waivers.hpp"
 #include "harness/core/sources/compare.hpp"
+#include "harness/core/system/credentials.hpp"
 #include "harness/core/system/job.hpp"
 #include "harness/core/system/shell.hpp"
 #include "harness/core/upgrade/script.hpp"
@@ -40,7 +41,11 @@ CaseResult upgrade_script(const Command& command, const Progress& progress) {
   script.insert(script.begin(), command.script);
   const Installation from = Installation::interpreter("--from", command.from);
   return check_upgrade(script, from, Installation::interpreter("--to", command.to),
-                       options_for(command.script, command, progress));
+                       {.compare = options_for(command.script, command, progress),
+                        .starting = progress,
+                        .looks_ahead = true,
+                        .max_resolution = command.options.max_resolution,
+                        .allowed = command.options.allowed});
 }
 
 int run_verb(const Program& program, const Command& command, Console& console) {
@@ -69,12 +74,13 @@ void hold_standard_descriptors() {
 
 CaseResult run_diff(const Command& command, const Console& console, const Named<Launch>& functions) {
   const auto side = [&](const std::string& role, const std::string& text) {
-    Side made{.label = "the " + role, .launch = in_shell(text)};
-    if (std::ranges::count(command.functions, role) > 0) made.launch = in_caller(command.channel, role);
-    if (const Launch* function = functions.find(role)) made.launch = *function;
-    return made;
+    const std::string label = "the " + role;
+    if (const Launch* function = functions.find(role)) return Side{label, *function, /*is_command=*/false};
+    if (std::ranges::count(command.functions, role) > 0)
+      return Side{label, in_caller(command.channel, role), /*is_command=*/false};
+    return Side{label, in_shell(text)};
   };
-  const std::string name = command.name.empty() ? command.to : command.name;
+  const std::string name = without_credentials(command.name.empty() ? command.to : command.name);
   CaseResult result =
       diff_trainings(side("reference", command.from), side("candidate", command.to),
                      {.compare = options_for(name, command, [&](const std::string& doing) { console.progress(doing); }),
@@ -82,12 +88,14 @@ CaseResult run_diff(const Command& command, const Console& console, const Named<
                       .steps = command.options.steps,
                       .seed = command.seed,
                       .timed = !command.no_speed,
-                      .max_resolution = command.options.max_resolution});
+                      .looks_ahead = !command.steps_given,
+                      .max_resolution = command.options.max_resolution,
+                      .allowed = command.options.allowed});
   result.name = name;
   if (result.speed) result.speed->series = name;
   if (!command.functions.empty() || !functions.empty()) return result;
-  result.replay = own_command({"diff", command.from, command.to});
-  if (command.options.steps != kDefaultSteps) result.replay += fmt::format(" --steps {}", command.options.steps);
+  result.replay = own_command({"diff", without_credentials(command.from), without_credentials(command.to)});
+  if (command.steps_given) result.replay += fmt::format(" --steps {}", command.options.steps);
   if (command.seed) result.replay += fmt::format(" --seed {}", *command.seed);
   if (command.options.strict) result.replay += " --strict";
   return result;
@@ -107,7 +115,7 @@ int run_program(const Program& program, const std::vector<std::string>& argument
     std::raise(interrupted.signal);
     return kExitError;
   } catch (const std::exception& error) {
-    std::cerr << "error: " << inert(program.message_of(error)) << "\n";
+    std::cerr << "error: " << inert(without_credentials(program.message_of(error))) << "\n";
     return kExitError;
   }
 }

@@ -7,24 +7,18 @@
 #include "harness/core/diff/runner.hpp"
 #include "harness/core/diff/timing.hpp"
 #include "harness/core/diff/warnings.hpp"
-#include "harness/core/engine/context.hpp"
-#include "harness/core/engine/waivers.hpp"
-#include "harness/core/judge/margins.hpp"
+#include "harness/core/engine/account.hpp"
 #include "harness/core/system/wording.hpp"
-#include "harness/core/trace/layout.hpp"
 
 namespace lockstep {
 namespace {
 
-/// Past this size of its initial state, a model's reruns in float64 cost more than all the others together.
-constexpr std::uintmax_t kLargeModelBytes = 100'000'000;
-
-/// How many of the checks get their runs.
-enum class Effort : std::uint8_t { Traces, Layers, All };
-
-bool is_sharp(const CaseResult& result) {
-  return passes(result.verdict) && result.working && result.working->by_layers &&
-         result.working->error <= tolerance::kCoarse;
+/// Whether its ranks hold parameters of their own, as flat shards are, or replicas that drift apart.
+bool has_ranks_apart(const Trace& trace) {
+  if (trace.header().setup.replicas < 2) return false;
+  return std::ranges::any_of(trace.read(trace.header().steps - 1).taken, [](const auto& item) {
+    return kind_of(item.first) == Kind::Replica && kind_of(Key::parse(item.first).name) == Kind::Parameter;
+  });
 }
 
 bool starts_apart(const CaseResult& result) {
@@ -39,27 +33,31 @@ class Diff {
         runner_({.steps = options.steps,
                  .seed = options.seed,
                  .strict = options.compare.strict,
+                 .looks_ahead = options.looks_ahead,
                  .starting = options.starting}),
-        leader_(runner_.source(candidate, nullptr, [this](const Run& run) { return wants(run); })),
-        follower_(runner_.source(reference, &leader_, [this](const Run& run) { return wants(run); })) {}
+        leader_(runner_.source(candidate, nullptr, [this](const Run&) { return reruns_; })),
+        follower_(runner_.source(reference, &leader_, [this](const Run&) { return reruns_; })) {}
 
   CaseResult run(const Side& reference, const Side& candidate) {
+    std::vector<std::string> warnings = warnings_from(leader_.trace());
+    if (has_ranks_apart(leader_.trace()) && has_ranks_apart(follower_.trace())) {
+      for (StoredSource* side : {&leader_, &follower_}) side->unfold(side->trace().header().setup.replicas);
+    }
     CaseResult result = judge();
     if (passes(result.verdict)) require_equal_lengths(reference, result);
-    if (passes(result.verdict)) limit(result);
-    if (!result.finding) result.warnings = warnings_from(leader_.trace());
-    if (passes(result.verdict) && options_->timed) add_speed(runner_, reference, candidate, leader_.trace(), result);
+    const Demands demands{.max_resolution = options_->max_resolution, .allowed = options_->allowed};
+    close_account(demands, result);
+    if (passes(result.verdict) && options_->timed) {
+      add_speed(runner_, reference, candidate, leader_.trace(), result);
+      close_account(demands, result);
+    }
+    if (!result.finding) result.warnings = std::move(warnings);
     describe_environment(result);
     return result;
   }
 
  private:
-  [[nodiscard]] bool wants(const Run& run) const {
-    return effort_ == Effort::All || (effort_ == Effort::Layers && run.cuts);
-  }
-
-  CaseResult compare(Effort effort) {
-    effort_ = effort;
+  CaseResult compare() {
     CompareOptions options = options_->compare;
     options.progress = [this](const std::string& doing) {
       throw_if_interrupted();
@@ -69,16 +67,12 @@ class Diff {
   }
 
   CaseResult judge() {
-    const bool large = std::filesystem::file_size(layout::file_of(leader_.trace().folder(), -1)) > kLargeModelBytes;
-    CaseResult result = compare(large ? Effort::Layers : Effort::Traces);
-    if (starts_apart(result)) {
+    if (CaseResult result = compare(); starts_apart(result)) {
       result.finding->advice = advice_on_starting_alike(result.finding->cause);
       return result;
     }
-    if (!large || !(is_sharp(result) || result.finding)) return compare(Effort::All);
-    if (!result.finding)
-      result.notes.emplace_back("The layers settled it, so this large model was not rerun in float64.");
-    return result;
+    reruns_ = true;
+    return compare();
   }
 
   [[nodiscard]] std::string advice_on_starting_alike(Cause cause) const {
@@ -105,21 +99,6 @@ class Diff {
              fmt::format("The candidate takes {}, and the reference {}.", so_many(led.steps, "step"), steps));
   }
 
-  void limit(CaseResult& result) {
-    const bool logic_passed = std::ranges::any_of(
-        result.checks, [](const Judgement& check) { return check.check == kLogicCheck && passes(check.verdict); });
-    const bool spared = logic_passed && leader_.trace().header().declares.contains(declared::kCompiled) &&
-                        result.working && result.working->precision > Precision::Float32;
-    if (spared && result.working->error > tolerance::kCoarse) {
-      result.notes.push_back(fmt::format(
-          "No layer can be seen inside compiled code, so the pass is coarse in {}. The same code, compiled, "
-          "passed in float64.",
-          name_of(result.working->precision)));
-    }
-    const bool by_default = options_->steps && !spared && !options_->max_resolution;
-    limit_resolution(by_default ? tolerance::kCoarse : options_->max_resolution, result);
-  }
-
   void describe_environment(CaseResult& result) {
     const Named<std::string>& facts = leader_.trace().header().env;
     for (const auto& [theirs, own] : {std::pair{"torch", "libtorch"}, {"threads", "threads"}, {"gpu", "gpu"}}) {
@@ -129,7 +108,7 @@ class Diff {
   }
 
   const DiffOptions* options_;
-  Effort effort_ = Effort::All;
+  bool reruns_ = false;  ///< not until the first run of each side has shown that they start alike
   Runner runner_;
   StoredSource leader_;
   StoredSource follower_;

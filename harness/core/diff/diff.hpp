@@ -8,10 +8,12 @@ namespace lockstep {
 struct DiffOptions {
   CompareOptions compare;
   Progress starting;                  ///< hears of each run of a training
-  std::optional<std::int64_t> steps;  ///< without it, the script's own, and no limit on the resolution by default
+  std::optional<std::int64_t> steps;  ///< without it, the script's own
   std::optional<std::int64_t> seed;
   bool timed = false;
+  bool looks_ahead = false;  ///< for a second training
   std::optional<double> max_resolution;
+  std::set<Omission> allowed;
 };
 
 /// Holds one training to another, and reruns each as often as the checks need. A training that fails gives the

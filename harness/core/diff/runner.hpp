@@ -3,6 +3,7 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include "harness/core/diff/side.hpp"
+#include "harness/core/guard/file_guard.hpp"
 #include "harness/core/sources/stored.hpp"
 #include "harness/core/system/files.hpp"
 
@@ -13,6 +14,7 @@ struct RunnerOptions {
   std::optional<std::int64_t> steps;  ///< without it, a script that enters lockstep.record chooses, and runs to its end
   std::optional<std::int64_t> seed;
   bool strict = false;
+  bool looks_ahead = false;  ///< a leader's first run goes on for a moment, to see whether another training follows
   Progress starting;
 };
 
@@ -25,17 +27,21 @@ class Runner {
   /// With a leader, each run follows the leader's own. `wanted` may withhold runs that the training could give.
   [[nodiscard]] StoredSource source(const Side& training, StoredSource* leader, std::function<bool(const Run&)> wanted);
 
-  /// Runs it unwatched, and returns the timing that the recorder wrote. The weights are summed after `judged` steps.
+  /// Runs it unwatched, and returns the timing that the recorder wrote. The weights are sampled after `judged` updates.
   nlohmann::json time(const Side& training, std::int64_t steps, std::int64_t judged);
 
  private:
   /// `discovers` says whether the recorder looks for the model itself, and is corrected if that was the wrong guess.
   void record(const Side& training, nlohmann::json request, const std::string& purpose, bool& discovers);
-  Finished launch(const Side& training, nlohmann::json request, const std::string& purpose);
+  /// Whatever the run does to the user's files is undone. Training has begun once the path `begun` exists.
+  Finished launch(const Side& training, nlohmann::json request, const std::string& purpose,
+                  const std::filesystem::path& begun);
 
   HeldSignals signals_;
   RunnerOptions options_;
   TemporaryFolder scratch_;
+  FileGuard guard_{scratch_ / ""};
+  std::filesystem::path latest_follower_;
   int sources_ = 0;
   int runs_ = 0;
 };

@@ -5,6 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 
+#include "harness/core/system/credentials.hpp"
+
 namespace lockstep {
 
 Launch in_shell(std::string command) {
@@ -13,7 +15,9 @@ Launch in_shell(std::string command) {
   command = std::regex_replace(command, kOwnPath, "$&\"$$LOCKSTEP_RECORDER\":");
   return [command = std::move(command)](Job job) {
     job.command = command;
-    return run_job(job);
+    Finished finished = run_job(job);
+    finished.output = without_credentials(finished.output, credentials_in(command));
+    return finished;
   };
 }
 
@@ -29,7 +33,7 @@ Launch in_caller(int channel, std::string function) {
       if (recv(channel, &next, 1, 0) != 1) throw Interrupted{SIGTERM};  // NOLINT(bugprone-std-exception-baseclass)
     }
     const nlohmann::json fields = nlohmann::json::parse(answer);
-    return Finished{.status = fields.at("status"), .output = fields.at("output")};
+    return Finished{.status = fields.at("status"), .output = without_credentials(fields.at("output"), {})};
   };
 }
 

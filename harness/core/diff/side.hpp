@@ -13,6 +13,7 @@ using Launch = std::function<Finished(Job)>;
 struct Side {
   std::string label;  ///< for messages
   Launch launch;
+  bool is_command = true;  ///< and no function, which runs in a process that was there before
 };
 
 Launch in_shell(std::string command);

@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "harness/core/diff/unwatched.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -43,39 +45,39 @@ void add_speed(Runner& runner, const Side& reference, const Side& candidate, con
                CaseResult& result) {
   const Header& header = recorded.header();
   const std::int64_t judged = header.start + header.steps;
-  const auto time = [&](const Side& side) { return runner.time(side, std::max(kTimedSteps, judged), judged); };
+  const std::string* updates = header.env.find("updates");
+  const auto time = [&](const Side& side) {
+    return runner.time(side, std::max(kTimedSteps, judged), updates != nullptr ? std::stoll(*updates) : judged);
+  };
   Speed speed{.replicas = std::max<std::int64_t>(1, header.setup.replicas), .reference_peak_bytes = 0};
   std::vector<double> rates;
   std::vector<double> speedups;
-  std::set<std::string> weights;
+  std::vector<TimedPair> pairs;
   // Each side goes first once, so that a machine which warms up or slows down favours neither.
   for (const bool reference_first : {true, false}) {
     const nlohmann::json first = time(reference_first ? reference : candidate);
     const nlohmann::json second = time(reference_first ? candidate : reference);
     const auto [plain, fast] = reference_first ? std::pair{&first, &second} : std::pair{&second, &first};
+    pairs.push_back({.reference = *plain, .candidate = *fast});
     const std::vector<double> slow_steps = step_seconds(*plain);
     const std::vector<double> fast_steps = step_seconds(*fast);
     for (std::size_t step = 0; step < std::min(slow_steps.size(), fast_steps.size()); ++step) {
       rates.push_back(samples_in(header) / fast_steps[step]);
       speedups.push_back(slow_steps[step] / fast_steps[step]);
     }
-    if (rates.empty()) {
-      result.notes.emplace_back("A training of one step cannot be timed.");
-      return;
-    }
     speed.peak_bytes = std::max<std::int64_t>(speed.peak_bytes, fast->at("peak_bytes"));
     speed.reference_peak_bytes = std::max<std::int64_t>(*speed.reference_peak_bytes, plain->at("peak_bytes"));
-    weights.insert(fast->value("weights", ""));
+  }
+  judge_unwatched(pairs, header, result);
+  if (result.finding) return;
+  if (rates.empty()) {
+    result.notes.emplace_back("A training of one step cannot be timed.");
+    return;
   }
   speed.samples_per_second = Spread::of(rates);
   speed.speedup = Spread::of(speedups);
   speed.repetitions = std::ssize(rates);
   result.speed = speed;
-  if (const std::string* watched = header.env.find("weights"); watched != nullptr && !weights.contains(*watched)) {
-    result.notes.emplace_back(
-        weights.size() > 1 ? "Two runs of the candidate end at other weights, so it does not repeat bit for bit."
-                           : "Unwatched, the candidate ends at other weights than it did while it was recorded.");
-  }
 }
 
 }  // namespace lockstep

@@ -3,11 +3,12 @@
 #include <fmt/format.h>
 
 #include "harness/core/engine/driver.hpp"
+#include "harness/core/engine/early_rounding.hpp"
 #include "harness/core/engine/layers.hpp"
 #include "harness/core/engine/verdict.hpp"
 #include "harness/core/judge/margins.hpp"
 #include "harness/core/rules/drift_rules.hpp"
-#include "harness/core/rules/own_loop_rules.hpp"
+#include "harness/core/system/process.hpp"
 
 namespace lockstep {
 namespace {
@@ -32,21 +33,16 @@ TracePair pair_of(const CheckContext& context, bool float64) {
           .strict = context.strict};
 }
 
-/// The coarser format of the weights, if the two sides differ in that.
-Precision cast_of(const CheckContext& context) {
-  const TracePair pair = pair_of(context, /*float64=*/false);
-  const bool same = pair.reference.setup.formats.storage == pair.candidate.setup.formats.storage;
-  return same ? Precision::Float64 : context.setup.formats.storage;
-}
-
 Judgement under_probes(CheckContext& context, const Walk& walk) {
   const Setup& setup = context.setup;
   Formats formats = setup.formats;
   if (walk.float64) formats.storage = Precision::Float64;
   if (formats.storage == Precision::Float64) formats.arithmetic = Precision::Float64;
   const std::shared_ptr<Rules> rules =
-      setup.own_loop ? std::make_shared<OwnLoopRules>(pair_of(context, walk.float64), cast_of(context))
-                     : std::make_shared<ProbedRules>(setup.statistics_per_replica);
+      setup.own_loop
+          ? std::make_shared<OwnLoopRules>(pair_of(context, walk.float64),
+                                           [&](std::int64_t index) { return early_rounding(context, index); })
+          : std::make_shared<ProbedRules>(setup.statistics_per_replica);
   return drive(context, walk,
                Judge(walk.check, formats, rules, {.tolerances = context.tolerances, .replicas = setup.replicas}));
 }
@@ -58,15 +54,16 @@ Judgement under_drift(CheckContext& context, const char* check, bool float64) {
                  .candidate = context.candidate->trace_of({.float64 = float64})->read(step).taken};
   };
   const auto rules = std::make_shared<DriftRules>(pair, read(-1), read(0));
+  Judgement found = drive(context, {.check = check, .float64 = float64, .probed = false},
+                          Judge(check, rules->formats(), rules,
+                                {.tolerances = context.tolerances,
+                                 .replicas = context.setup.replicas,
+                                 .gradients_seen = rules->sees_gradients() || !rules->sees_parameters(),
+                                 .updates_seen = rules->sees_parameters()}));
   if (!rules->sees_gradients())
-    context.notes.emplace_back(
-        "Neither trace has any grad/ key, so no gradient was compared, and the resolution is that of the updates.");
-  return drive(context, {.check = check, .float64 = float64, .probed = false},
-               Judge(check, rules->formats(), rules,
-                     {.tolerances = context.tolerances,
-                      .replicas = context.setup.replicas,
-                      .gradients_seen = rules->sees_gradients() || !rules->sees_parameters(),
-                      .updates_seen = rules->sees_parameters()}));
+    found.omissions.push_back(
+        {Omission::Tensors, "grad/*", "neither trace has one, so the resolution is that of the updates"});
+  return found;
 }
 
 Judgement check_logic(CheckContext& context) {
@@ -83,19 +80,24 @@ std::string without_traceback(const std::string& failure) {
   return failure.substr(0, failure.find('\n')) + " " + failure.substr(begin, failure.find('\n', named) - begin);
 }
 
-/// A user's own loop was not written to be rerun in float64 or from jittered weights. If that fails or settles nothing,
-/// the other checks decide.
+/// A user's own loop was not written to be rerun in float64 or from jittered weights. If that fails, the other checks
+/// may still find a divergence, but their silence is no pass.
 Judgement if_it_can(const CheckContext& context, const char* check, const std::function<Judgement()>& work) {
-  if (!context.setup.own_loop) return work();
+  if (!context.reruns) return work();
+  std::string why;
   try {
     Judgement found = work();
-    if (!found.finding && !found.usual_resolution &&
-        !(found.resolution && *found.resolution < tolerance::kCoarsestResolution))
-      withdraw(found, Verdict::Skipped, found.reason.empty() ? "rounding could hide any error" : found.reason);
-    return found;
+    if (found.verdict != Verdict::Inconclusive || found.only_open) return found;
+    why = found.reason;
+  } catch (const Exhausted&) {
+    throw;
   } catch (const std::runtime_error& error) {
-    return {.check = check, .verdict = Verdict::Skipped, .reason = without_traceback(error.what())};
+    why = without_traceback(error.what());
   }
+  return {.check = check,
+          .verdict = Verdict::Skipped,
+          .reason = why,
+          .omissions = {{Omission::Rerun, fmt::format("the check '{}'", check), why}}};
 }
 
 /// Gradients that agree with the plain code's in the same format, from bit-equal forward passes, are as far from the
@@ -103,6 +105,7 @@ Judgement if_it_can(const CheckContext& context, const char* check, const std::f
 void settle_open_gradients(Judgement& end_to_end, const Judgement& backward, CheckContext& context) {
   if (!end_to_end.only_open || !passes(backward.verdict)) return;
   withdraw(end_to_end, Verdict::Equivalent, "");
+  end_to_end.open.clear();
   context.notes.push_back(fmt::format(
       "Rounding to {} changes some gradients beyond recognition, as it does with few samples in a batch norm. The "
       "reference under the same rounding has the same gradients.",
@@ -139,6 +142,8 @@ void run_each(CheckContext& context, std::vector<Judgement>& checks) {
   const Trace* stored = context.candidate->trace_of({});
   if (stored != nullptr && !((logic || !context.setup.has_float64) && probed && !stored->header().audit.empty()))
     add(under_drift(context, kTracesCheck, /*float64=*/false));
+  // Equal bits leave nothing for the other checks of that dtype to find.
+  if (context.reruns && checks.back().verdict == Verdict::Identical && !context.diverged) return;
 
   if (probed) add(if_it_can(context, kEndToEndCheck, [&] { return under_probes(context, {.check = kEndToEndCheck}); }));
   const Formats& formats = context.setup.formats;
@@ -169,7 +174,7 @@ CaseResult run_checks(CheckContext context) {
     context.notes.push_back(
         fmt::format("A later check failed: {}", message.substr(0, message.find("\nException raised from"))));
   }
-  CaseResult result = joint_verdict(std::move(checks), context.setup, steps);
+  CaseResult result = joint_verdict(std::move(checks), context, steps);
   result.notes = std::move(context.notes);
   result.overhead_seconds = context.overhead_seconds;
   return result;

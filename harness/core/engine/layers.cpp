@@ -5,6 +5,7 @@
 #include "harness/core/engine/snapshot.hpp"
 #include "harness/core/judge/margins.hpp"
 #include "harness/core/rules/alignment.hpp"
+#include "harness/core/rules/layer_buffers.hpp"
 #include "harness/core/rules/layer_rules.hpp"
 #include "harness/core/rules/other_quantities.hpp"
 #include "harness/core/rules/rounded_updates.hpp"
@@ -69,18 +70,27 @@ class LayerWalk {
       if (index == 0) keep_state(entering);
       const Record led = candidate_->step();
       take(index, led);
-      if (!why_skipped_.empty())
-        return {.check = kLayersCheck, .precision = format_, .verdict = Verdict::Skipped, .reason = why_skipped_};
+      if (skipped_) {
+        return {.check = kLayersCheck,
+                .precision = format_,
+                .verdict = Verdict::Skipped,
+                .reason = skipped_->why,
+                .omissions = {*skipped_}};
+      }
       keep_state(led);
     }
-    std::ranges::move(judge_.notes(), std::back_inserter(context_->notes));
     if (!judge_.done()) note_lost_updates();
     Judgement found = judge_.judgement();
     found.sound_updates = 2 * sound_steps_ > found.steps;
+    found.judged_state = std::move(judged_state_);
     return found;
   }
 
  private:
+  void skip(Omission kind, std::string why) {
+    if (!skipped_) skipped_ = {kind, fmt::format("the check '{}'", kLayersCheck), std::move(why)};
+  }
+
   void keep_state(const Record& record) {
     const CheckContext::Overhead overhead(*context_);
     state_.take(only(record, holds_state), *candidate_);
@@ -88,19 +98,25 @@ class LayerWalk {
 
   void take(std::int64_t index, const Record& led) {
     const std::int64_t number = context_->start + index;
-    if (allows_results_only(context_->tolerances, led)) {
-      why_skipped_ = "--tolerance allows an error in outputs or gradients, and none in the keys under cut/";
-      return;
-    }
+    if (allows_results_only(context_->tolerances, led))
+      return skip(Omission::Check,
+                  "--tolerance allows an error in outputs or gradients, and none in the keys under cut/");
     if ((context_->setup.may_skip(index) || context_->setup.own_loop) && overflowed(led)) return judge_.skip(number);
     RoundedUpdates updates;
+    LayerBuffers buffers;
     LayerRows rows = compare(index, led, 0, [&](const LayerStep& step) {
       if (!allows(context_->tolerances, led, [](Kind kind) { return is_state(kind) && kind != Kind::Buffer; }))
         updates = judge_rounded_updates(state_.record(), step, runs_.own.variation.lowered);
+      if (!allows(context_->tolerances, led, [](Kind kind) { return kind == Kind::Buffer; }))
+        buffers = judge_buffers(state_.record(), step, format_);
+      routes_ = decisions_in(step.truth).routes;
     });
-    if (why_skipped_.empty() && std::ranges::any_of(rows, &LayerRow::diverges)) {
-      rows = without_other_quantities(rows,
-                                      compare(index, led, tolerance::layers::reach(format_), [](const LayerStep&) {}));
+    if (!skipped_ && std::ranges::any_of(rows, &LayerRow::diverges)) {
+      rows = without_other_quantities(
+          rows, compare(index, led, tolerance::layers::reach(format_), [&](const LayerStep& step) {
+            // A cut that holds another quantity has spoilt the statistics after it.
+            if (buffers.finding || !buffers.open.empty()) buffers = judge_buffers(state_.record(), step, format_);
+          }));
     }
     // Float64 flips no decision, and float32 hardly ever, so those few rows are what diverged there.
     if (context_->wrong_in_float64 == number && format_ == Precision::Float32 &&
@@ -110,6 +126,13 @@ class LayerWalk {
     }
     judge_.step(number, std::move(rows));
     judge_.find(number, std::move(updates.finding));
+    if (buffers.finding && routes_ && judge_.saw_flips())
+      buffers.open.insert(std::exchange(buffers.finding, {})->tensor);
+    judge_.find(number, std::move(buffers.finding));
+    for (const std::string& key : buffers.open)
+      judge_.leave_open(key, "that buffer is further off than the reference's, which chance could explain");
+    judged_state_.merge(updates.judged);
+    judged_state_.merge(buffers.judged);
     sound_steps_ += updates.sound ? 1 : 0;
     lost_ = std::max(lost_, updates.lost);
     if (stuck_)
@@ -133,16 +156,19 @@ class LayerWalk {
       in_order = aligned({.reference = truth, .candidate = led}, pair_->reference, pair_->candidate).candidate;
       in_order.merge(led.under("cut/"), "cut/");
       if (runs_.own.variation.lowered && own_->narrowed().to < context_->setup.formats.arithmetic)
-        why_skipped_ = fmt::format("the plain run did not compute in {}; does its loop call the recorded module?",
-                                   name_of(format_));
+        skip(Omission::Check,
+             fmt::format("the plain run did not compute in {}; does its loop call the recorded module?",
+                         name_of(format_)));
     }
     const LayerStep step{.truth = truth, .own = own, .candidate = pair_ ? in_order : led};
     also(step);
     LayerRows rows = compare_layers(step, format_, context_->tolerances);
     excuse_shares_of_the_loss(step, rows);
     // Noise that could not be replayed spoils nothing, as long as both sides happen to draw the same.
-    if (pair_ && why_skipped_.empty() && std::ranges::any_of(rows, &LayerRow::diverges))
-      why_skipped_ = pair_->why_forward_may_differ(truth, led);
+    if (pair_ && std::ranges::any_of(rows, &LayerRow::diverges)) {
+      if (const std::string why = pair_->why_forward_may_differ(truth, led); !why.empty())
+        skip(Omission::Difference, "the layers differ. " + why);
+    }
     return rows;
   }
 
@@ -164,7 +190,9 @@ class LayerWalk {
   LayerJudge judge_;
   std::optional<TracePair> pair_;  ///< for loops that hooks have recorded
   Snapshot state_;                 ///< the candidate's, as it left the last step
-  std::string why_skipped_;
+  std::optional<Unjudged> skipped_;
+  std::set<std::string> judged_state_;
+  bool routes_ = false;
   std::int64_t sound_steps_ = 0;
   double lost_ = 0;
   std::optional<std::vector<std::string>> stuck_;  ///< in every step so far

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "harness/core/engine/run_spec.hpp"
 #include "harness/core/system/usage_error.hpp"
+#include "harness/core/trace/unjudged.hpp"
 
 namespace lockstep {
 
@@ -46,7 +48,8 @@ struct Options : RunSpec {
   std::int64_t learning_steps = kDefaultLearningSteps;
   std::vector<Waiver> known_failures;
   std::vector<Tolerance> tolerances;
-  std::optional<double> max_resolution;    ///< a pass with a coarser working resolution is inconclusive
+  std::optional<double> max_resolution;  ///< a pass with a coarser working resolution is inconclusive
+  std::set<Omission> allowed;
   bool if_available = false;               ///< a missing device skips the cases
   std::int64_t timeout = kDefaultTimeout;  ///< seconds for the ranks to answer
 };

@@ -13,13 +13,14 @@ std::string Run::folder() const {
   if (variation.lowered) path /= "lowered";
   if (cuts) path /= "cuts";
   if (variation.reach > 0) path /= "near";
+  if (variation.rounded) path /= "rounded";
   if (variation.probe > 0) path /= fmt::format("probe-{}", variation.probe);
   if (repeat > 0) path /= fmt::format("repeat-{}", repeat);
   return path;
 }
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Variation, probe, jitter, lowered, loss_scale,
-                                   reach)  // NOLINT: the macro's own code
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variation, probe, jitter, lowered, loss_scale, rounded,
+                                                reach)  // NOLINT: the macro's own code
 
 void to_json(nlohmann::json& json, const Run& run) {
   json = {{"float64", run.float64}, {"repeat", run.repeat}, {"cuts", run.cuts}, {"variation", run.variation}};

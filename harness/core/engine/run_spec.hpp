@@ -20,6 +20,7 @@ struct Variation {
   double jitter = 0;      ///< each parameter, buffer and input moves by up to this share of itself
   bool lowered = false;   ///< its passes are in the candidate's arithmetic
   double loss_scale = 1;  ///< undone before clipping
+  bool rounded = false;   ///< in float64, what came in narrow on this side alone moves by its own eps
   double reach = 0;       ///< if above zero, it takes over only the cuts that are within this share of its own
 };
 

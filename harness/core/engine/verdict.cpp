@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "harness/core/engine/context.hpp"
+#include "harness/core/engine/account.hpp"
+#include "harness/core/engine/working_resolution.hpp"
 #include "harness/core/judge/margins.hpp"
 
 namespace lockstep {
@@ -89,19 +90,28 @@ const Judgement* passed(const Checks& checks, const char* name) {
   return found != checks.end() && passes(found->verdict) ? &*found : nullptr;
 }
 
+/// That of the median tensor, or infinity unless the layers passed.
+double usual_resolution(const Checks& checks) {
+  std::vector<double> all;
+  if (const Judgement* layers = passed(checks, kLayersCheck)) {
+    for (const auto& item : layers->sharpness) all.push_back(item.second.resolution());
+  }
+  return all.empty() ? INFINITY : Spread::of(all).median;
+}
+
 bool is_sharp_by_layers(const Checks& checks) {
-  const Judgement* layers = passed(checks, kLayersCheck);
-  return layers != nullptr && layers->usual_resolution < tolerance::kCoarsestResolution;
+  return usual_resolution(checks) <= tolerance::kCoarse && passed(checks, kLayersCheck)->open.empty();
 }
 
 /// The first inconclusive check that no other settles. Both sets of rules may have judged the working format, and then
 /// a pass under either will do. The probed rules are coarse there, though, so theirs needs float64 beside it.
-const Judgement* unsettled(const Checks& checks) {
+/// What the reruns of a training leave open goes into the account instead, tensor by tensor.
+const Judgement* unsettled(const Checks& checks, bool reruns) {
   const auto is_open = [&](const Judgement& check) {
     if (check.verdict != Verdict::Inconclusive) return false;
+    if (reruns) return !check.only_open;
     // Errors that are large over a whole pass, and in no layer, are rounding that the layers have amplified.
     if (check.check == kEndToEndCheck && check.only_open && is_sharp_by_layers(checks)) return false;
-    if (check.only_hidden && is_sharp_by_layers(checks) && passed(checks, kLayersCheck)->sound_updates) return false;
     if (check.check == kTracesCheck) {
       return passed(checks, kLogicCheck) == nullptr ||
              (passed(checks, kEndToEndCheck) == nullptr && !is_sharp_by_layers(checks));
@@ -124,33 +134,13 @@ std::optional<double> resolution_of(const Checks& checks, const Formats& formats
   return finest;
 }
 
-WorkingResolution working_resolution_of(const Checks& checks, const Formats& formats) {
-  WorkingResolution finest{.error = INFINITY, .precision = formats.arithmetic};
-  for (const Judgement& check : checks) {
-    if (!passes(check.verdict) || check.check == kLogicCheck || check.check == kLayersCheck || !check.resolution)
-      continue;
-    if (*check.resolution + check.worst_gap < finest.error)
-      finest = {.error = *check.resolution + check.worst_gap, .precision = check.precision};
-  }
-  // The figure of a whole step is for a gradient against the typical one, so the layers' says more even if it is
-  // larger.
-  if (const Judgement* layers = passed(checks, kLayersCheck);
-      layers != nullptr && layers->usual_resolution < std::max(finest.error, tolerance::kCoarse)) {
-    return {.error = *layers->usual_resolution,
-            .precision = layers->precision,
-            .by_layers = true,
-            .coarser = layers->coarser};
-  }
-  return finest;
-}
-
 /// A pass that is far off in float64 and right in the working format most likely reads its numbers as floats.
 void suggest_no_float64(Finding& finding, const Checks& checks) {
   const Judgement& logic = checks.front();
   const Judgement* layers = passed(checks, kLayersCheck);
   const Kind phase = phase_of(finding);
   if (logic.check != kLogicCheck || !logic.finding || layers == nullptr || passed(checks, kEndToEndCheck) == nullptr ||
-      (phase != Kind::Output && phase != Kind::Gradient) || finding.error < 4 * *layers->usual_resolution)
+      (phase != Kind::Output && phase != Kind::Gradient) || finding.error < 4 * usual_resolution(checks))
     return;
   finding.evidence.push_back(fmt::format("That is in float64. In {}, every layer agrees.", name_of(layers->precision)));
   finding.advice =
@@ -159,9 +149,11 @@ void suggest_no_float64(Finding& finding, const Checks& checks) {
 }
 
 /// Empty if there is a pass.
-std::string why_inconclusive(const Checks& checks, const Setup& setup, std::int64_t steps) {
-  if (const Judgement* open = unsettled(checks))
+std::string why_inconclusive(const Checks& checks, const CheckContext& context, std::int64_t steps) {
+  const Setup& setup = context.setup;
+  if (const Judgement* open = unsettled(checks, context.reruns))
     return open->reason + (open->remedy.empty() ? "" : "\n" + open->remedy);
+  if (context.reruns) return "";
   if (steps < setup.least_steps)
     return fmt::format("These steps stop short of what the mode does. Use --steps {} or more.", setup.least_steps);
   if (const Judgement* logic = passed(checks, kLogicCheck);
@@ -178,22 +170,31 @@ std::string why_inconclusive(const Checks& checks, const Setup& setup, std::int6
 
 }  // namespace
 
-CaseResult joint_verdict(Checks checks, const Setup& setup, std::int64_t steps) {
+CaseResult joint_verdict(Checks checks, const CheckContext& context, std::int64_t steps) {
+  const Setup& setup = context.setup;
   CaseResult result{.verdict = Verdict::Inconclusive};
   if (const Finding* finding = first_finding(checks)) {
     result.verdict = Verdict::Diverged;
     result.finding = completed(*finding, checks);
     if (!setup.own_loop) suggest_no_float64(*result.finding, checks);
-  } else if (result.reason = why_inconclusive(checks, setup, steps); result.reason.empty()) {
-    result.resolution = resolution_of(checks, setup.formats);
+  } else if (result.reason = why_inconclusive(checks, context, steps); result.reason.empty()) {
     result.working = working_resolution_of(checks, setup.formats);
+    result.resolution = resolution_of(checks, setup.formats);
+    if (!result.resolution && !result.working->tensors.empty())
+      result.resolution = result.working->tensors.front().second;
     const bool identical = std::ranges::all_of(checks, [&](const Judgement& check) {
       return check.verdict == Verdict::Identical || check.check == kKernelCheck || check.check == kLayersCheck ||
              (setup.own_loop && check.verdict == Verdict::Skipped);
     });
     result.verdict = identical ? Verdict::Identical : Verdict::Equivalent;
   }
+  const std::int64_t end = result.finding ? result.finding->step + 1 : context.start + steps;
+  for (std::int64_t step = context.start; step < end; ++step) result.judged.steps.push_back(step);
+  // Where every bit agrees, it does not matter what the layers could not tell apart.
+  if (result.working && result.working->tensors.empty() && checks.back().check == kLayersCheck)
+    checks.back().omissions.clear();
   result.checks = std::move(checks);
+  open_account(result);
   return result;
 }
 

@@ -1,11 +1,11 @@
 #pragma once
 
+#include "harness/core/engine/context.hpp"
 #include "harness/core/report/result.hpp"
-#include "harness/core/trace/setup.hpp"
 
 namespace lockstep {
 
 /// The one place where checks become a verdict, whatever their sources were.
-CaseResult joint_verdict(std::vector<Judgement> checks, const Setup& setup, std::int64_t steps);
+CaseResult joint_verdict(std::vector<Judgement> checks, const CheckContext& context, std::int64_t steps);
 
 }  // namespace lockstep

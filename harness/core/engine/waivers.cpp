@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "harness/core/system/shell.hpp"
-#include "harness/core/system/wording.hpp"
 
 namespace lockstep {
 
@@ -15,21 +14,11 @@ std::vector<UserTolerance> tolerances_for(const std::string& name, const Options
   return tolerances;
 }
 
-void limit_resolution(std::optional<double> most, CaseResult& result) {
-  if (!most || !passes(result.verdict) || !result.working || result.working->error <= *most) return;
-  withdraw(result, Verdict::Inconclusive,
-           fmt::format("Nothing diverged, but in {} an error of up to {} could have gone unseen, and --max-resolution "
-                       "is {}.",
-                       name_of(result.working->precision), as_share(result.working->error), *most));
-  result.speed.reset();
-  result.scaling.clear();
-}
-
 void note_waivers(const Options& options, CaseResult& result) {
   for (const Tolerance& given : options.tolerances) {
     if (!selects(given.cases, result.name)) continue;
-    result.notes.push_back(
-        fmt::format("--tolerance allows {} a relative error of {}: {}", given.keys, given.gap, given.reason));
+    result.unjudged.push_back({Omission::Tolerance, given.keys,
+                               fmt::format("--tolerance allows a relative error of {}: {}", given.gap, given.reason)});
   }
   for (const Waiver& known : options.known_failures) {
     if (!selects(known.cases, result.name)) continue;

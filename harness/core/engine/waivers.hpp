@@ -9,10 +9,7 @@ namespace lockstep {
 
 std::vector<UserTolerance> tolerances_for(const std::string& name, const Options& options);
 
-/// Adds the reasons of the tolerances that applied, and the expectation of a known failure.
+/// Lists the tolerances that applied, and the expectation of a known failure.
 void note_waivers(const Options& options, CaseResult& result);
-
-/// Makes a pass inconclusive if it is coarser than --max-resolution.
-void limit_resolution(std::optional<double> most, CaseResult& result);
 
 }  // namespace lockstep

@@ -32,6 +32,8 @@ Comparisons compare_replicas(const Record& record, bool with_statistics) {
   Comparisons rows;
   for (const auto& [key, array] : record) {
     if (kind_of(key) != Kind::Replica || (!with_statistics && is_statistic(key))) continue;
+    // A rank may keep only its own share of the gradients.
+    if (kind_of(Key::parse(key).name) == Kind::Gradient) continue;
     rows.push_back(first_look(key, record.find(Key::parse(key).name), &array, as_they_are));
   }
   return rows;

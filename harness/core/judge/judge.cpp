@@ -7,6 +7,7 @@
 
 #include "harness/core/judge/diagnosis.hpp"
 #include "harness/core/judge/margins.hpp"
+#include "harness/core/judge/rows.hpp"
 #include "harness/core/system/shell.hpp"
 
 namespace lockstep {
@@ -126,6 +127,7 @@ void Judge::step(std::int64_t index, const Step& step) {
     suspicion_ = finding;
     suspicion_->step = index;
     unjudged_.insert(finding->tensor);
+    tally_.open.insert(finding->tensor);
     ++unjudged_gradients_;
   } else {
     find(index, std::move(finding));
@@ -160,6 +162,7 @@ void Judge::apply_tolerances(Comparisons& rows) const {
 }
 
 void Judge::count(std::int64_t index, const Comparisons& rows) {
+  const double typical = typical_element(rows);
   for (const Comparison& row : rows) {
     const bool gradient = row.kind == Kind::Gradient;
     gradients_ += gradient ? 1 : 0;
@@ -176,6 +179,8 @@ void Judge::count(std::int64_t index, const Comparisons& rows) {
     }
     if (row.standing == Standing::Unjudged || row.standing == Standing::Inconclusive) {
       unjudged_.insert(row.key);
+      if (row.standing == Standing::Inconclusive) tally_.open.insert(row.key);
+      if (gradient) tally_.sharpness[row.key].of_scale = INFINITY;
       unjudged_gradients_ += gradient && row.standing == Standing::Unjudged ? 1 : 0;
       continue;
     }
@@ -185,8 +190,18 @@ void Judge::count(std::int64_t index, const Comparisons& rows) {
     if (options_.gradients_seen ? gradient : row.kind == Kind::Parameter) {
       tally_.resolution = std::max(tally_.resolution.value_or(0), row.allowance);
       tally_.worst_gap = std::max(tally_.worst_gap, row.relative);
+      add_sharpness(row, typical);
     }
   }
+}
+
+/// The rules measure a small gradient against a typical one. That is only its due if it is mere rounding.
+void Judge::add_sharpness(const Comparison& row, double typical) {
+  const double norm = row.gap.reference();
+  if (norm == 0) return;
+  const double scale = std::max(norm, typical * std::sqrt(static_cast<double>(row.gap.elements)));
+  const double against = scale > tolerance::drift::kNegligibleGradient * norm ? scale : norm;
+  tally_.sharpness[row.key].add((row.allowance + row.relative) * scale / against, against, norm);
 }
 
 void Judge::find(std::int64_t index, std::optional<Finding> finding) {
@@ -195,7 +210,7 @@ void Judge::find(std::int64_t index, std::optional<Finding> finding) {
   tally_.finding = std::move(finding);
 }
 
-std::string Judge::why_no_pass(const std::string& open) const {
+std::string Judge::why_no_evidence() const {
   if (!invalid_.empty()) {
     return fmt::format("{} is NaN or out of range on both sides, which proves nothing. Make the reference train first.",
                        invalid_);
@@ -203,12 +218,16 @@ std::string Judge::why_no_pass(const std::string& open) const {
   if (tally_.steps > 0 && std::ssize(tally_.skipped_steps) == tally_.steps) {
     return "Every step overflowed and was skipped. Run more --steps, or start from a lower loss scale.";
   }
-  if (!open.empty()) return open;
   if (tally_.steps == 0 || (options_.gradients_seen && !reference_learns_) ||
       (options_.updates_seen && !reference_moves_)) {
     return "The reference never had a gradient or never updated, so there was nothing to compare. Check the loss, the "
            "learning rate, and that parameters are trainable.";
   }
+  return "";
+}
+
+std::string Judge::why_open() const {
+  if (!open_.empty()) return open_;
   if (suspicion_) {
     return fmt::format("{} is missing at the last step, which rounding can cause once. Run more --steps.",
                        suspicion_->tensor);
@@ -226,8 +245,12 @@ Judgement Judge::judgement() const {
   Judgement result = tally_;
   result.precision = precision();
   result.unjudged.assign(unjudged_.begin(), unjudged_.end());
-  if (!result.finding) result.reason = why_no_pass(open_);
-  result.only_open = !result.finding && !open_.empty() && why_no_pass("").empty();
+  if (!result.finding) {
+    result.reason = why_no_evidence();
+    result.why_open = why_open();
+    result.only_open = result.reason.empty() && !result.why_open.empty();
+    if (result.only_open) result.reason = result.why_open;
+  }
   if (result.finding) {
     result.verdict = Verdict::Diverged;
     result.finding->map = mapper_.map(result.finding->tensor);

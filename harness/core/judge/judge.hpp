@@ -63,8 +63,10 @@ class Judge {
   void apply_tolerances(Comparisons& rows) const;
   void count(std::int64_t index, const Comparisons& rows);
   void find(std::int64_t index, std::optional<Finding> finding);
-  /// `open` is what to say of inconclusive errors, if they count.
-  [[nodiscard]] std::string why_no_pass(const std::string& open) const;
+  void add_sharpness(const Comparison& row, double typical);
+  /// Each is empty if that does not stand in the way of a pass.
+  [[nodiscard]] std::string why_no_evidence() const;
+  [[nodiscard]] std::string why_open() const;
 
   Formats formats_;
   std::shared_ptr<Rules> rules_;

@@ -102,7 +102,7 @@ std::optional<Finding> diagnose_layers(const LayerRows& rows, Precision format) 
                           : row.factor ? fmt::format("is {:.6g} times what it should be", *row.factor)
                                        : "is off by " + as_share(row.depth.error);
   finding.evidence = {
-      fmt::format("Given the same inputs, {} {}.", subject_of(row), how),
+      fmt::format("Given the same inputs, {} {}{}.", subject_of(row), how, row.where),
       fmt::format("The reference, run in {} too, is off by {} there.{}", name_of(format),
                   as_share(row.depth.reference_error), only_parameters ? "" : layers_that_agree(rows, first)),
       fmt::format("Worst element: [{}] is {:.{}g}, and should be {:.{}g}.", fmt::join(row.worst.index, ", "),

@@ -23,7 +23,8 @@ template <class Truth>
   double cc = 0;
   double ot = 0;
   double ct = 0;
-#pragma omp simd reduction(+ : tt, oo, cc, ot, ct) simdlen(8)
+  double apart = 0;
+#pragma omp simd reduction(+ : tt, oo, cc, ot, ct, apart) simdlen(8)
   for (std::size_t i = 0; i < range.count; ++i) {
     const double t = truth[i] * of_truth;
     const double o = (own[i] * of_own) - t;
@@ -33,8 +34,9 @@ template <class Truth>
     cc += c * c;
     ot += o * t;
     ct += c * t;
+    apart += (c - o) * (c - o);
   }
-  return {tt, oo, cc, ot, ct, range.count};
+  return {tt, oo, cc, ot, ct, range.count, apart};
 }
 
 LayerError measure_any(const Triple& triple, Range range) {
@@ -45,8 +47,8 @@ LayerError measure_any(const Triple& triple, Range range) {
     const double c = element_of(triple.candidate, i) - t;
     // What overflows in the reference too, or is a mask of the format's lowest number, says nothing.
     if (!std::isfinite(o)) continue;
-    sums += std::isfinite(c) ? LayerError{t * t, o * o, c * c, o * t, c * t, 1}
-                             : LayerError{t * t, o * o, INFINITY, o * t, 0, 1};
+    sums += std::isfinite(c) ? LayerError{t * t, o * o, c * c, o * t, c * t, 1, (c - o) * (c - o)}
+                             : LayerError{t * t, o * o, INFINITY, o * t, 0, 1, INFINITY};
   }
   return sums;
 }
@@ -69,6 +71,20 @@ std::size_t row_length(const std::vector<std::int64_t>& shape) {
   return std::accumulate(shape.begin() + 2, shape.end(), std::size_t{1}, std::multiplies<>());
 }
 
+/// Calls `visit` with the part of each row that lies in the slice.
+void for_each_row(const Triple& triple, Slice slice, const auto& visit) {
+  const std::size_t length = row_length(triple.truth.values->shape);
+  const std::size_t rows = length > 0 ? triple.truth.values->size() / length : 0;
+  const auto part_of = [&](std::size_t all) {
+    const std::size_t begin = all * slice.place / slice.of;
+    return Range{begin, (all * (slice.place + 1) / slice.of) - begin};
+  };
+  const Range chosen = slice.of_rows ? part_of(rows) : Range{0, rows};
+  const Range columns = slice.of_rows ? Range{0, length} : part_of(length);
+  for (std::size_t row = chosen.begin; row < chosen.begin + chosen.count; ++row)
+    visit(Range{(row * length) + columns.begin, columns.count});
+}
+
 }  // namespace
 
 LayerError& LayerError::operator+=(const LayerError& other) {
@@ -78,6 +94,7 @@ LayerError& LayerError::operator+=(const LayerError& other) {
   own_along += other.own_along;
   candidate_along += other.candidate_along;
   elements += other.elements;
+  apart_squares += other.apart_squares;
   return *this;
 }
 
@@ -87,19 +104,22 @@ LayerError total_of(std::span<const LayerError> parts) {
   return sums;
 }
 
-LayerError measure_whole(std::span<const Triple> micro_batches) {
+LayerError measure_whole(std::span<const Triple> micro_batches, Slice slice) {
   LayerError sums;
-  for (const Triple& triple : micro_batches) sums += measure_range(triple, {0, triple.truth.values->size()});
+  for (const Triple& triple : micro_batches) {
+    if (slice.of == 1) {
+      sums += measure_range(triple, {0, triple.truth.values->size()});
+    } else {
+      for_each_row(triple, slice, [&](Range range) { sums += measure_range(triple, range); });
+    }
+  }
   return sums;
 }
 
-std::vector<LayerError> measure_rows(std::span<const Triple> micro_batches) {
+std::vector<LayerError> measure_rows(std::span<const Triple> micro_batches, Slice slice) {
   std::vector<LayerError> rows;
-  for (const Triple& triple : micro_batches) {
-    const std::size_t length = row_length(triple.truth.values->shape);
-    const std::size_t size = triple.truth.values->size();
-    for (std::size_t begin = 0; begin < size; begin += length) rows.push_back(measure_range(triple, {begin, length}));
-  }
+  for (const Triple& triple : micro_batches)
+    for_each_row(triple, slice, [&](Range range) { rows.push_back(measure_range(triple, range)); });
   return rows;
 }
 

@@ -29,6 +29,7 @@ struct LayerError {
   double own_along = 0;          ///< Σ (o − t) t
   double candidate_along = 0;    ///< Σ (c − t) t
   std::size_t elements = 0;
+  double apart_squares = 0;  ///< Σ (c − o)²
 
   [[nodiscard]] double own_bias() const { return own_along / truth_squares; }
   [[nodiscard]] double candidate_bias() const { return candidate_along / truth_squares; }
@@ -38,9 +39,16 @@ struct LayerError {
 
 LayerError total_of(std::span<const LayerError> parts);
 
-LayerError measure_whole(std::span<const Triple> micro_batches);
+/// One of so many equal blocks of each row or, for a weight's gradient, of its rows. The default is the whole tensor.
+struct Slice {
+  std::size_t place = 0;
+  std::size_t of = 1;
+  bool of_rows = false;
+};
+
+LayerError measure_whole(std::span<const Triple> micro_batches, Slice slice = {});
 /// A row is one token's or sample's features, one channel of an image, or one element of a vector.
-std::vector<LayerError> measure_rows(std::span<const Triple> micro_batches);
+std::vector<LayerError> measure_rows(std::span<const Triple> micro_batches, Slice slice = {});
 
 /// Where the candidate is furthest from the truth. The first index runs on through the micro-batches.
 Location::Element worst_element(std::span<const Triple> micro_batches);

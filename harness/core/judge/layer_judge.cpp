@@ -1,12 +1,9 @@
 #include "harness/core/judge/layer_judge.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "harness/core/judge/layer_diagnosis.hpp"
 #include "harness/core/judge/margins.hpp"
-#include "harness/core/system/wording.hpp"
 
 namespace lockstep {
 
@@ -19,33 +16,69 @@ bool LayerJudge::flips_again(const LayerRow& row) {
   return 2 * again > places.size();
 }
 
+void LayerJudge::leave_open(const std::string& key, std::string_view why) {
+  tally_.open.insert(key);
+  omissions_[{Omission::Difference, key}] = why;
+}
+
+void LayerJudge::add_sharpness(const LayerRow& row, double error) {
+  Sharpness& sharpness = tally_.sharpness[row.depth.key];
+  // An error that works against the rounding must make up for that first.
+  const double caught = row.depth.allowance + error;
+  const double floor = tolerance::layers::kFloor * tolerance::layers::unit(tally_.precision);
+  if (caught <= tolerance::kCoarse) return sharpness.add(caught, row.scale, row.norm);
+  if (row.apart > floor) {
+    const double scale = std::max(row.scale, row.terms);
+    return sharpness.add(caught * row.scale / scale, scale, row.norm);
+  }
+  // A larger error would have left this tensor coarse, so none can hide in a pass.
+  sharpness.add(floor, row.scale, row.norm);
+  omissions_[{Omission::Noisy, row.depth.key}] =
+      "the plain code rounds that coarsely too, so it was held to the reference's result in the same dtype";
+}
+
 void LayerJudge::step(std::int64_t index, LayerRows rows) {
   using enum LayerRow::State;
   ++tally_.steps;
+  saw_flips_ = false;
   for (LayerRow& row : rows) {
     const Location::Depth& depth = row.depth;
     if (row.state == Flipped && flips_again(row)) row.state = Diverges;
-    if (row.state == ReachesNoLoss || row.state == OtherQuantity || row.state == Flipped)
-      remarks_[row.state].insert(row.layer);
-    if (row.state == Unjudged || row.state == Flipped) {
-      unjudged_.insert(depth.key);
-      gradients_unjudged_ = gradients_unjudged_ || row.kind == Kind::Gradient;
+    if (row.state == Flipped || row.state == Open) {
+      saw_flips_ = true;
+      gradients_open_ = gradients_open_ || row.kind == Kind::Gradient;
     }
-    if (row.state == Unjudged) resolutions_[depth.key] = INFINITY;
-    if (row.state == Flipped)
-      resolutions_[depth.key] = std::max(resolutions_[depth.key], depth.allowance + depth.error);
-    if (row.state != Agrees && row.state != ReachesNoLoss) continue;
+    if (row.state == Flipped) {
+      ++flipped_steps_[depth.key];
+      omissions_[{Omission::Flips, depth.key}] =
+          "a few rows differ, as they do where rounding flips a decision; a defect would have come back to those rows";
+    } else if (row.state == Open) {
+      leave_open(depth.key,
+                 "that differs, but the sides share no layer near it, so a flipped decision could be the reason");
+    } else if (row.state == ReachesNoLoss) {
+      omissions_[{Omission::Unused, row.layer}] =
+          "the sides differ there in values that reach no loss, such as padding";
+    } else if (row.state == OtherQuantity) {
+      omissions_[{Omission::Cuts, row.layer}] =
+          "the sides hold different quantities there that lead to the same results, so the code around was judged as a "
+          "whole";
+    } else if (row.state == Unshared) {
+      omissions_.try_emplace({Omission::Cuts, row.layer},
+                             "the candidate is compiled, fused or batched another way there, so the code around was "
+                             "judged as a whole");
+    }
+    if (row.state != Agrees && row.state != ReachesNoLoss && row.state != Flipped) continue;
 
-    ++tally_.tensors;
     const double error = row.state == Agrees ? depth.error : depth.reference_error;
-    // An error that works against the rounding must make up for that first.
-    double& resolution = resolutions_[depth.key];
-    resolution = std::max(resolution, depth.allowance + error);
+    add_sharpness(row, error);
+    if (row.state == Flipped) continue;
+    ++tally_.tensors;
     tally_.allowance_used = std::max(tally_.allowance_used, error / depth.allowance);
     if (row.kind != Kind::Gradient) continue;
     tally_.resolution = std::max(tally_.resolution.value_or(0), depth.allowance * row.to_typical);
     tally_.worst_gap = std::max(tally_.worst_gap, error * row.to_typical);
   }
+  std::erase_if(rows, [](const LayerRow& row) { return row.state == Unshared; });
   find(index, diagnose_layers(rows, tally_.precision));
 }
 
@@ -62,43 +95,28 @@ void LayerJudge::find(std::int64_t index, std::optional<Finding> finding) {
 
 Judgement LayerJudge::judgement() const {
   Judgement result = tally_;
-  result.unjudged.assign(unjudged_.begin(), unjudged_.end());
   if (result.finding) {
     withdraw(result, Verdict::Diverged, "");
     return result;
   }
+  for (const auto& [entry, why] : omissions_) {
+    const auto& [kind, what] = entry;
+    if (kind == Omission::Flips || kind == Omission::Difference) result.unjudged.push_back(what);
+    if (kind == Omission::Flips && flipped_steps_.at(what) + std::ssize(result.skipped_steps) == result.steps) {
+      result.omissions.push_back({Omission::Difference, what,
+                                  "a few rows differ in every step. Rounding that flips a decision would spare some "
+                                  "steps, which more --steps would show"});
+    } else {
+      result.omissions.push_back({kind, what, std::string(why)});
+    }
+  }
   if (!result.resolution) {
-    return {.check = result.check,
-            .precision = result.precision,
-            .verdict = Verdict::Skipped,
-            .reason = "the two sides share too few layers, as when one is compiled, fused or batched another way"};
+    withdraw(result, Verdict::Skipped, "it could judge no gradient");
+    return result;
   }
   result.verdict = Verdict::Equivalent;
-  if (gradients_unjudged_) result.resolution.reset();
-
-  std::vector<std::pair<double, std::string>> sorted;
-  for (const auto& [key, resolution] : resolutions_) sorted.emplace_back(resolution, key);
-  std::ranges::sort(sorted, std::greater());
-  const auto others = static_cast<std::size_t>((1 - tolerance::layers::kUsual) * static_cast<double>(sorted.size()));
-  result.usual_resolution = sorted[others].first;
-  for (std::size_t i = 0; sorted[i].first > sorted[others].first; ++i) result.coarser.push_back(sorted[i].second);
+  if (gradients_open_) result.resolution.reset();
   return result;
-}
-
-std::vector<std::string> LayerJudge::notes() const {
-  std::vector<std::string> notes;
-  if (done()) return notes;
-  const std::map<LayerRow::State, const char*> remarks{
-      {LayerRow::State::ReachesNoLoss, "differ only in values that reach no loss, such as padding"},
-      {LayerRow::State::OtherQuantity,
-       "hold different quantities that lead to the same results, so the code around is judged as a whole"},
-      {LayerRow::State::Flipped,
-       "differ in a few rows, as they do where rounding flips a decision. A defect would recur there, which more steps "
-       "would show"}};
-  for (const auto& [state, layers] : remarks_)
-    notes.push_back(
-        fmt::format("At {}, the two sides {}.", first_few({layers.begin(), layers.end()}), remarks.at(state)));
-  return notes;
 }
 
 }  // namespace lockstep

@@ -12,7 +12,8 @@ namespace lockstep {
 struct LayerRow {
   enum class State : std::uint8_t {
     Agrees,
-    Unjudged,       ///< too far from the last shared cut, in a model with decisions
+    Open,           ///< it differs, but so far from the last shared cut that flipped decisions could be why
+    Unshared,       ///< the candidate lacks this cut, or has it in another shape
     ReachesNoLoss,  ///< it differs only in rows that have no gradient
     OtherQuantity,  ///< the two sides hold different things under this key
     Flipped,        ///< it differs only in a few rows, as a flipped decision leaves them
@@ -24,12 +25,17 @@ struct LayerRow {
   std::string layer;
   bool backward = false;
   std::size_t elements = 0;
-  double to_typical = 1;  ///< turns its shares into those that a check's `resolution` is told in
+  double scale = 0;         ///< the norm that its errors are shares of
+  double norm = 0;          ///< its own, which is less where it is a sum that cancels
+  double terms = 0;         ///< the norm of any further terms that cancel in it
+  double apart = INFINITY;  ///< how far the candidate is from the reference in its own format, as a share of `scale`
+  double to_typical = 1;    ///< turns its shares into those that a check's `resolution` is told in
   State state = State::Agrees;
   std::vector<std::size_t> spoilt_rows;
   bool only_unscored = false;    ///< it diverges only at tokens that the loss leaves out
   std::optional<double> factor;  ///< if that is all that is wrong with it
   Location::Element worst;
+  std::string where;  ///< the columns or rows that its figures are of, if not all
 
   [[nodiscard]] bool diverges() const { return state == State::Diverges; }
 };
@@ -49,19 +55,22 @@ class LayerJudge {
 
   [[nodiscard]] bool done() const { return tally_.finding.has_value(); }
   [[nodiscard]] Judgement judgement() const;
-  /// On the differences that are no divergence.
-  [[nodiscard]] std::vector<std::string> notes() const;
+  /// Lists a tensor that differs, though that proves nothing.
+  void leave_open(const std::string& key, std::string_view why);
+  /// Whether a decision may have flipped in the last step.
+  [[nodiscard]] bool saw_flips() const { return saw_flips_; }
 
  private:
   /// Whether a tensor has differed in a few rows too often for chance.
   bool flips_again(const LayerRow& row);
+  void add_sharpness(const LayerRow& row, double error);
 
   Judgement tally_;
-  std::unordered_map<std::string, double> resolutions_;  ///< the coarsest of any step
-  std::set<std::string> unjudged_;
-  bool gradients_unjudged_ = false;
+  std::map<std::pair<Omission, std::string>, std::string_view> omissions_;
+  bool gradients_open_ = false;
+  bool saw_flips_ = false;
   std::map<std::pair<std::string, std::size_t>, int> flips_;
-  std::map<LayerRow::State, std::set<std::string>> remarks_;  ///< layers
+  std::map<std::string, std::int64_t> flipped_steps_;
 };
 
 }  // namespace lockstep

@@ -52,9 +52,9 @@ inline constexpr double kLeastMean = 0.02;
 inline constexpr double kOddScale = 0.73;
 /// The eps by which storing a result may move it: an update rounds a few times.
 inline constexpr double kStorageMargin = 4;
-/// A user's loop that is rerun in float64 may still round where no hook sees it, as in its data: to float32, or to the
-/// format that one side has cast its model to. An error up to the root of that eps is therefore no divergence.
-inline double unseen_rounding(Precision cast_to) { return std::sqrt(eps(std::max(cast_to, Precision::Float32))); }
+/// A tensor that was rounded before it was widened is probed at 1 to 2 of its own eps, and may have been rounded a few
+/// times on its way. The results are allowed this many times what that moves them.
+inline constexpr double kEarlyRoundingMargin = 10;
 
 inline double jitter(Precision arithmetic) {
   return eps(arithmetic) * (arithmetic <= Precision::Float32 ? kJitter : kCoarseJitter);
@@ -233,7 +233,8 @@ inline constexpr double kLeftByFlips = 0.5;
 inline constexpr int kMostFlips = 3;
 /// A float32 tensor below this size hardly ever has a flip, so there the rows need not be the same.
 inline constexpr std::size_t kRarelyFlips = 100'000;
-/// After so many cuts in a row that the two sides do not share, a flipped decision has spread to every row.
+/// After so many cuts in a row that the two sides do not share, if they belong to several parameters, a flipped
+/// decision has spread to every row.
 inline constexpr int kFar = 4;
 
 /// A follower that doubts the cuts takes over only those within this share of its own.
@@ -244,8 +245,18 @@ inline constexpr int kMendsWithin = 8;
 inline constexpr double kUnusedError = 0.3;
 /// Errors in the samples' losses have cancelled, if their sum has at most this share of them.
 inline constexpr double kLeftInTheSum = 0.25;
-/// The share of the tensors that the working resolution speaks for.
-inline constexpr double kUsual = 0.95;
+/// A fused projection holds several tensors side by side, which may be of very different sizes. So many blocks keep
+/// halves, thirds and quarters apart.
+inline constexpr std::size_t kBlocks = 12;
+/// A block with fewer elements gives no steady measure of its own.
+inline constexpr std::size_t kFewestInBlock = 256;
+/// The bias of a block scatters more than that of the whole, on top of a rounded constant's.
+inline constexpr double kBiasOfBlock = 2 * kBias;
+/// A block that is smaller than this share of an average one is judged against that share.
+inline constexpr double kFaintestBlock = 1e-3;
+/// A sum of few elements may round as each of its terms does, which the recorder estimates from 16 numbers. This
+/// leaves room for an estimate that is half of the truth.
+inline constexpr double kTerms = 2;
 
 /// An update in 16 bits may be off by this many spacings of the stored numbers: two roundings, or a random one.
 inline constexpr double kSpacings = 1;
@@ -253,6 +264,9 @@ inline constexpr double kSpacings = 1;
 inline constexpr double kMostLost = 0.1;
 
 }  // namespace layers
+
+/// A watched run may end this many times as far from two unwatched ones as those do from each other.
+inline constexpr double kUnwatchedMargin = 10;
 
 // The diagnosis.
 

@@ -2,14 +2,18 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "harness/core/judge/cause.hpp"
 #include "harness/core/judge/heat_map.hpp"
+#include "harness/core/judge/sharpness.hpp"
 #include "harness/core/trace/precision.hpp"
+#include "harness/core/trace/unjudged.hpp"
 
 namespace lockstep {
 
@@ -86,12 +90,13 @@ struct Judgement {
   std::vector<std::int64_t> skipped_steps;  ///< whose gradients overflowed
   Losses losses;
   std::string remedy;          ///< for one who compares traces: what to record next, if it is inconclusive
-  bool only_open = false;      ///< it would pass, but for errors that are inconclusive
-  bool only_hidden = false;    ///< it would pass, but that rounding could hide too much of the updates
+  bool only_open = false;      ///< it would pass, but for what is `open`, or for its `omissions`
   bool sound_updates = false;  ///< in most steps, it saw parameters of 16 bits get their updates
-  /// Of the layers: the resolution that 95% of the tensors reach, and the keys of the others, coarsest first.
-  std::optional<double> usual_resolution;
-  std::vector<std::string> coarser;
+  std::set<std::string> open;  ///< those of `unjudged` that differ by more than rounding should leave, without proof
+  std::string why_open;
+  std::vector<Unjudged> omissions;             ///< whatever else it left out
+  std::map<std::string, Sharpness> sharpness;  ///< of each gradient and layer
+  std::set<std::string> judged_state;          ///< of the layers: the buffers, and the state that has 16 bits
 };
 
 /// Takes back the verdict of a check or a case, with its resolution.

@@ -36,11 +36,16 @@ std::string trouble_of(const nlohmann::json& one) {
 std::string as_markdown(const Contents& contents) {
   std::string troubles;
   std::string coarse;
+  std::string unjudged;
   std::string speeds;
   for (const nlohmann::json& one : contents.cases) {
     if (!is_untroubled(one)) troubles += fmt::format("- {}: {}\n", literal(title_of(one)), trouble_of(one));
     if (one.value("coarse", false))
       coarse += fmt::format("- {}: {}\n", literal(title_of(one)), as_share(number_in(one.at("working_resolution"))));
+    std::set<std::string_view> kinds;
+    for (const Unjudged& entry : unjudged_in(one)) kinds.insert(name_of(entry.kind));
+    if (!kinds.empty() && !one.contains("first"))
+      unjudged += fmt::format("- {}: {}\n", literal(title_of(one)), fmt::join(kinds, ", "));
     if (!one.contains("speed")) continue;
     const nlohmann::json& speed = one["speed"];
     speeds += fmt::format("| {} | {} | {:.2f} |\n", literal(speed.value("series", title_of(one))),
@@ -56,6 +61,7 @@ std::string as_markdown(const Contents& contents) {
   std::string text = fmt::format("## lockstep\n\n{}\n", literal(tally_of(contents)));
   if (!troubles.empty()) text += "\n### Needs a look\n\n" + troubles;
   if (!coarse.empty()) text += "\n### Coarse passes, with their working resolution\n\n" + coarse;
+  if (!unjudged.empty()) text += "\n### Not judged, by kind\n\n" + unjudged;
   if (!speeds.empty()) text += "\n### Speed\n\n| case | samples/s | × the reference |\n|---|--:|--:|\n" + speeds;
   return text;
 }

@@ -16,6 +16,7 @@ using Json = nlohmann::json;
 
 bool has_card(const Json& one) {
   return one.contains("first") || !one.value("warnings", Json::array()).empty() ||
+         (!one.contains("settings") && !unjudged_in(one).empty()) || one.value("coarse", false) ||
          one.at("verdict") == "inconclusive" || one["verdict"] == "error";
 }
 
@@ -30,8 +31,9 @@ Markup chip(const Json& one, std::size_t number) {
     detail = (one.value("coarse", false) ? "coarse: " : "") + as_share(number_in(one["working_resolution"]));
   if (one.contains("cause")) detail = one["cause"].at("id");
   const Markup link = has_card(one) ? markup(R"( href="#case-{}")", number) : Markup();
-  return markup(R"(<a class="chip {}"{} title="{}&#10;{}">{} <small>{}</small></a>)", verdict, link, title_of(one),
-                one.value("reason", ""), verdict, detail);
+  return markup(R"(<a class="chip {}"{} title="{}&#10;{}{}">{} <small>{}</small></a>)", verdict, link, title_of(one),
+                one.value("reason", ""),
+                has_card(one) ? "" : fmt::format("{}", fmt::join(told(unjudged_in(one)), "\n")), verdict, detail);
 }
 
 /// Blue within the allowance and red past it, the darker the larger the error.
@@ -146,6 +148,14 @@ Markup findings(const Contents& contents) {
     if (!has_card(one)) continue;
     Markup body = one.contains("first") ? divergence(one) : markup("<p>{}</p>", one.value("reason", ""));
     if (one.contains("expected")) body += markup("<p class=faint>Expected: {}.</p>", one["expected"].at("what"));
+    if (one.contains("judged_steps") && !one["judged_steps"].empty()) {
+      body += markup("<p class=faint>Judged steps: {}.</p>",
+                     fmt::format("{}", fmt::join(one["judged_steps"].get<std::vector<std::int64_t>>(), ", ")));
+    }
+    for (const std::string& line : told(unjudged_in(one))) {
+      if (one.value("reason", "").find(line) == std::string::npos)
+        body += markup("<p class=faint>Not judged: {}</p>", line);
+    }
     for (const Json& note : one.value("notes", Json::array())) body += markup("<p class=faint>{}</p>", note);
     for (const Json& warning : one.value("warnings", Json::array())) body += markup("<p>Warning: {}</p>", warning);
     cards += markup(R"(<article id="case-{}"><h3>{} <span class="chip {}">{}</span></h3>{}<pre>{}</pre></article>)",

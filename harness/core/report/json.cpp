@@ -174,9 +174,18 @@ Json of_case(const CaseResult& result) {
   if (const auto& working = result.working; working && passes(result.verdict)) {
     json["working_resolution"] = number(working->error);
     json["working_precision"] = name_of(working->precision);
-    json["coarse"] = working->error > tolerance::kCoarse;
+    json["coarse"] = working->error > tolerance::kCoarse || !working->coarser.empty();
     json["coarser_tensors"] = working->coarser;
   }
+  json["judged_steps"] = result.judged.steps;
+  if (const Judged& judged = result.judged; judged.parameters > 0) {
+    json["judged"] = {{"parameters", judged.parameters},
+                      {"ema", judged.average.empty() ? Json() : Json(judged.average)},
+                      {"training", judged.training.empty() ? Json() : Json(judged.training)}};
+  }
+  json["unjudged"] = Json::array();
+  for (const Unjudged& entry : result.unjudged)
+    json["unjudged"].push_back({{"kind", name_of(entry.kind)}, {"what", entry.what}, {"why", entry.why}});
   if (const auto& expected = result.expectation) json["expected"] = {{"what", expected->what}, {"met", expected->met}};
   if (result.speed) json["speed"] = of_speed(*result.speed);
   for (const Speed& point : result.scaling) json["scaling"].push_back(of_speed(point));
@@ -213,6 +222,13 @@ Json of_needs(const Listing::Needs& needs) {
 
 double number_in(const nlohmann::json& json) {
   return json.is_string() ? std::stod(json.get<std::string>()) : json.get<double>();
+}
+
+std::vector<Unjudged> unjudged_in(const nlohmann::json& one) {
+  std::vector<Unjudged> entries;
+  for (const nlohmann::json& entry : one.value("unjudged", nlohmann::json::array()))
+    entries.push_back({named(entry.at("kind"), Omission::Tolerance, name_of), entry.at("what"), entry.at("why")});
+  return entries;
 }
 
 void to_json(nlohmann::json& json, const Judgement& check) { json = of_check(check); }

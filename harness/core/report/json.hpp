@@ -15,6 +15,8 @@ std::string as_json(const Listing& listing);
 
 /// A number of a result, which may be "nan", "inf" or "-inf".
 double number_in(const nlohmann::json& json);
+/// Those of a stored case.
+std::vector<Unjudged> unjudged_in(const nlohmann::json& one);
 
 /// One check, as it stands in a result.
 void to_json(nlohmann::json& json, const Judgement& check);

@@ -1,9 +1,31 @@
 #include "harness/core/report/result.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <map>
 #include <set>
 
+#include "harness/core/system/wording.hpp"
+
 namespace lockstep {
+
+std::vector<std::string> told(const std::vector<Unjudged>& entries) {
+  std::vector<std::string> groups;
+  std::map<std::string, std::vector<std::string>> names;
+  for (const Unjudged& entry : entries) {
+    const std::string group = fmt::format("{}\n{}", name_of(entry.kind), entry.why);
+    if (!names.contains(group)) groups.push_back(group);
+    names[group].push_back(entry.what);
+  }
+  std::vector<std::string> lines;
+  for (const std::string& group : groups) {
+    const std::size_t end = group.find('\n');
+    lines.push_back(fmt::format("[{}] {}: {}{}", group.substr(0, end), first_few(names[group]), group.substr(end + 1),
+                                group.ends_with('.') ? "" : "."));
+  }
+  return lines;
+}
 
 Verdict counted(const CaseResult& result) {
   if (!result.expectation || result.verdict == Verdict::Skipped) return result.verdict;

@@ -75,10 +75,21 @@ struct Upgrade {
 
 /// How sharp a pass is in the format that ships.
 struct WorkingResolution {
-  double error = 0;  ///< the smallest relative error that would have been caught
+  double error = 0;  ///< the smallest relative error that would have been caught; zero if every bit agrees
   Precision precision = Precision::Float64;
   bool by_layers = false;
-  std::vector<std::string> coarser;  ///< the keys of the tensors in which it would not
+  std::vector<std::pair<std::string, double>> tensors;  ///< each one's own figure, from the coarsest
+  std::vector<std::string> coarser;                     ///< those past the limit, which `error` does not speak for
+  std::vector<std::string> cancelling;                  ///< those whose figure is a share of their terms
+};
+
+/// What a verdict covers.
+struct Judged {
+  std::vector<std::int64_t> steps;  ///< that got the full checks
+  // Of a user's own training:
+  std::int64_t parameters = 0;
+  std::string average;   ///< what holds the EMA that was compared; empty if there is none
+  std::string training;  ///< the file and line of its optimizer's step
 };
 
 struct CaseResult {
@@ -87,6 +98,8 @@ struct CaseResult {
   Verdict verdict = Verdict::Error;
   std::optional<double> resolution;
   std::optional<WorkingResolution> working;  ///< it counts only with a pass
+  Judged judged;
+  std::vector<Unjudged> unjudged;
   std::optional<Finding> finding;
   std::string reason;  ///< for `inconclusive`, `skipped` and `error`
   std::string replay;
@@ -114,6 +127,9 @@ struct Result {
   /// One for each series that was timed.
   [[nodiscard]] std::vector<Speed> speeds() const;
 };
+
+/// A line for each group of entries that share their kind and reason.
+std::vector<std::string> told(const std::vector<Unjudged>& entries);
 
 inline constexpr int kExitError = 2;
 

@@ -35,9 +35,16 @@ std::string paragraph(const std::string& text) {
 
 std::string sharpness_of(const CaseResult& result) {
   const WorkingResolution& working = *result.working;
-  std::string text = fmt::format("{} in {}, {}down to an error of {} in any {}", name_of(result.verdict),
-                                 name_of(working.precision), working.error > tolerance::kCoarse ? "but coarse: " : "",
-                                 as_share(working.error), working.by_layers ? "layer" : "gradient");
+  std::string text = fmt::format("{} in {}, ", name_of(result.verdict), name_of(working.precision));
+  if (working.tensors.empty()) {
+    text += "bit for bit";
+  } else {
+    const bool some = !working.coarser.empty() && working.coarser.size() < working.tensors.size();
+    text +=
+        fmt::format("{}down to an error of {} in any {}{}", working.error > tolerance::kCoarse ? "but coarse: " : "",
+                    as_share(working.error), working.by_layers ? "layer" : "gradient",
+                    some ? fmt::format(", but coarse in {}", so_many(std::ssize(working.coarser), "tensor")) : "");
+  }
   for (const Judgement& check : result.checks) {
     if (check.resolution && check.precision == Precision::Float64 && working.precision != Precision::Float64)
       text += fmt::format(" (the logic, in float64: {:.0e})", *check.resolution);
@@ -57,24 +64,39 @@ std::string headline(const CaseResult& result) {
 
 std::string check_line(const Judgement& check) {
   std::string line = fmt::format("  {:<14} {:<9} ", check.check, name_of(check.precision));
-  if (check.verdict == Verdict::Inconclusive) return line + "left to the other checks\n";
-  if (!passes(check.verdict)) return line + fmt::format("{}: {}\n", name_of(check.verdict), check.reason);
+  if (check.verdict == Verdict::Inconclusive) return line + "settled nothing by itself\n";
+  if (!passes(check.verdict)) return line + fmt::format("{}\n", name_of(check.verdict));
   const bool audit = check.check == kKernelCheck;
   line += fmt::format("{}, {}", so_many(check.steps, "step"), so_many(check.tensors, audit ? "call" : "tensor"));
   if (!check.skipped_steps.empty()) line += fmt::format(", {} skipped for overflow", check.skipped_steps.size());
-  if (check.usual_resolution >= tolerance::kCoarsestResolution) {
-    line += "; over 5% of them could hardly be judged";
-  } else if (check.usual_resolution) {
-    line += fmt::format("; resolution {:.1e} in 95% of them", *check.usual_resolution);
-  } else if (check.resolution) {
+  if (check.resolution && check.check != kLayersCheck)
     line += fmt::format("; gradients within {:.0e}, resolution {:.1e}", check.worst_gap, *check.resolution);
+  return line + "\n";
+}
+
+/// As "steps 0 to 4 and 8".
+std::string in_ranges(const std::vector<std::int64_t>& steps) {
+  std::vector<std::string> ranges;
+  for (std::size_t first = 0, last = 0; first < steps.size(); first = ++last) {
+    while (last + 1 < steps.size() && steps[last + 1] == steps[last] + 1) ++last;
+    ranges.push_back(first == last ? std::to_string(steps[first]) : fmt::format("{} to {}", steps[first], steps[last]));
   }
-  line += "\n";
-  if (!check.coarser.empty()) line += paragraph(fmt::format("Judged less sharply: {}.", first_few(check.coarser)));
-  if (check.unjudged.empty()) return line;
-  if (audit) return line + paragraph(fmt::format("Not audited: {}.", fmt::join(check.unjudged, ", ")));
-  return line + paragraph(fmt::format("Too noisy to judge at some step: {}{}.", first_few(check.unjudged),
-                                      check.unjudged.size() > 3 ? ", which --json lists" : ""));
+  return fmt::format("step{} {}", steps.size() == 1 ? "" : "s", fmt::join(ranges, ", "));
+}
+
+/// What the verdict covers, and what it does not. An inconclusive one has told the entries that made it so.
+std::string account_of(const CaseResult& result) {
+  if (result.finding || result.judged.steps.empty()) return "";
+  std::string text;
+  if (const Judged& judged = result.judged; judged.parameters > 0) {
+    text = paragraph(fmt::format("Judged: {} and {}, at {}{}.", so_many(judged.parameters, "parameter"),
+                                 judged.average.empty() ? "no EMA" : "their EMA in " + judged.average,
+                                 in_ranges(judged.steps),
+                                 judged.training.empty() ? "" : " of the training at " + judged.training));
+  }
+  std::vector<std::string> lines = told(result.unjudged);
+  std::erase_if(lines, [&](const std::string& line) { return result.reason.find(line) != std::string::npos; });
+  return lines.empty() ? text : text + paragraph(fmt::format("Not judged:\n{}", fmt::join(lines, "\n")));
 }
 
 std::string speed_lines(const Speed& own, const std::vector<Speed>& scaling) {
@@ -151,6 +173,7 @@ std::string details(const CaseResult& result) {
         "step 0. --strict counts it as a divergence.",
         departure->what, 100 * departure->gradient, 100 * departure->loss));
   }
+  text += account_of(result);
   for (const std::string& note : result.notes) text += paragraph(note);
   for (const std::string& warning : result.warnings) text += paragraph("Warning: " + warning);
   if (!passes(result.verdict) && !result.replay.empty()) text += fmt::format("\n  Replay: {}\n", result.replay);

@@ -140,6 +140,15 @@ Sides aligned(const Sides& stored, const Header& reference, const Header& candid
   };
   Sides sides{.reference = kept(stored.reference), .candidate = kept(stored.candidate)};
   if (candidate.declares.contains(declared::kRerun)) keep_comparable_passes(sides);
+  // A copy of the weights is no average until one side's has moved like one. An average may be made at any step.
+  const bool resting =
+      reference.declares.contains(declared::kResting) && candidate.declares.contains(declared::kResting);
+  const auto has_average = [](const Record& record) { return !record.under("ema/").empty(); };
+  if (resting ||
+      (candidate.declares.contains(declared::kRerun) && has_average(sides.reference) != has_average(sides.candidate))) {
+    for (Record* side : {&sides.reference, &sides.candidate})
+      *side = only(*side, [](const std::string& key) { return kind_of(key) != Kind::Ema; });
+  }
   if (reference.declares.contains(declared::kOtherOptimizer)) keep_shared_slots(sides);
 
   // A hook sees the norm only where the loop clips through PyTorch's own function.

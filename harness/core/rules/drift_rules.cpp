@@ -189,16 +189,20 @@ Comparisons DriftRules::evaluation(const Step& step, Formats /*formats*/) {
 
 void DriftRules::qualify(Judgement& judgement) const {
   const double hidden = sees_parameters() ? tensors_.hidden_share() : 0;
-  if (judgement.verdict == Verdict::Equivalent && hidden > tolerance::drift::kMostHidden) {
-    withdraw(judgement, Verdict::Inconclusive,
-             fmt::format("The rounding of the parameters could hide {:.0f}% of their updates. A higher learning rate "
-                         "would show them.",
-                         100 * hidden));
-    judgement.only_hidden = true;
+  if ((judgement.verdict == Verdict::Equivalent || judgement.only_open) && hidden > tolerance::drift::kMostHidden) {
+    const std::string why = fmt::format(
+        "rounding of the parameters could hide {:.0f}% of their updates. A higher learning rate would show them",
+        100 * hidden);
+    judgement.omissions.push_back({Omission::Updates, "param/*", "the " + why});
+    if (!judgement.only_open) withdraw(judgement, Verdict::Inconclusive, "The " + why + ".");
+    judgement.only_open = true;
   }
   if (judgement.resolution) judgement.resolution = std::max(*judgement.resolution, hidden);
   if (judgement.verdict != Verdict::Inconclusive) return;
-  if (!why_apart_.empty()) judgement.reason += " " + why_apart_;
+  if (!why_apart_.empty()) {
+    judgement.reason += " " + why_apart_;
+    judgement.why_open += " " + why_apart_;
+  }
   if (why_apart_.empty() || !pair_.follows()) judgement.remedy = pair_.how_to_settle(judgement.precision);
 }
 

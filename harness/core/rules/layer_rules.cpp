@@ -1,5 +1,7 @@
 #include "harness/core/rules/layer_rules.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <map>
 #include <numeric>
@@ -27,6 +29,8 @@ struct Context {
   const Peers* peers = nullptr;
   double typical = 0;  ///< for a parameter's gradient, the norm that it would have with the whole gradient's elements
   double partial = 0;  ///< and that of its partial sums
+  std::optional<double> terms;
+  double bias = margins::kBias;
 };
 
 /// Distances, and the norm that they are told as shares of.
@@ -39,7 +43,10 @@ Bound bound_of(const LayerError& sums, const Context& context) {
   double own = std::sqrt(sums.own_squares);
   double scale = std::max(std::sqrt(sums.truth_squares), context.partial);
   auto elements = static_cast<double>(sums.elements);
-  if (const Peers* peers = context.peers) {
+  if (context.terms) {
+    scale = std::max(scale, margins::kTerms * *context.terms);
+    elements = margins::kFewElements;
+  } else if (const Peers* peers = context.peers) {
     own = std::max(own, std::sqrt(peers->sums.own_squares / peers->tensors));
     scale = std::max(scale, std::sqrt(peers->sums.truth_squares / peers->tensors));
     elements = static_cast<double>(peers->sums.elements);
@@ -53,11 +60,12 @@ Bound bound_of(const LayerError& sums, const Context& context) {
 
 /// Whether the candidate leans further along the truth than the reference does, by more than a constant can.
 bool may_lean(const LayerError& sums, const Context& context) {
-  const double cancelled = std::max(1.0, context.partial / std::sqrt(sums.truth_squares));
+  const double cancelled =
+      std::max(1.0, std::max(context.partial, context.terms.value_or(0)) / std::sqrt(sums.truth_squares));
   const double bias = sums.candidate_bias();
   // Nearer to the truth than the reference is no defect.
   return sums.elements >= tolerance::drift::kFewestToFit && std::abs(bias) > std::abs(sums.own_bias()) / 2 &&
-         std::abs(bias - sums.own_bias()) > margins::kBias * margins::unit(context.format) * cancelled;
+         std::abs(bias - sums.own_bias()) > context.bias * margins::unit(context.format) * cancelled;
 }
 
 /// Rounding has no direction, so a bias shows far below the noise. The elements of a row share their factors, so
@@ -129,6 +137,26 @@ std::vector<std::size_t> spoilt_rows(std::vector<LayerError> rows, const LayerTe
   return worst;
 }
 
+/// The blocks in which a tensor is judged besides: of a layer's columns, or of the rows of a weight's gradient.
+std::vector<Slice> slices_of(const LayerTensor& tensor, std::size_t elements) {
+  const std::vector<std::int64_t>& shape = tensor.micro_batches.front().truth.values->shape;
+  const bool of_rows = tensor.kind == Kind::Gradient;
+  if (shape.size() < 2 || shape.size() > (of_rows ? 2 : 3)) return {};
+  const auto length = static_cast<std::size_t>(of_rows ? shape.front() : shape.back());
+  std::size_t count = margins::kBlocks;
+  while (count > 1 && (elements < count * margins::kFewestInBlock || length < 2 * count)) count /= 2;
+  std::vector<Slice> slices;
+  for (std::size_t place = 0; count > 1 && place < count; ++place) slices.push_back({place, count, of_rows});
+  return slices;
+}
+
+std::string words_for(Slice slice, const LayerTensor& tensor) {
+  const std::vector<std::int64_t>& shape = tensor.micro_batches.front().truth.values->shape;
+  const auto length = static_cast<std::size_t>(slice.of_rows ? shape.front() : shape.back());
+  return fmt::format(" in the {} {} to {}", slice.of_rows ? "rows" : "columns", length * slice.place / slice.of,
+                     (length * (slice.place + 1) / slice.of) - 1);
+}
+
 class LayerComparison {
  public:
   LayerComparison(const LayerStep& step, Precision format)
@@ -150,8 +178,16 @@ class LayerComparison {
       for (const UserTolerance& given : tolerances) {
         if (matches(given.keys, tensors_[place].key)) tolerated = std::max(tolerated, given.gap);
       }
-      if (sums_[place].truth_squares + sums_[place].candidate_squares > 0)
-        rows.push_back(row_of(tensors_[place], sums_[place], tolerated));
+      const LayerTensor& tensor = tensors_[place];
+      if (tensor.micro_batches.empty()) {
+        rows.push_back({.depth = {.key = tensor.key},
+                        .kind = tensor.kind,
+                        .layer = tensor.layer,
+                        .backward = tensor.backward,
+                        .state = tensor.kind == Kind::Cut ? State::Unshared : State::Open});
+      } else if (sums_[place].truth_squares + sums_[place].candidate_squares > 0) {
+        rows.push_back(worst_row_of(tensor, sums_[place], tolerated));
+      }
     }
     return rows;
   }
@@ -163,7 +199,8 @@ class LayerComparison {
     return {.format = format_,
             .peers = peers != peers_.end() ? &peers->second : nullptr,
             .typical = tensor.kind == Kind::Gradient ? std::sqrt(gradient_.truth_squares * share) : 0,
-            .partial = tensor.partial};
+            .partial = tensor.partial,
+            .terms = tensor.terms};
   }
 
   const LayerTensor* gradient_of(const LayerTensor& value) {
@@ -176,12 +213,33 @@ class LayerComparison {
 
   /// Without the rows of tokens that the loss itself leaves out.
   [[nodiscard]] std::vector<LayerError> scored(std::vector<LayerError> rows) const {
-    const auto first = std::ranges::find_if(tensors_, &LayerTensor::backward);
+    const auto first = std::ranges::find_if(
+        tensors_, [](const LayerTensor& tensor) { return tensor.backward && !tensor.micro_batches.empty(); });
     return reaching_the_loss(std::move(rows), first != tensors_.end() && first->kind == Kind::Cut ? &*first : nullptr);
   }
 
-  LayerRow row_of(const LayerTensor& tensor, const LayerError& sums, double tolerated) {
+  /// That of the whole tensor, unless it agrees and one of its blocks diverges.
+  LayerRow worst_row_of(const LayerTensor& tensor, const LayerError& sums, double tolerated) {
     const Context context = context_of(tensor, sums);
+    const LayerRow whole = row_of(tensor, {}, sums, context, tolerated);
+    if (whole.state != State::Agrees || whole.depth.error <= tolerated) return whole;
+    for (const Slice slice : slices_of(tensor, sums.elements)) {
+      const LayerError part = measure_whole(tensor.micro_batches, slice);
+      const double share = 1 / std::sqrt(static_cast<double>(slice.of));
+      const Context within{.format = format_,
+                           .typical = whole.scale * share,
+                           .partial = std::max(context.partial, margins::kFaintestBlock * whole.scale) * share,
+                           .bias = margins::kBiasOfBlock};
+      LayerRow row = row_of(tensor, slice, part, within, tolerated);
+      row.where = words_for(slice, tensor);
+      row.factor.reset();
+      if (row.diverges()) return row;
+    }
+    return whole;
+  }
+
+  LayerRow row_of(const LayerTensor& tensor, Slice slice, const LayerError& sums, const Context& context,
+                  double tolerated) {
     const Bound bound = bound_of(sums, context);
     const double scale = bound.scale > 0 ? bound.scale : std::sqrt(sums.candidate_squares);
     LayerRow row{.depth = {.key = tensor.key,
@@ -192,14 +250,20 @@ class LayerComparison {
                  .layer = tensor.layer,
                  .backward = tensor.backward,
                  .elements = sums.elements,
+                 .scale = scale,
+                 .norm = std::sqrt(sums.truth_squares),
+                 .terms = tensor.magnified,
+                 .apart = std::sqrt(sums.apart_squares) / scale,
                  .to_typical = scale / std::max(std::sqrt(sums.truth_squares), context.typical)};
     const bool can_jump = tensor.backward ? decisions_.slopes : decisions_.routes;
-    if (tensor.far && can_jump) row.state = State::Unjudged;
-    if (row.state == State::Unjudged || row.depth.error <= tolerated ||
-        (!exceeds(sums, context) && !may_lean(sums, context)))
+    if (tensor.far && can_jump) {
+      row.depth.allowance = std::max(row.depth.allowance, tolerance::drift::usual_jump(format_, 0));
+      if (!(row.depth.error <= row.depth.allowance)) row.state = State::Open;
       return row;
+    }
+    if (row.depth.error <= tolerated || (!exceeds(sums, context) && !may_lean(sums, context))) return row;
 
-    std::vector<LayerError> rows = measure_rows(tensor.micro_batches);
+    std::vector<LayerError> rows = measure_rows(tensor.micro_batches, slice);
     if (agree(rows, context)) return row;
     rows = reaching_the_loss(std::move(rows), gradient_of(tensor));
     if (agree(rows, context)) {

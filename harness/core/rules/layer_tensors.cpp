@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <regex>
+#include <set>
 #include <unordered_map>
 
 #include "harness/core/judge/gap.hpp"
@@ -10,16 +11,6 @@
 
 namespace lockstep {
 namespace {
-
-std::optional<Triple> triple_of(const LayerStep& step, const std::string& key) {
-  const Triple triple{{step.truth.find(key)}, {step.own.find(key)}, {step.candidate.find(key)}};
-  for (const Triple::Side& side : {triple.truth, triple.own, triple.candidate}) {
-    if (side.values == nullptr || side.values->type == Array::Type::Int64 ||
-        side.values->shape != triple.truth.values->shape)
-      return std::nullopt;
-  }
-  return triple;
-}
 
 /// All that the reference met, in its order. Those that it does not share have no micro-batches.
 std::vector<LayerTensor> cuts_of(const LayerStep& step) {
@@ -37,13 +28,18 @@ std::vector<LayerTensor> cuts_of(const LayerStep& step) {
   std::ranges::sort(order);
   std::vector<LayerTensor> cuts;
   int unshared = 0;
+  std::set<std::string_view> owners;  // of those
   for (const auto& [place, name] : order) {
     cuts.push_back({.key = std::string("cut/").append(name),
                     .layer = cut::layer_of(name),
                     .backward = cut::is_gradient(name),
-                    .far = unshared >= tolerance::layers::kFar,
+                    .far = unshared >= tolerance::layers::kFar && owners.size() > 1,
                     .micro_batches = std::move(shared[name])});
+    if (const Array* terms = step.own.find(cut::key_of(std::string(name).append(cut::kTerms), "step")))
+      cuts.back().magnified = terms->element(0);
     unshared = cuts.back().micro_batches.empty() ? unshared + 1 : 0;
+    owners.insert(name.substr(0, name.find('/')));
+    if (unshared == 0) owners.clear();
   }
   return cuts;
 }
@@ -85,13 +81,25 @@ bool is_far_after(const LayerTensor& cut) { return cut.micro_batches.empty() && 
 
 }  // namespace
 
+std::optional<Triple> triple_of(const LayerStep& step, const std::string& key) {
+  const Triple triple{{step.truth.find(key)}, {step.own.find(key)}, {step.candidate.find(key)}};
+  for (const Triple::Side& side : {triple.truth, triple.own, triple.candidate}) {
+    if (side.values == nullptr || side.values->type == Array::Type::Int64 ||
+        side.values->shape != triple.truth.values->shape)
+      return std::nullopt;
+  }
+  return triple;
+}
+
 std::vector<LayerTensor> layer_tensors(const LayerStep& step) {
   std::vector<LayerTensor> cuts = cuts_of(step);
   // An output follows the last forward cut, and a parameter's gradient the last gradient of its layer's output.
   std::optional<std::size_t> last_forward;
   std::unordered_map<std::string, std::size_t> last_backward;
+  std::set<std::string> shared_layers;
   for (std::size_t place = 0; place < cuts.size(); ++place) {
     const LayerTensor& cut = cuts[place];
+    if (!cut.micro_batches.empty()) shared_layers.insert(cut.layer);
     if (!cut.backward) last_forward = place;
     if (cut.backward && cut::role_of(cut.key).starts_with("out")) last_backward[cut.layer] = place;
     if (cut.backward) last_backward.try_emplace(cut.layer, place);
@@ -110,6 +118,8 @@ std::vector<LayerTensor> layer_tensors(const LayerStep& step) {
   for (const auto& [key, array] : step.truth) {
     const Kind kind = kind_of(key);
     std::optional<Triple> triple = kind == Kind::Output || kind == Kind::Gradient ? triple_of(step, key) : std::nullopt;
+    if (kind == Kind::Gradient && step.candidate.find(key) == nullptr && measure(array, array).reference() > 0)
+      after.back().push_back({.key = key, .kind = kind, .backward = true});
     if (!triple) continue;
     LayerTensor tensor{.key = key, .kind = kind, .backward = kind == Kind::Gradient};
     std::optional<std::size_t> place = last_forward;
@@ -117,6 +127,8 @@ std::vector<LayerTensor> layer_tensors(const LayerStep& step) {
       tensor.layer = cut::layer_of(Key::parse(key).name);
       if (const auto partial = partials.find(Key::parse(key).name); partial != partials.end())
         tensor.partial = partial->second;
+      if (const Array* terms = step.truth.find(cut::key_of(Key::parse(key).name.append(cut::kTerms), "step")))
+        tensor.terms = terms->element(0);
       // One operator may take the parameters of a module and of its children, as attention does.
       auto found = last_backward.find(tensor.layer);
       if (found == last_backward.end()) found = last_backward.find(cut::layer_of(tensor.layer));
@@ -125,14 +137,15 @@ std::vector<LayerTensor> layer_tensors(const LayerStep& step) {
     } else if (place) {
       tensor.layer = cuts[*place].layer;
     }
-    tensor.far = !place || is_far_after(cuts[*place]);
+    // Inside a custom function a layer shows its forward pass alone.
+    tensor.far = place ? is_far_after(cuts[*place]) : !shared_layers.contains(tensor.layer);
     tensor.micro_batches = {*triple};
     after[place.value_or(cuts.size())].push_back(std::move(tensor));
   }
 
   std::vector<LayerTensor> tensors;
   for (std::size_t place = 0; place < after.size(); ++place) {
-    if (place < cuts.size() && !cuts[place].micro_batches.empty()) tensors.push_back(std::move(cuts[place]));
+    if (place < cuts.size()) tensors.push_back(std::move(cuts[place]));
     std::ranges::move(after[place], std::back_inserter(tensors));
   }
   return tensors;

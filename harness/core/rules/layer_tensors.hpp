@@ -15,16 +15,21 @@ struct LayerStep {
   const Record& candidate;
 };
 
-/// A tensor that all three runs have. It points into their records.
+/// Nothing unless all three runs have it, in floating point and in one shape.
+std::optional<Triple> triple_of(const LayerStep& step, const std::string& key);
+
+/// A tensor of the reference. It points into their records.
 struct LayerTensor {
   std::string key;
   Kind kind = Kind::Cut;  ///< or an output, or a parameter's gradient
   std::string layer;
   bool backward = false;
-  bool far = false;  ///< from the last tensor that the reference took over
-  std::vector<Triple> micro_batches;
+  bool far = false;                   ///< from the last tensor that the reference took over
+  std::vector<Triple> micro_batches;  ///< none if the candidate lacks it
   /// Of a parameter's gradient: the norm of the partial sums, which the candidate rounds before they can cancel.
   double partial = 0;
+  std::optional<double> terms;  ///< and the norm of all its terms, if it is small and the recorder has measured that
+  double magnified = 0;  ///< of a cut's gradient: the norm of the terms that cancel in it, as attention's mean key does
 };
 
 /// In the order in which they are computed. Gradients are as they were before clipping.

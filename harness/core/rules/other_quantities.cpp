@@ -9,19 +9,24 @@ namespace lockstep {
 
 LayerRows without_other_quantities(const LayerRows& trusting, const LayerRows& doubting) {
   std::unordered_map<std::string, const LayerRow*> second;
-  for (const LayerRow& row : doubting) second[row.depth.key] = &row;
+  for (const LayerRow& row : doubting) {
+    if (row.state != LayerRow::State::Unshared) second[row.depth.key] = &row;
+  }
   const auto still_diverges = [&](const LayerRow& row) {
     return !second.contains(row.depth.key) || second[row.depth.key]->diverges();
   };
 
   // Another quantity leaves the outputs and the parameters' gradients as they should be, and a defect does not.
-  const auto is_wrong_result = [](const LayerRow& row) { return row.kind != Kind::Cut && row.diverges(); };
+  const auto is_wrong_result = [](const LayerRow& row) {
+    return row.kind != Kind::Cut && (row.diverges() || row.state == LayerRow::State::Open);
+  };
   const bool explained = std::ranges::none_of(doubting, is_wrong_result);
 
   LayerRows rows = trusting;
   int since_mended = tolerance::layers::kMendsWithin + 1;
   for (std::size_t place = rows.size(); place-- > 0;) {
     LayerRow& row = rows[place];
+    if (row.state == LayerRow::State::Unshared) continue;
     if (place + 1 < rows.size() && rows[place + 1].backward != row.backward)
       since_mended = tolerance::layers::kMendsWithin + 1;
     if (!still_diverges(row)) {

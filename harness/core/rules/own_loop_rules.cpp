@@ -1,10 +1,13 @@
 #include "harness/core/rules/own_loop_rules.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "harness/core/judge/margins.hpp"
 #include "harness/core/judge/rows.hpp"
 #include "harness/core/rules/alignment.hpp"
+#include "harness/core/system/wording.hpp"
 
 namespace lockstep {
 namespace {
@@ -23,42 +26,81 @@ Sides probed_part(const Record& reference, const Record& candidate, const TraceP
   return {.reference = of(sides.reference), .candidate = of(sides.candidate)};
 }
 
+/// For each parameter, the coarsest format in which either side stores it, its gradient or its optimizer state.
+std::unordered_map<std::string, Precision> formats_by_parameter(const Sides& sides) {
+  std::unordered_map<std::string, Precision> formats;
+  for (const Record* side : {&sides.reference, &sides.candidate}) {
+    for (const auto& [text, array] : *side) {
+      const Key key = Key::parse(text);
+      if (key.kind == Kind::Gradient || key.kind == Kind::Parameter || key.kind == Kind::OptimizerState)
+        formats[key.name] = std::max(formats[key.name], array.precision());
+    }
+  }
+  return formats;
+}
+
 }  // namespace
 
-void OwnLoopRules::doubt(Comparisons& rows, Formats formats) const {
-  const bool wide = formats.storage == Precision::Float64;
-  bool forward_in_doubt = excused_;
+void OwnLoopRules::allow_early_rounding(Comparisons& rows) {
+  const auto differs = [](const Comparison& row) { return row.standing == Standing::Differs; };
+  if (std::ranges::none_of(rows, differs)) return;
+  Distances moved = early_rounding_(file_);
+  // One probe can leave a scalar nearly unmoved by chance, so none counts as quieter than the median gradient.
+  std::vector<double> shares;
+  for (const Comparison& row : rows_of(rows, Kind::Gradient, Kind::Gradient)) {
+    if (row.gap.reference() > 0) shares.push_back(moved[row.key] / row.gap.reference());
+  }
+  std::ranges::sort(shares);
+  const double median = shares.empty() ? 0 : shares[shares.size() / 2];
   for (Comparison& row : rows) {
-    if (!row.diverges()) continue;
-    const bool measured = row.standing == Standing::Differs;
-    const bool unseen_rounding = wide && measured && row.relative <= tolerance::unseen_rounding(cast_to_);
-    // An optimizer may evaluate the loss again, or compute in fewer bits than it stores.
-    const bool update = !wide && measured && is_state(row.kind) && row.kind != Kind::Buffer;
-    if (forward_in_doubt || unseen_rounding || update) row.standing = Standing::Inconclusive;
-    forward_in_doubt = forward_in_doubt || (unseen_rounding && row.kind <= Kind::Loss);
+    if (!differs(row) || row.allowance == 0) continue;
+    const double allowed =
+        tolerance::kEarlyRoundingMargin *
+        std::max(moved[row.key] / row.gap.distance() * row.relative, tolerance::is_measured(row.kind) ? median : 0);
+    if (row.relative > allowed) continue;
+    row.standing = Standing::Agrees;
+    row.allowance = allowed;
+    rounded_early_ = std::max(rounded_early_, row.relative);
   }
 }
 
-Comparisons OwnLoopRules::start(const Record& reference, const Record& candidate, Formats formats) {
-  const Sides sides = probed_part(reference, candidate, pair_);
-  Comparisons rows = ProbedRules::start(sides.reference, sides.candidate, formats);
-  // The follower takes the leader's state for the first step too, so rounding here does no harm.
-  std::erase_if(rows, [this](const Comparison& row) {
-    return row.standing == Standing::Differs && row.relative <= tolerance::unseen_rounding(cast_to_);
-  });
-  return rows;
+void OwnLoopRules::doubt(Comparisons& rows, const Sides& sides, Formats formats) const {
+  auto stored = formats_by_parameter(sides);
+  for (Comparison& row : rows) {
+    const bool update = formats.storage != Precision::Float64 && row.standing == Standing::Differs &&
+                        is_state(row.kind) && row.kind != Kind::Buffer;
+    if (update && row.allowance > 0 &&
+        row.gap.distance() <= tolerance::of_increment(stored[Key::parse(row.key).name]) * row.gap.reference()) {
+      row.standing = Standing::Agrees;
+      row.allowance = row.relative;
+    } else if (update && pair_.declares(declared::kPassesInUpdate)) {
+      row.standing = Standing::Unjudged;
+    } else if (update || (row.diverges() && !why_apart_.empty())) {
+      row.standing = Standing::Inconclusive;  // an optimizer may compute in fewer bits than it stores
+    }
+  }
+}
+
+Comparisons OwnLoopRules::start(const Record& /*reference*/, const Record& /*candidate*/, Formats /*formats*/) {
+  return {};
 }
 
 Rules::Compared OwnLoopRules::step(std::int64_t index, const Step& step, Formats formats) {
-  excused_ = !pair_.why_forward_may_differ(step.reference, step.candidate).empty();
+  file_ = index - pair_.reference.start;
+  why_apart_ = pair_.why_forward_may_differ(step.reference, step.candidate);
+  if (first_why_apart_.empty()) first_why_apart_ = why_apart_;
   const Sides sides = probed_part(step.reference, step.candidate, pair_);
   Comparisons rows =
       ProbedRules::step(index, {step.before, sides.reference, sides.candidate, step.probe, false, step.last_probe},
                         formats)
           .rows;
+  for (Comparison& row : rows) {
+    // A tie that the probe broke excuses no more than it moved.
+    if (row.standing == Standing::Unjudged && row.relative > row.allowance) row.standing = Standing::Inconclusive;
+  }
+  if (formats.storage == Precision::Float64) allow_early_rounding(rows);
 
-  const std::int64_t file = index - pair_.reference.start;
-  const bool skipped = pair_.reference.skipped.contains(file) || pair_.candidate.skipped.contains(file);
+  const bool skipped = pair_.reference.skipped.contains(file_) || pair_.candidate.skipped.contains(file_);
   if (skipped)
     std::erase_if(rows, [](const Comparison& row) { return row.kind >= Kind::Gradient && row.kind != Kind::Buffer; });
   const bool gradients_agree =
@@ -69,7 +111,7 @@ Rules::Compared OwnLoopRules::step(std::int64_t index, const Step& step, Formats
       row.standing = Standing::Unjudged;
   }
   pair_.excuse_shared_drift(step.reference, step.candidate, rows);
-  doubt(rows, formats);
+  doubt(rows, sides, formats);
   return {.rows = std::move(rows), .skipped = skipped};
 }
 
@@ -78,8 +120,19 @@ Comparisons OwnLoopRules::evaluation(const Step& step, Formats formats) {
   Comparisons rows = ProbedRules::evaluation({step.before, sides.reference, sides.candidate, step.probe}, formats);
   // What a loop exports may be converted, which the drift rules allow for.
   std::erase_if(rows, [](const Comparison& row) { return row.kind == Kind::Export; });
-  doubt(rows, formats);
+  if (formats.storage == Precision::Float64) allow_early_rounding(rows);
+  doubt(rows, sides, formats);
   return rows;
+}
+
+void OwnLoopRules::qualify(Judgement& judgement) const {
+  if (!first_why_apart_.empty()) judgement.why_open += " " + first_why_apart_;
+  if (rounded_early_ == 0) return;
+  judgement.omissions.push_back(
+      {Omission::Rounded, "the logic",
+       fmt::format("in float64 the sides differ by up to {}, which a probe puts down to tensors that were rounded "
+                   "before they could be widened",
+                   as_share(rounded_early_))});
 }
 
 }  // namespace lockstep

@@ -63,6 +63,7 @@ void judge_computed(std::span<Comparison> rows, const Step& step, Precision prec
     } else if ((row.standing == Standing::Identical || row.standing == Standing::Differs) &&
                step.reference[row.key].type != Array::Type::Int64) {
       row.standing = Standing::Unjudged;
+      row.allowance = std::isfinite(noise[i]) ? tolerance::kCoarseMargin * std::max(noise[i], median) : 0;
     }
   }
 }

@@ -80,6 +80,7 @@ RoundedUpdates judge_rounded_updates(const Record& before, const LayerStep& step
     const Array* truth = like_it(step.truth);
     const Array* own = like_it(step.own);
     if (truth == nullptr) continue;
+    found.judged.insert(key);
     const Increments sums = measure_increments(like_it(before), *truth, own != nullptr ? *own : *truth, candidate);
     if (!found.finding) found.finding = wrong_update(key, sums, candidate.precision());
     if (kind != Kind::Parameter) continue;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "harness/core/rules/layer_tensors.hpp"
 
 namespace lockstep {
@@ -7,6 +9,7 @@ namespace lockstep {
 /// What became of the updates of the state that is held in 16 bits.
 struct RoundedUpdates {
   std::optional<Finding> finding;
+  std::set<std::string> judged;
   bool sound = false;  ///< parameters of 16 bits got their updates, with no appeal to the chance of rounding
   double lost = 0;     ///< the share of the parameters' whole update that rounded away
   std::vector<std::string> stuck;  ///< parameters that should have moved, and have the same bits

@@ -136,9 +136,10 @@ Comparisons TensorRules::compare(const Sides& before, const Sides& after, Circum
 }
 
 double TensorRules::hidden_share() const {
-  return updates_.reference_squares > 0
-             ? tolerance::kStorageMargin * std::sqrt(updates_.rounding_squares) / updates_.reference()
-             : 0;
+  if (updates_.reference_squares == 0) return 0;
+  const double rounding = tolerance::kStorageMargin * std::sqrt(updates_.rounding_squares);
+  // From the same state and gradients, no more can hide than the two results differ by.
+  return (assumed_.follows ? std::min(rounding, updates_.distance()) : rounding) / updates_.reference();
 }
 
 }  // namespace lockstep

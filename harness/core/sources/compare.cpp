@@ -7,6 +7,7 @@
 #include <chrono>
 
 #include "harness/core/engine/checks.hpp"
+#include "harness/core/rules/alignment.hpp"
 #include "harness/core/rules/trace_pair.hpp"
 #include "harness/core/sources/pairing.hpp"
 #include "harness/core/system/wording.hpp"
@@ -37,37 +38,64 @@ void add_notes(const TracePair& pair, CaseResult& result) {
         "Declared difference: batch norm sees each replica's or micro-batch's samples alone, and the plain run did "
         "the same.");
   }
+}
+
+/// Lists the tensors that the two traces do not share. `first` is the first step of each.
+void add_unshared(const TracePair& pair, const Sides& first, CaseResult& result) {
+  std::set<std::string> listed;
+  const auto add = [&](std::string_view what, const char* why, Omission kind = Omission::Tensors) {
+    if (listed.emplace(what).second) result.unjudged.push_back({kind, std::string(what), why});
+  };
+  constexpr const char* kOneSided = "not in both traces alike, and so not compared";
   if (pair.declares(declared::kAdoptedInputs))
-    result.notes.emplace_back("The follower took the leader's inputs and initial state, so those were not compared.");
-  if (pair.reference.steps != pair.candidate.steps) {
-    result.notes.push_back(fmt::format("The traces have {} and {} steps, of which the first {} were compared.",
-                                       pair.reference.steps, pair.candidate.steps, pair.steps()));
-  }
-  std::vector<std::string> left_out;
-  std::vector<std::string> unrecorded;
+    add("the inputs and the initial state", "the follower took the leader's");
+  if (pair.reference.steps != pair.candidate.steps)
+    add(fmt::format("the steps from {} on", pair.reference.start + pair.steps()), "only one trace has them");
+  const auto sides_with = [&](Kind kind) {
+    return (pair.reference.records.contains(kind) ? 1 : 0) + (pair.candidate.records.contains(kind) ? 1 : 0);
+  };
   // After a single step, only a trace that was asked for no more has an evaluation.
   const bool both_evaluate = pair.steps() > 1 || (pair.reference.asked == 1 && pair.candidate.asked == 1);
   for (const Kind kind : {Kind::Evaluation, Kind::Export}) {
-    const int sides = (pair.reference.records.contains(kind) ? 1 : 0) + (pair.candidate.records.contains(kind) ? 1 : 0);
-    if (sides == 1 || (sides == 2 && !both_evaluate)) left_out.emplace_back(name_of(kind));
+    if (sides_with(kind) == 1 || (sides_with(kind) == 2 && !both_evaluate)) add(name_of(kind), kOneSided);
   }
   for (const Kind kind : Header().records) {
-    const int sides = (pair.reference.records.contains(kind) ? 1 : 0) + (pair.candidate.records.contains(kind) ? 1 : 0);
-    if (sides == 1) left_out.emplace_back(name_of(kind));
-    if (sides == 0 && kind != Kind::Ema) unrecorded.emplace_back(name_of(kind));
+    if (kind != Kind::Ema && sides_with(kind) < 2)
+      add(name_of(kind), sides_with(kind) == 1 ? kOneSided : "recorded by neither side");
   }
-  for (const Header& header : {pair.reference, pair.candidate}) {
-    for (const std::string& key : header.omitted) {
-      if (std::ranges::count(left_out, key) == 0) left_out.push_back(key);
+  const auto averages = [](const Header& header) {
+    return header.records.contains(Kind::Ema) && !header.declares.contains(declared::kResting) &&
+           !header.declares.contains(declared::kCopied);
+  };
+  if (sides_with(Kind::Ema) == 1 && (averages(pair.reference) || averages(pair.candidate)))
+    add("ema", averages(pair.reference) ? "only the reference has one" : "only the candidate has one",
+        Omission::Average);
+  if (sides_with(Kind::Ema) > 0 && !averages(pair.reference) && !averages(pair.candidate))
+    add("ema", "there is a copy of the weights, but it did not move like an average in these steps");
+  if (const std::string* holder = pair.candidate.env.find("average");
+      holder != nullptr && sides_with(Kind::Ema) == 2 && (averages(pair.reference) || averages(pair.candidate)))
+    result.judged.average = *holder;
+
+  for (const Header* header : {&pair.reference, &pair.candidate}) {
+    for (const std::string& key : header->omitted) add(key, kOneSided);
+    if (!header->only.empty())
+      add(fmt::format("whatever does not match {}", fmt::join(header->only, " or ")), kOneSided);
+  }
+  const Sides shared = aligned(first, pair.reference, pair.candidate);
+  for (const auto& [stored, kept] :
+       {std::pair{&first.reference, &shared.reference}, {&first.candidate, &shared.candidate}}) {
+    for (const auto& [key, array] : *stored) {
+      const Kind kind = kind_of(key);
+      if (kept->find(key) == nullptr && kind != Kind::Draw && kind < Kind::Ema && pair.reference.looks_for(key) &&
+          pair.candidate.looks_for(key))
+        add(key, kOneSided);
     }
-    if (!header.only.empty())
-      left_out.push_back(fmt::format("whatever does not match {}", fmt::join(header.only, " or ")));
   }
-  if (!unrecorded.empty())
-    result.notes.push_back(
-        fmt::format("Recorded by neither side, and so not compared: {}.", fmt::join(unrecorded, ", ")));
-  if (!left_out.empty())
-    result.notes.push_back(fmt::format("Not in both traces, and so not compared: {}.", fmt::join(left_out, ", ")));
+}
+
+void describe_training(const TracePair& pair, CaseResult& result) {
+  result.judged.parameters = std::ssize(pair.candidate.order);
+  if (const std::string* place = pair.candidate.env.find("training")) result.judged.training = *place;
 }
 
 /// A divergence in the steps that are there stands.
@@ -115,12 +143,21 @@ CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, cons
                                   .steps = pair.steps(),
                                   .start = pair.reference.start,
                                   .in_lockstep = in_lockstep,
+                                  .reruns = pair.candidate.declares.contains(declared::kRerun),
                                   .strict = options.strict,
                                   .tolerances = options.tolerances,
                                   .progress = options.progress,
                                   .lacks = lacks,
                                   .notes = pair.candidate.notes});
   add_notes(pair, result);
+  add_unshared(pair, {.reference = reference.trace().read(0).taken, .candidate = candidate.trace().read(0).taken},
+               result);
+  for (const Header* header : {&pair.candidate, &pair.reference}) {
+    for (const Unjudged& entry : header->unjudged) {
+      if (std::ranges::count(result.unjudged, entry) == 0) result.unjudged.push_back(entry);
+    }
+  }
+  if (pair.candidate.declares.contains(declared::kRerun)) describe_training(pair, result);
   if (!missing.empty() && passes(result.verdict)) {
     withdraw(result, Verdict::Inconclusive,
              fmt::format("{} is missing, so a check was not made. Copy the whole trace, or record it again.",

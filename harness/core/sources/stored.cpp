@@ -76,6 +76,11 @@ StoredSource::StoredSource(fs::path folder, Producer producer)
   trace_of({});
 }
 
+void StoredSource::unfold(std::int64_t ranks) {
+  unfolded_ = ranks;
+  for (auto& item : traces_) item.second.unfold(ranks);
+}
+
 fs::path StoredSource::folder_of(const Run& run) const {
   return run.folder().empty() ? folder_ : folder_ / run.folder();
 }
@@ -100,9 +105,11 @@ bool StoredSource::offers(const Run& run) const {
 Trace* StoredSource::trace_of(const Run& run) {
   const std::string name = run.folder();
   if (traces_.contains(name)) return &traces_.at(name);
-  if (producer_.write && !holds(run)) producer_.write(run, folder_of(run));
+  const Trace* leader = producer_.leader_of(*this, run);
+  if (producer_.write && !holds(run)) producer_.write(run, folder_of(run), leader);
   Trace& trace = traces_.try_emplace(name, folder_of(run)).first->second;
-  if (const Trace* leader = producer_.leader_of(run)) {
+  trace.unfold(unfolded_);
+  if (leader != nullptr) {
     trace.borrow_from(*leader);
   } else if (producer_.write && !name.empty()) {
     trace.borrow_from(traces_.at(""));

@@ -7,14 +7,18 @@
 
 namespace lockstep {
 
+class StoredSource;
+
 /// Writes runs of a training as traces, when they are first needed.
 struct Producer {
   std::function<bool(const Run&)> offers = [](const Run&) { return false; };
   /// Throws std::runtime_error if the training fails.
-  std::function<void(const Run&, const std::filesystem::path& folder)> write;
+  std::function<void(const Run&, const std::filesystem::path& folder, const Trace* leader)> write;
   /// The trace that a run follows, which holds the tensors that the two share. Null for a leader, whose further
   /// runs share theirs with its default run.
-  std::function<const Trace*(const Run&)> leader_of = [](const Run&) { return nullptr; };
+  std::function<const Trace*(StoredSource& own, const Run&)> leader_of = [](StoredSource&, const Run&) {
+    return nullptr;
+  };
 };
 
 /// A trace, with the other runs of its training in folders within it. Given a producer, it stands for another program.
@@ -25,6 +29,9 @@ class StoredSource final : public Source {
 
   /// The default run.
   Trace& trace() { return *trace_of({}); }
+
+  /// As Trace::unfold, for all its runs.
+  void unfold(std::int64_t ranks);
 
   [[nodiscard]] bool offers(const Run& run) const override;
   std::unique_ptr<Trainer> lead(const Run& run) override { return follow(run); }
@@ -39,6 +46,7 @@ class StoredSource final : public Source {
 
   std::filesystem::path folder_;
   Producer producer_;
+  std::int64_t unfolded_ = 1;
   std::map<std::string, Trace> traces_;  ///< by their folders within it
 };
 

@@ -80,6 +80,8 @@ HeldSignals::~HeldSignals() {
   for (const auto& [signal, usual] : usual_) sigaction(signal, &usual, nullptr);
 }
 
+bool is_interrupted() { return held_signal != 0; }
+
 void throw_if_interrupted() {
   if (held_signal != 0) throw Interrupted{held_signal};  // NOLINT(bugprone-std-exception-baseclass): see Interrupted
 }

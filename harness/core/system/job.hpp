@@ -26,6 +26,7 @@ class HeldSignals {
   std::vector<std::pair<int, struct sigaction>> usual_;
 };
 
+bool is_interrupted();
 void throw_if_interrupted();
 
 struct Job {

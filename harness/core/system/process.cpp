@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <regex>
 #include <system_error>
 
 #include "harness/core/system/openmp.hpp"
@@ -77,8 +78,12 @@ std::string last_words(const std::string& output) {
 }
 
 void require_success(const Finished& run, const std::string& who) {
-  if (run.status != 0)
-    throw std::runtime_error(who + " ended with status " + std::to_string(run.status) + ":\n" + last_words(run.output));
+  static const std::regex kExhausted(
+      "No space left|quota exceeded|File too large|[Oo]ut of memory|MemoryError|t allocate memory|bad_alloc");
+  if (run.status == 0) return;
+  const std::string message = who + " ended with status " + std::to_string(run.status) + ":\n" + last_words(run.output);
+  if (run.status == 128 + SIGKILL || std::regex_search(message, kExhausted)) throw Exhausted(message);
+  throw std::runtime_error(message);
 }
 
 Conversation::Conversation(const std::vector<std::string>& arguments) {

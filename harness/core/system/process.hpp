@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <lockstep/named.hpp>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,11 @@ namespace lockstep {
 struct Finished {
   int status;  ///< as a shell gives it
   std::string output;
+};
+
+/// The machine ran out of disk or memory, which says nothing of the program that it happened to.
+struct Exhausted : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 enum class Errors : std::uint8_t { Captured, Shown };
@@ -34,7 +40,8 @@ Finished run_process(const std::vector<std::string>& arguments, const Named<std:
 /// The end of a program's output, for an error message.
 std::string last_words(const std::string& output);
 
-/// Throws std::runtime_error, with the end of its output, unless it ended with status 0.
+/// Throws std::runtime_error, with the end of its output, unless it ended with status 0. That is Exhausted
+/// if the output says so, or if it was killed as the kernel does for want of memory.
 void require_success(const Finished& run, const std::string& who);
 
 /// A program that runs beside this one, and answers lines on its standard input with lines of output. It is killed at

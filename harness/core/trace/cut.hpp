@@ -16,6 +16,9 @@ inline constexpr std::string_view kSamples = "samples";
 inline constexpr std::string_view kGradient = ".grad";
 /// After the name of a parameter, for the norm of what one micro-batch adds to its gradient.
 inline constexpr std::string_view kPartial = "/partial";
+/// After the name of a small parameter or of a cut's gradient, for the root of the summed squares of the terms that
+/// make up that gradient.
+inline constexpr std::string_view kTerms = "/terms";
 
 inline std::string key_of(std::string_view name, std::string_view part) {
   return std::string("cut/").append(name).append("@").append(part);

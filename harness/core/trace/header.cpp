@@ -96,6 +96,13 @@ void read_version_2(const Json& json, Header& header) {
   if (json.contains("audit")) header.audit = json["audit"].dump();
   read(json, "unrepeatable", "a text", header.unrepeatable);
   read(json, "notes", "a list of texts", header.notes);
+  std::vector<std::array<std::string, 3>> unjudged;
+  read(json, "unjudged", "a list of three texts each", unjudged);
+  for (const auto& [name, what, why] : unjudged) {
+    const std::optional<Omission> kind = find_omission(name);
+    if (!kind) throw std::runtime_error(fmt::format("its 'unjudged' has the unknown kind '{}'", name));
+    header.unjudged.push_back({*kind, what, why});
+  }
   read(json, "frozen", "a list of names", header.frozen);
   read(json, "unheld", "a list of names", header.unheld);
 }

@@ -9,6 +9,7 @@
 
 #include "harness/core/trace/key.hpp"
 #include "harness/core/trace/setup.hpp"
+#include "harness/core/trace/unjudged.hpp"
 
 namespace lockstep {
 
@@ -41,8 +42,9 @@ struct Header {
   std::string audit;  ///< a check in JSON, if the kernels were audited
   std::string unrepeatable;
   std::vector<std::string> notes;
-  std::set<std::string> frozen;  ///< parameters that ask for no gradient
-  std::set<std::string> unheld;  ///< those that ask for one, and are in no optimizer
+  std::vector<Unjudged> unjudged;  ///< what the writer knows that its run does not show
+  std::set<std::string> frozen;    ///< parameters that ask for no gradient
+  std::set<std::string> unheld;    ///< those that ask for one, and are in no optimizer
 
   /// Throws std::runtime_error, with the cause.
   static Header parse(std::string_view text);
@@ -68,7 +70,11 @@ inline constexpr const char* kHasCuts = "has-cuts";
 inline constexpr const char* kUpdatesOfKeptGradients = "updates-of-kept-gradients";
 inline constexpr const char* kRerun = "rerun";
 inline constexpr const char* kOtherOptimizer = "other-optimizer";
-inline constexpr const char* kCompiled = "compiled";
+inline constexpr const char* kRoundedEarly = "rounded-early";
+inline constexpr const char* kLeaderRoundedEarly = "leader-rounded-early";
+inline constexpr const char* kPassesInUpdate = "passes-in-update";
+inline constexpr const char* kResting = "resting-average";
+inline constexpr const char* kCopied = "copied-average";
 }  // namespace declared
 
 /// The name without what DistributedDataParallel and torch.compile put into it.

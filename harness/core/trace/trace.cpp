@@ -45,6 +45,21 @@ bool is_trace_key(const std::string& key) {
   return copied && copied != Kind::Replica;
 }
 
+/// A rank's tensor is stored only where it differs from the first rank's.
+Record with_each_rank(const Record& record, std::int64_t ranks) {
+  Record all = record;
+  for (std::int64_t rank = 1; rank < ranks; ++rank) {
+    for (const auto& [text, array] : record) {
+      Key key = Key::parse(text);
+      if (key.kind != Kind::Gradient && (!is_state(key.kind) || key.kind == Kind::Buffer)) continue;
+      const Array* own = record.find(fmt::format("replica/{}/{}", rank, text));
+      key.name += fmt::format("@{}", rank);
+      all.set(key.text(), own != nullptr ? *own : array);
+    }
+  }
+  return all;
+}
+
 }  // namespace
 
 Trace::Trace(fs::path folder) : folder_(std::move(folder)), header_(read_header(folder_)) {
@@ -103,7 +118,7 @@ TraceStep Trace::read(std::int64_t step) const {
   };
   const auto takes = [&](const std::string& key) { return !key.starts_with(layout::kEntering) && !evaluates(key); };
   return {.entering = in_forward_order(stored.under(std::string(layout::kEntering)), step),
-          .taken = in_forward_order(only(stored, takes), step),
+          .taken = with_each_rank(in_forward_order(only(stored, takes), step), unfolded_),
           .evaluation = in_forward_order(only(stored, evaluates), step)};
 }
 

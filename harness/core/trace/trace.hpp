@@ -38,6 +38,10 @@ class Trace {
   /// A follower may leave out tensors that have its leader's bits. They are then read from this one.
   void borrow_from(const Trace& leader) { leader_ = &leader; }
 
+  /// For ranks that each train tensors of their own: from now on, a gradient or a tensor of the state is also read
+  /// for each further rank, as NAME@RANK.
+  void unfold(std::int64_t ranks) { unfolded_ = ranks; }
+
  private:
   /// Under the keys that the writer gave, with the tensors that other files hold for this one.
   [[nodiscard]] Record stored_in(std::int64_t step) const;
@@ -47,6 +51,7 @@ class Trace {
   Header header_;
   std::unordered_map<std::string, std::size_t> places_;  ///< in forward order, of parameters and their modules
   const Trace* leader_ = nullptr;
+  std::int64_t unfolded_ = 1;
 };
 
 }  // namespace lockstep

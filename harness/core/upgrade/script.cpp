@@ -2,21 +2,18 @@
 
 #include <fmt/format.h>
 
-#include "harness/core/diff/diff.hpp"
+#include "harness/core/system/credentials.hpp"
 #include "harness/core/system/shell.hpp"
 
 namespace lockstep {
 
 CaseResult check_upgrade(const std::vector<std::string>& script, const Installation& from, const Installation& to,
-                         const CompareOptions& options) {
+                         const DiffOptions& options) {
   const auto under = [&](const Installation& side) {
-    const auto launch = [command = "exec " + quoted_for_shell({side.path}) + " " + quoted_for_shell(script)](Job job) {
-      job.command = command;
-      return run_job(job);
-    };
-    return Side{.label = fmt::format("{} under {}", script.front(), side.name), .launch = launch};
+    return Side{.label = fmt::format("{} under {}", script.front(), side.name),
+                .launch = in_shell("exec " + quoted_for_shell({side.path}) + " " + quoted_for_shell(script))};
   };
-  CaseResult result = diff_trainings(under(from), under(to), {.compare = options, .starting = options.progress});
+  CaseResult result = diff_trainings(under(from), under(to), options);
   if (const Named<std::string> facts = std::exchange(result.environment, {}); !facts.empty()) {
     result.upgrade = {.from = {.version = facts["reference_torch"]}, .to = {.version = facts["libtorch"]}};
     result.notes.push_back(
@@ -26,7 +23,7 @@ CaseResult check_upgrade(const std::vector<std::string>& script, const Installat
   std::vector<std::string> words{"--script", script.front()};
   if (script.size() > 1) words.emplace_back("--");
   words.insert(words.end(), script.begin() + 1, script.end());
-  result.replay = upgrade_command(from, to, words);
+  result.replay = without_credentials(upgrade_command(from, to, words));
   return result;
 }
 

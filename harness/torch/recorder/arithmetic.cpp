@@ -31,12 +31,25 @@ bool is_real(const at::Tensor& tensor) {
   return tensor.is_floating_point() && !tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
-void cast(Values values, at::ScalarType dtype) {
+/// Moves each element that is no whole number by 1 to 2 of its eps. Equal numbers move alike, as they round alike.
+at::Tensor widened_and_moved(const at::Tensor& tensor) {
+  const at::Tensor wide = tensor.to(at::kDouble);
+  const at::Tensor values = wide.detach().nan_to_num();
+  const at::Tensor chance = (values.abs().log() * 1e9).sin().nan_to_num();
+  return wide * (1 + ((chance + chance.sign()) * (values != values.round()) * eps(precision_of(tensor.scalar_type()))));
+}
+
+/// With `moves`, the dtype is float64, and what is widened is moved too.
+void cast(Values values, at::ScalarType dtype, bool moves = false) {
+  const auto cast_one = [&](const at::Tensor& tensor) {
+    if (!tensor.defined() || !is_real(tensor) || tensor.scalar_type() == dtype) return tensor;
+    return moves && dtype == at::kDouble ? widened_and_moved(tensor) : tensor.to(dtype);
+  };
   for (c10::IValue& value : values) {
-    if (value.isTensor() && value.toTensor().defined() && is_real(value.toTensor())) value = value.toTensor().to(dtype);
+    if (value.isTensor()) value = cast_one(value.toTensor());
     if (!value.isTensorList()) continue;
     std::vector<at::Tensor> tensors = value.toTensorVector();
-    for (at::Tensor& tensor : tensors) tensor = tensor.defined() && is_real(tensor) ? tensor.to(dtype) : tensor;
+    for (at::Tensor& tensor : tensors) tensor = cast_one(tensor);
     value = tensors;
   }
 }
@@ -86,11 +99,11 @@ void Arithmetic::call_widened(const c10::OperatorHandle& op, torch::jit::Stack& 
   }
   const auto is_wide = [](const at::Tensor& tensor) { return is_real(tensor) && tensor.scalar_type() == at::kDouble; };
   const bool wide = any_tensor(arguments, is_wide);
-  if (wide && is_functional(schema)) cast(arguments, at::kDouble);
+  if (wide && is_functional(schema)) cast(arguments, at::kDouble, run_.variation.rounded);
   const bool in_place =
       wide && schema.name().ends_with('_') && schema.name() != "aten::copy_" && arguments.front().isTensor();
   if (in_place && arguments.front().toTensor().is_floating_point())
-    cast(arguments.subspan(1), arguments.front().toTensor().scalar_type());
+    cast(arguments.subspan(1), arguments.front().toTensor().scalar_type(), run_.variation.rounded);
   op.callBoxed(stack);
   // For the same reason, and since float32 is exact enough outside the graph where only the layers are judged.
   if (run_.cuts && wide && trained && !updating && !at::GradMode::is_enabled() && is_functional(schema))

@@ -55,6 +55,8 @@ class LoopRecording final : public detail::LoopObserver {
     trainees().describe(header);
     if (!leader_) return;
     const Header& led = leader_->header();
+    // It does not know which of its narrow tensors the other side shares.
+    if (request().run.float64) header.declares.insert({declared::kRoundedEarly, declared::kLeaderRoundedEarly});
     if (!led.declares.contains(declared::kOwnNoise)) header.declares.insert(declared::kReplayedNoise);
     if (const std::string* theirs = led.env.find("optimizers");
         theirs != nullptr && *theirs != header.env["optimizers"])
@@ -68,7 +70,9 @@ class LoopRecording final : public detail::LoopObserver {
     if (leader_) {
       trainees().load(as_tensors(only(leader_->read(step - 1).taken, holds_state)));
       Jitter jitter = Jitter::of_probe(0, step, request().run.variation);
-      for (const auto& [name, tensor] : trainees().model().saved()) jitter.apply(tensor.variable_data());
+      for (const auto& [name, tensor] : trainees().model().parameters) jitter.apply(tensor.variable_data());
+      for (const auto& [name, tensor] : trainees().model().buffers)
+        tensor.variable_data().copy_(jitter.applied_to(tensor.variable_data()));
       led = {.record = as_tensors(leader_->read(step).taken)};
       if (const auto file = file_aside(leader_->folder(), step); std::filesystem::exists(file))
         led->aside = as_tensors(read_safetensors(file, [](const std::string&) { return true; }));
@@ -81,8 +85,10 @@ class LoopRecording final : public detail::LoopObserver {
     for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
       if (is_stock(optimizer)) watch_->add_rate(group.options().get_lr());
     }
+    int calls = 0;
     const Closure watched = [&] {
       watch_->updating = false;
+      if (++calls > 1) writer_.header.declares.insert(declared::kPassesInUpdate);
       at::Tensor loss = closure();
       watch_->updating = true;
       watch_->exchange_gradients(held);
@@ -112,9 +118,10 @@ class LoopRecording final : public detail::LoopObserver {
   void write(Tensors record) {
     const Run& run = request().run;
     const Tensors state = trainees().state();
-    // Of the state, the layers' check judges only updates in 16 bits.
+    // Of the state, the layers' check judges only the buffers, and updates in 16 bits.
     const bool rounds_updates = leader_ && leader_->header().setup.formats.storage > Precision::Float32;
     if (!leader_ || !run.cuts || rounds_updates) record.merge(state);
+    record.merge(state.under("buffer/"), "buffer/");
     arithmetic_.describe(writer_.header);
     const auto wanted = [&](const std::string& key) {
       return run.variation.probe == 0 || tolerance::is_measured(kind_of(key));

@@ -19,17 +19,23 @@ class LoopTiming final : public detail::LoopObserver {
     // Earlier runs in this process have left their peaks.
     std::ofstream("/proc/self/clear_refs") << "5";
     if (device_.is_cuda()) gpu::runtime().reset_peak(device_);
+    finish();  // which tells `diff` that training has begun
   }
 
   void finish() override {
-    if (!ends_.empty())
-      replace_file(request().timing, {nlohmann::json{{"ends", ends_}, {"peak_bytes", peak_bytes()}}.dump()});
+    nlohmann::json timing{{"ends", ends_}, {"peak_bytes", peak_bytes()}};
+    if (non_finite_) timing["non_finite"] = *non_finite_;
+    replace_file(request().timing, {timing.dump()});
   }
 
  private:
   bool end_step() override {
     if (device_.is_cuda()) torch::cuda::synchronize(device_.index());
-    ends_.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count());
+    const auto now = std::chrono::steady_clock::now();
+    const auto is_broken = [](const auto& item) { return !item.second.isfinite().all().template item<bool>(); };
+    if (!non_finite_ && std::ranges::any_of(trainees().model().parameters, is_broken)) non_finite_ = std::ssize(ends_);
+    ends_.push_back(std::chrono::duration<double>((now - paused_).time_since_epoch()).count());
+    paused_ += std::chrono::steady_clock::now() - now;
     return std::ssize(ends_) < request().steps;
   }
 
@@ -46,6 +52,8 @@ class LoopTiming final : public detail::LoopObserver {
 
   at::Device device_ = trainees().device();
   std::vector<double> ends_;
+  std::chrono::steady_clock::duration paused_{};
+  std::optional<std::int64_t> non_finite_;
 };
 
 }  // namespace

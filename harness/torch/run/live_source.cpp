@@ -67,7 +67,7 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
     watch(watch_ == LiveSource::Watch::All || (watch_ == LiveSource::Watch::Enough && probing_));
     const auto jitter = std::make_shared<Jitter>(Jitter::of_probe(seed_, step, variation));
     const auto rounds_updates = [](const auto& item) { return item.second.precision() >= Precision::Float16; };
-    passes_only_ = cuts_ ? std::ranges::none_of(state, rounds_updates) : probing_ && !update_moves_buffers_;
+    passes_only_ = !update_moves_buffers_ && (cuts_ ? std::ranges::none_of(state, rounds_updates) : probing_);
     const auto needed = [&](const std::string& key) { return !passes_only_ || kind_of(key) != Kind::OptimizerState; };
     training().load(as_tensors_like(only(state, needed), model_), step,
                     {.inputs = [jitter](const at::Tensor& input) { return jitter->applied_to(input); },

@@ -156,12 +156,11 @@ void add_runs_of_the_mode(CaseRecorder& recorder, TraceWriter& trace) {
 
 /// Only the checks know how many probes they need, so they are run once, for the runs that they ask for.
 void add_runs_of_the_reference(CaseRecorder& recorder, StoredSource& leader, const TraceWriter& trace) {
-  StoredSource own(trace.folder(),
-                   {.offers = [&](const Run& run) { return run.repeat == 0 && leader.offers(run.leader()); },
-                    .write =
-                        [&](const Run& run, const std::filesystem::path& folder) {
-                          write_within(recorder, run, leader.trace_of(run.leader()), folder);
-                        }});
+  StoredSource own(
+      trace.folder(),
+      {.offers = [&](const Run& run) { return run.repeat == 0 && leader.offers(run.leader()); },
+       .write = [&](const Run& run, const std::filesystem::path& folder,
+                    const Trace*) { write_within(recorder, run, leader.trace_of(run.leader()), folder); }});
   compare_traces(own, leader, {});
 }
 

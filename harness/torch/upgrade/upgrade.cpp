@@ -62,10 +62,10 @@ class CaseUpgrade {
 
   [[nodiscard]] CaseResult compare() const {
     const std::int64_t steps = chosen_->options.steps;
-    StoredSource leader(
-        scratch_ / "leader",
-        {.offers = [](const Run& run) { return run.repeat == 0 && !run.cuts; },
-         .write = [&](const Run& run, const fs::path& folder) { record(leading(), steps, run, {"--out", folder}); }});
+    StoredSource leader(scratch_ / "leader",
+                        {.offers = [](const Run& run) { return run.repeat == 0 && !run.cuts; },
+                         .write = [&](const Run& run, const fs::path& folder,
+                                      const Trace*) { record(leading(), steps, run, {"--out", folder}); }});
     const bool probes = both_current() && !leader.trace().header().declares.contains(declared::kOwnNoise);
     StoredSource follower(
         scratch_ / "follower",
@@ -74,7 +74,7 @@ class CaseUpgrade {
                return can_follow_itself(chosen_->config, run) && (probes || run.variation.probe == 0);
              },
          .write =
-             [&](const Run& run, const fs::path& folder) {
+             [&](const Run& run, const fs::path& folder, const Trace*) {
                record(following(), steps, run,
                       {"--out", folder, "--follow", leader.trace_of({.float64 = run.float64})->folder()});
              }});
