@@ -201,6 +201,7 @@ class Cuts:
             undo.callback(setattr, outer, "paused", False)
         undo.callback(setattr, self._thread, "finder", outer)
         self._thread.finder = undo.enter_context(finder)
+        undo.callback(finder.enter_module, {})  # the graph's hooks hold the finder, so that must not hold the graph
 
     def enter_replica(
         self,

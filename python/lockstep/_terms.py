@@ -41,16 +41,18 @@ class Terms:
         }
         self._aside = aside
         self._squares: dict[str, float] = defaultdict(float)
+        # Not in the hooks, since Python cannot collect a cycle through the graph.
+        self._waiting: dict[object, tuple[GradientEdge, list[tuple[torch.Tensor, str]]]] = {}
         self._generator = torch.Generator().manual_seed(0)
 
     def watch(self, result: torch.Tensor, operands: list[tuple[torch.Tensor, str]], scale: Callable[[], float]) -> None:
         """Each operand is used by this operator alone, and is computed from the parameter of that name."""
-        waiting = [(get_gradient_edge(result), operands)]
+        self._waiting[ticket := object()] = get_gradient_edge(result), operands
 
         def measure(gradient: torch.Tensor | None) -> None:
-            if not waiting or gradient is None or not scale():
+            if ticket not in self._waiting or gradient is None or not scale():
                 return
-            edge, sources = waiting.pop()
+            edge, sources = self._waiting.pop(ticket)
             factor = scale()
             draws = math.ceil(NUMBERS / max(1, min(self.small[name].numel() for _, name in sources)))
             with self._aside(), torch._C.DisableTorchFunction():
@@ -77,6 +79,7 @@ class Terms:
                     )
 
     def take(self) -> Tensors:
+        self._waiting.clear()
         squares, self._squares = self._squares, defaultdict(float)
         return {
             f"cut/{name}/terms@step": torch.tensor(math.sqrt(each), dtype=torch.float64, device="cpu")

@@ -86,6 +86,22 @@ def test_mistakes_of_both_sides_are_warnings():
     assert [warning.rpartition(": ")[2] for warning in result["warnings"]] == ["3.bias.", "spare.", "3.weight."]
 
 
+def test_no_model_outlives_its_run():
+    class Scaled(nn.Sequential):
+        def __init__(self):
+            super().__init__(*mlp())
+            self.scale = nn.Parameter(torch.tensor(1.0))
+            made.add(self)
+
+        def forward(self, x):
+            return [(y := super().forward(x)) + self.scale, y * self.scale][1]
+
+    made = weakref.WeakSet()
+    assert outcome(judged(Loop(Scaled), autocast=True)) == "pass"
+    gc.collect()
+    assert not made
+
+
 def test_the_search_for_modules_keeps_no_tensor_alive():
     tensor = torch.zeros(1)
     alive = weakref.ref(tensor)
