@@ -16,10 +16,10 @@ import torch.distributed as dist
 from ._file_guard import guard_python_writers
 from ._request import Finished, Request
 from ._runner import Runner
-from ._shared_objects import keep_shared_objects
+from ._shared_objects import SharedObjects
 
 
-def call(function: Callable[[], object], variables: dict[str, str]) -> str:
+def call(function: Callable[[], object], variables: dict[str, str], shared: SharedObjects) -> str:
     """Returns the traceback, if it fails."""
     # Processes that the function starts are recorded too. Nobody will kill those, so they must not wait for it.
     request = json.loads(variables["LOCKSTEP_RUN"]) | {"done": None}
@@ -27,7 +27,8 @@ def call(function: Callable[[], object], variables: dict[str, str]) -> str:
     guard_python_writers()
     try:
         with ExitStack() as undo:
-            keep_shared_objects(undo)
+            shared.keep_new()
+            undo.callback(shared.put_back)
             undo.enter_context(mock.patch.dict(os.environ, variables))
             _keep_settings(undo)
             runner = undo.enter_context(Runner(Request.parse(request, in_process=True)))

@@ -123,10 +123,14 @@ def run_diff(reference: Side, candidate: Side, flags: list[str]) -> Result:
 def _serve(channel: IO[str], functions: dict[str, Callable[[], object]]) -> None:
     with ExitStack() as undo:
         for number, line in enumerate(channel):
-            from ._calling import call  # it imports torch
+            from ._calling import call  # these import torch
+            from ._shared_objects import SharedObjects
 
+            if number == 0:
+                shared = SharedObjects()
             if number < 2:  # the first call imports its libraries
+                shared.keep_new()
                 undo.enter_context(past_set_aside())
             request = json.loads(line)
-            failure = call(functions[request["function"]], request["variables"])
+            failure = call(functions[request["function"]], request["variables"], shared)
             print(json.dumps({"status": int(bool(failure)), "output": failure}), file=channel, flush=True)

@@ -1,7 +1,7 @@
 """Puts back the tensors, modules and optimizers that a function shares with its caller."""
 
 from collections import OrderedDict, defaultdict, deque
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,18 +10,7 @@ from ._census import AVERAGES, MODULE, TENSOR, TRAINING_STATE, instances
 
 LARGEST_BARE_BYTES = 2**28  # a larger tensor that no module or optimizer holds is a data set
 CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
-
-
-def keep_shared_objects(undo: ExitStack) -> None:
-    """Of all that exist now, since there is no telling which of them the function will reach."""
-    keeper = _Keeper(undo)
-    found = instances(MODULE + AVERAGES + TRAINING_STATE + TENSOR)
-    for each in found:
-        if not isinstance(each, torch.Tensor):
-            keeper.keep(getattr(each, "__dict__", None))
-    for each in filter(_has_memory, found):
-        if each.requires_grad or each.untyped_storage().nbytes() <= LARGEST_BARE_BYTES:
-            keeper.keep(each)
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def _has_memory(value: Any) -> bool:
@@ -35,28 +24,46 @@ def _has_memory(value: Any) -> bool:
     )
 
 
-class _Keeper:
-    def __init__(self, undo: ExitStack) -> None:
-        self._undo = undo
-        self._kept: dict[int, Any] = {}
+class SharedObjects:
+    """Keeps all that exist before a call, since there is no telling which of them the function will reach."""
 
-    def keep(self, value: Any) -> None:
+    def __init__(self) -> None:
+        self._kept: dict[int, Any] = {}
+        self._repairs: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+
+    def keep_new(self) -> None:
+        found = [each for each in instances(MODULE + AVERAGES + TRAINING_STATE + TENSOR) if id(each) not in self._kept]
+        for each in found:
+            if not isinstance(each, torch.Tensor) and self._is_new(each):
+                self._keep(getattr(each, "__dict__", None))
+        for each in filter(_has_memory, found):
+            if each.requires_grad or each.untyped_storage().nbytes() <= LARGEST_BARE_BYTES:
+                self._keep(each)
+
+    def put_back(self) -> None:
+        for repair, arguments in reversed(self._repairs):
+            repair(*arguments)
+
+    def _keep(self, value: Any) -> None:
         if type(value) in CONTAINERS and self._is_new(value):
             # In a dictionary or a list, this copy could be taken for a moving average.
-            self._undo.callback(_refill, value, deque(value.items() if isinstance(value, dict) else value))
+            items = deque(value.items() if isinstance(value, dict) else value) if value else ()
+            self._repairs.append((_refill, (value, items)))
             for item in list(value.values() if isinstance(value, dict) else value):
-                self.keep(item)
+                self._keep(item)
         elif _has_memory(value) and value.is_leaf and not value.is_inference() and self._is_new(value):
-            self._undo.callback(_rebind, value, value.data, value.requires_grad, value.grad)
-            for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-                self._undo.callback(_rehook, value, name, dict(getattr(value, name) or {}))
+            self._is_new(data := value.data)
+            hooks = {name: dict(getattr(value, name) or {}) for name in HOOKS}
+            self._repairs.append((_rebind, (value, data, value.requires_grad, value.grad, hooks)))
             if self._is_new(storage := value.untyped_storage()):
-                self._undo.callback(_rewrite, storage, _bytes_of(storage).to("cpu", copy=True))
-            self.keep(value.grad)
+                self._is_new(copy := _bytes_of(storage).to("cpu", copy=True))
+                self._repairs.append((_rewrite, (storage, copy)))
+            self._keep(value.grad)
 
     def _is_new(self, value: Any) -> bool:
-        known = id(value) in self._kept
-        self._kept[id(value)] = value
+        key = id(value)
+        known = key in self._kept
+        self._kept[key] = value
         return not known
 
 
@@ -69,7 +76,7 @@ def _refill(container: Any, items: Any) -> None:
     container.extend(items) if isinstance(container, list) else container.update(items)
 
 
-def _rebind(tensor: torch.Tensor, data: torch.Tensor, requires_grad: bool, gradient: torch.Tensor | None) -> None:
+def _rebind(tensor: torch.Tensor, data: torch.Tensor, requires_grad: bool, gradient: torch.Tensor | None, hooks: dict[str, Any]) -> None:
     if not tensor.is_leaf:  # the function has written a result into it
         tensor.detach_()
     tensor.grad = None
@@ -77,11 +84,9 @@ def _rebind(tensor: torch.Tensor, data: torch.Tensor, requires_grad: bool, gradi
         tensor.data = data
     tensor.requires_grad = requires_grad
     tensor.grad = gradient if gradient is not None and gradient.dtype == data.dtype else None
-
-
-def _rehook(tensor: torch.Tensor, name: str, hooks: dict[int, Any]) -> None:
-    if (present := getattr(tensor, name)) is not None:
-        _refill(present, hooks)
+    for name, own in hooks.items():
+        if (present := getattr(tensor, name)) is not None:
+            _refill(present, own)
 
 
 def _rewrite(storage: torch.UntypedStorage, values: torch.Tensor) -> None:

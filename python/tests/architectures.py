@@ -22,6 +22,7 @@ SMALL = {
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
     "num_experts_per_tok": 2,
     "rotary_dim": 8,
+    "attn_logit_softcapping": None,  # Gemma 2's plain attention applies it, and the fused one does not
     "vocab_size": VOCABULARY,
     "use_cache": False,
 }
