@@ -1,6 +1,5 @@
 """Runs a function as one run of a diff, and puts back what it or the recorder changes in this process."""
 
-import gc
 import json
 import os
 import random
@@ -42,8 +41,6 @@ def call(function: Callable[[], object], variables: dict[str, str], shared: Shar
         pass
     except (Exception, SystemExit):
         return traceback.format_exc()
-    finally:
-        gc.collect()
     return ""
 
 
@@ -60,6 +57,13 @@ def _keep_settings(undo: ExitStack) -> None:
         undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
         undo.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
     _keep_tf32(undo)
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled(), warn_only=warn_only)
+    for flag in ("enabled", "benchmark", "deterministic"):
+        undo.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+        enabled = getattr(torch.backends.cuda, f"{kernel}_sdp_enabled")()
+        undo.callback(getattr(torch.backends.cuda, f"enable_{kernel}_sdp"), enabled)
     undo.callback(_leave_modes, torch._C._len_torch_function_stack())
     if dist.is_available() and not dist.is_initialized():
         undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group())

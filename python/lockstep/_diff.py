@@ -1,6 +1,7 @@
 """The function `diff`. The program leads, and asks this process to call the sides that are functions."""
 
 import copy
+import gc
 import json
 import socket
 import subprocess
@@ -128,9 +129,12 @@ def _serve(channel: IO[str], functions: dict[str, Callable[[], object]]) -> None
 
             if number == 0:
                 shared = SharedObjects()
+                undo.callback(shared.forget)
+                shared.keep_generators()
             if number < 2:  # the first call imports its libraries
                 shared.keep_new()
                 undo.enter_context(past_set_aside())
             request = json.loads(line)
             failure = call(functions[request["function"]], request["variables"], shared)
+            gc.collect()  # or the next call would take this one's objects for shared ones
             print(json.dumps({"status": int(bool(failure)), "output": failure}), file=channel, flush=True)

@@ -34,6 +34,7 @@ class Discovery(ExitStack):
         """With `has_past`, the process may hold modules of earlier runs."""
         super().__init__()
         self.recording: Recording | None = None
+        self.before_autocast: Callable[[], None] = lambda: None  # in a call that comes ahead of the first pass
         self._start = start
         self._follow = follow
         self._has_past = has_past
@@ -94,6 +95,8 @@ class Discovery(ExitStack):
                 self._begin(module)
             if torch.compiler.is_compiling() or self._begun or self._inside:
                 return call(module, *args, **kwargs)
+            if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+                self.before_autocast()
             self._inside = True
             try:
                 output = call(module, *args, **kwargs)

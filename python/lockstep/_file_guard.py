@@ -54,6 +54,7 @@ def _database(path: Any) -> None:
 EVENTS: dict[str, Callable[..., None]] = {
     "open": lambda path, _, flags: _announce(WRITE, path) if flags & WRITING else None,
     "os.truncate": lambda path, _: _announce(WRITE, path),
+    "os.chmod": lambda path, _, folder: _announce(WRITE, path, folder),
     "os.mkdir": lambda path, _, folder: _announce(ADD, path, folder),
     "os.symlink": lambda _, path, folder: _announce(ADD, path, folder),
     "os.link": _link,

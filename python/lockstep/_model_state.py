@@ -49,6 +49,10 @@ def tensors_of(model: Model) -> Tensors:
     return {unwrapped(name): tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
 
 
+def buffers_of(model: Model) -> Tensors:
+    return _named(model)[1]
+
+
 def takes_hooks(module: nn.Module) -> bool:
     """It has parameters, and no children. TorchScript's modules take no hooks."""
     return not isinstance(module, torch.jit.ScriptModule) and bool(module._parameters) and not module._modules

@@ -1,6 +1,7 @@
 """Watches the forward and backward passes of a step."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -78,6 +79,7 @@ class Passes:
         self._seen = Seen()
         self._open: list[MicroBatch | None] = []  # the calls of the model that have not returned
         self._loss_scale = 1.0
+        self.untrained_calls: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # layers that ran in training mode
         self._on_entering: Callable[[], None] = lambda: None
 
     def install(
@@ -137,6 +139,7 @@ class Passes:
         def note(layer: nn.Module, _: Any, output: Any) -> None:
             if self._draws.watching:
                 self._seen.formats |= narrow_formats(layer, output)
+            self.untrained_calls.update([layer] * layer.training)
 
         for layer in layers:
             undo.enter_context(layer.register_forward_hook(outside_graphs(note)))

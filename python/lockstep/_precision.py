@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from ._micro_batches import leaves
+
 FORMATS = ("float64", "float32", "tf32", "float16", "bfloat16")  # from the finest
 DECISIONS = re.compile("[Rr]elu|Threshold|Hard|Clamp|Abs|L1|Max|Min|Amax|Amin|Topk|Sort|Median|Margin|Grid")
 CUDA_OPERATORS = ("matmul", "conv", "rnn")  # that may use TF32
@@ -27,11 +29,10 @@ def format_of(dtype: torch.dtype) -> str:
 def narrow_formats(module: torch.nn.Module, output: Any) -> set[str]:
     """Those of 16 bits in a module that has just run, of which no graph may tell."""
     with torch._C.DisableTorchFunction():
-        dtypes = {each.dtype for each in [output, *module.parameters()] if isinstance(each, torch.Tensor)}
-        for device in {each.device.type for each in module.parameters() if each.dtype == torch.float32} & {
-            "cpu",
-            "cuda",
-        }:
+        results = {each.dtype for _, each in leaves(output, "")}
+        dtypes = results | {each.dtype for each in module.parameters()}
+        cast = {each.device.type for each in module.parameters() if each.dtype == torch.float32} & {"cpu", "cuda"}
+        for device in cast if torch.float64 not in results else ():
             dtypes |= {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
     return {format_of(each) for each in dtypes & {torch.float16, torch.bfloat16}}
 

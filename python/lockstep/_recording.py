@@ -165,13 +165,16 @@ class Recording:
         average = self._take_average(record) if self._pending_average is None else self._pending_average
         state, self._initial, self._pending_average = self._initial | average, {}, None
         meets = not alone and (self._index == 0 or self._has_average)
-        self._write(record | state | (self.ranks.replicas(state) if meets else {}))
+        # Each rank averages its own statistics.
+        own = {f"ema/{name}" for name in self.state.buffers()}
+        shared = {key: each for key, each in state.items() if key.partition("#")[0] not in own}
+        self._write(record | state | (self.ranks.replicas(shared) if meets else {}))
         if self._index == self.plan.steps and self.request is not None and not alone:
             self._finish()
 
     def _take_average(self, record: Tensors) -> Tensors:
         if self.averages is not None and self.rerun is not None:
-            self.state.ema = self.averages.look() or None
+            self.state.ema = self.averages.look(self.passes.untrained_calls) or None
             self.header.add_averages(self.averages)
             self.rerun.widen_state()
         leading = self._leading()

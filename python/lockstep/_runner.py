@@ -54,6 +54,8 @@ class Runner(ExitStack):
             self.discovery = self.enter_context(
                 Discovery(lambda undo, found: start(undo, found, settings, self), request.follow, request.in_process)
             )
+            if (widening := self.widening) is not None:
+                self.discovery.before_autocast = lambda: widening.widen([])
         return self
 
     def give_way(self) -> None:

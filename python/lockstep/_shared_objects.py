@@ -1,15 +1,28 @@
-"""Puts back the tensors, modules and optimizers that a function shares with its caller."""
+"""Puts back the tensors, modules, optimizers and generators that a function shares with its caller."""
 
+import gc
+import random
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 
 from ._census import AVERAGES, MODULE, TENSOR, TRAINING_STATE, instances
 
 LARGEST_BARE_BYTES = 2**28  # a larger tensor that no module or optimizer holds is a data set
 CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
+GENERATORS: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (
+        lambda each: each.bit_generator.state,
+        lambda each, state: setattr(each.bit_generator, "state", state),
+    ),
+}
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -39,6 +52,20 @@ class SharedObjects:
         for each in filter(_has_memory, found):
             if each.requires_grad or each.untyped_storage().nbytes() <= LARGEST_BARE_BYTES:
                 self._keep(each)
+
+    def keep_generators(self) -> None:
+        """Python's collector knows most of them only as what other objects refer to."""
+        objects = gc.get_referents(*gc.get_objects())
+        kinds = set(map(object.__hash__, GENERATORS))
+        for each in compress(objects, map(kinds.__contains__, map(object.__hash__, map(type, objects)))):
+            if self._is_new(each):
+                read, write = GENERATORS[type(each)]
+                self._repairs.append((write, (each, read(each))))
+
+    def forget(self) -> None:
+        """Whatever still refers to this must not keep the copies alive."""
+        self._kept.clear()
+        self._repairs.clear()
 
     def put_back(self) -> None:
         for repair, arguments in reversed(self._repairs):
@@ -76,7 +103,9 @@ def _refill(container: Any, items: Any) -> None:
     container.extend(items) if isinstance(container, list) else container.update(items)
 
 
-def _rebind(tensor: torch.Tensor, data: torch.Tensor, requires_grad: bool, gradient: torch.Tensor | None, hooks: dict[str, Any]) -> None:
+def _rebind(
+    tensor: torch.Tensor, data: torch.Tensor, requires_grad: bool, gradient: torch.Tensor | None, hooks: dict[str, Any]
+) -> None:
     if not tensor.is_leaf:  # the function has written a result into it
         tensor.detach_()
     tensor.grad = None

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ._averages import Averages, outermost, shapes_of
+from ._averages import Averages
 from ._census import MODULE, instances
+from ._copies import outermost, shapes_of
 from ._draws import Draws
 from ._files import Tensors
 from ._masters import masters_of
@@ -74,7 +75,7 @@ def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Conta
     tops = outermost(modules)
     held = list({id(each): each for optimizer in optimizers for each in held_by(optimizer)}.values())
     if called is not None and (masters := masters_of(called, held)):
-        return Subject(called, optimizers, called, averages=Averages(tensors_of(called), old, masters), masters=masters)
+        return Subject(called, optimizers, called, averages=Averages(called, old, masters), masters=masters)
     roots = _roots(tops, held, called)
     if not roots:
         tensors = _names_for(held)
@@ -84,7 +85,7 @@ def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Conta
     names = [name for root in roots for name in tensors_of(root)]
     model: Model = roots[0] if len(roots) == 1 else Parts(roots) if len(set(names)) == len(names) else roots
     others = [module for module in tops if module not in old and module not in roots]
-    return Subject(model, optimizers, called, averages=Averages(tensors_of(model), old), others=others)
+    return Subject(model, optimizers, called, averages=Averages(model, old), others=others)
 
 
 def _roots(tops: list[nn.Module], held: list[torch.Tensor], called: nn.Module | None) -> list[nn.Module]:

@@ -42,6 +42,13 @@ class Widening:
                 self._captures.refuse_rebinding()
                 gradient, tensor.grad = tensor.grad, None
                 wide: Any = tensor.detach().double()
+                if (
+                    (flat := tensor._base) is not None
+                    and flat.dim() == 1
+                    and flat.nbytes == flat.untyped_storage().nbytes()
+                ):
+                    flat.data = flat.data.double()
+                    wide = flat.detach().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
                 tensor.data = wide
                 if is_sharded(tensor):
                     tensor._local_tensor, tensor._spec = wide._local_tensor, wide._spec  # type: ignore[attr-defined]
@@ -106,6 +113,16 @@ def _is_wide(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype == torch.float64
 
 
+def _would_be_cast(value: Any) -> bool:
+    """As a teacher's weights are, which are not widened for good."""
+    return (
+        isinstance(value, torch.nn.Parameter)
+        and value.dtype == torch.float32
+        and value.device.type in ("cpu", "cuda")
+        and torch.is_autocast_enabled(value.device.type)
+    )
+
+
 def _asks_for_floats(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """An array of NumPy's that is narrow stays so, and is then seen to be."""
     if args and not isinstance(args[0], torch.Tensor) and getattr(args[0], "itemsize", 8) < 8:
@@ -158,7 +175,7 @@ class _StayWide(TorchFunctionMode):
             drawn = func(*args, **{**kwargs, "dtype": self._own_default, "requires_grad": False})
             drawn = drawn.to(torch.get_default_dtype())
             return drawn.requires_grad_() if kwargs.get("requires_grad") else drawn
-        wide = _is_wide([*args, *kwargs.values()])
+        wide = _is_wide([*args, *kwargs.values()]) or any(_would_be_cast(each) for each in args)
         by_default = torch.get_default_dtype() == torch.float64
         if name in CASTS and (wide or by_default):
             return self._widened(args[0]).double()

@@ -91,6 +91,7 @@ def test_no_model_outlives_its_run():
         def __init__(self):
             super().__init__(*mlp())
             self.scale = nn.Parameter(torch.tensor(1.0))
+            assert not made
             made.add(self)
 
         def forward(self, x):
@@ -98,7 +99,6 @@ def test_no_model_outlives_its_run():
 
     made = weakref.WeakSet()
     assert outcome(judged(Loop(Scaled), autocast=True)) == "pass"
-    gc.collect()
     assert not made
 
 

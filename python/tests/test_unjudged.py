@@ -1,5 +1,6 @@
 """A pass means what it says: what was not judged is listed, and what could hide a bug is no pass."""
 
+import copy
 import errno
 import json
 import os
@@ -142,7 +143,7 @@ def test_an_unknown_kind_is_refused():
         lockstep.diff(Loop(), Loop(), allow="everything")
 
 
-@pytest.mark.parametrize("failure", [RuntimeError("it broke"), OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))])
+@pytest.mark.parametrize("failure", [RuntimeError("it broke"), OSError(errno.ENOSPC, "No space left on device")])
 @pytest.mark.parametrize("in_16_bits", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_no_failing_rerun_turns_a_divergence_into_a_pass(failure, in_16_bits):
     """The first bug shows in float64 alone, and the second in the layers alone."""
@@ -198,6 +199,22 @@ def test_a_first_training_does_not_stand_in_for_a_second(rates):
     assert result["judged"]["training"].startswith("test_unjudged.py:")
 
 
+@pytest.mark.parametrize(("resets", "verdict"), [(True, "inconclusive"), (False, "identical")])
+def test_new_weights_begin_another_training_and_a_warm_up_does_not(resets, verdict):
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD((model := mlp()).parameters())
+        for step in range(20):
+            optimizer.param_groups[0]["lr"] = 1e-3 * 1.5 ** min(step, 8)
+            if resets and step == 10:
+                model[0].reset_parameters()
+            optimizer.zero_grad()
+            regression(model, torch.randn(16, 8)).backward()
+            optimizer.step()
+
+    assert lockstep.diff(train, train, speed=False).verdict == verdict
+
+
 @pytest.mark.parametrize(
     ("trouble", "expected"),
     [("nan", "non-finite at step 7"), ("ends", "it ends after 7 updates"), ("strays", "away from those")],
@@ -213,7 +230,7 @@ def test_a_timed_run_must_be_the_training_that_was_judged(trouble, expected):
             (loss * (torch.nan if trouble == "nan" and step == 7 else 1)).backward()
             optimizer.step()
 
-    result = lockstep.diff(partial(train, None), partial(train, trouble), 3).to_dict()
+    result = lockstep.diff(partial(train, None), partial(train, trouble)).to_dict()
     assert expected in outcome(result)
     assert "speed" not in result
 
@@ -241,6 +258,51 @@ def test_an_average_that_its_first_update_makes_is_compared(name, decay, expecte
     result = lockstep.diff(partial(train, 0.999), partial(train, decay), 3, False)
     assert outcome(result.to_dict()) == expected
     assert result.verdict == "diverged" or "and their EMA in" in str(result)
+
+
+def train_with_average(form, decay, with_buffers=True):
+    torch.manual_seed(0)
+    model = nn.Sequential(mlp(nn.BatchNorm1d(32)), nn.Linear(4, 4))
+    optimizer, part = adamw(model)[0], model if form == "flat" else model[0]
+    average = copy.deepcopy(list(part.parameters()) if form == "parameters" else part)
+    if form == "flat":
+        average = nn.utils.parameters_to_vector(part.parameters()).detach()
+    for x in torch.randn(3, 16, 8):
+        optimizer.zero_grad()
+        regression(model, x).backward()
+        optimizer.step()
+        with torch.no_grad():
+            if form == "flat":
+                average.lerp_(nn.utils.parameters_to_vector(part.parameters()), 1 - decay)
+                continue
+            slow = list(average.parameters()) if form == "module" else average
+            torch._foreach_lerp_(slow, list(part.parameters()), 1 - decay)
+            if form == "module" and with_buffers:
+                average[2].running_var.lerp_(part[2].running_var, 1 - decay)
+
+
+@pytest.mark.parametrize("form", ["module", "parameters", "flat"])
+@pytest.mark.parametrize(("decay", "expected"), [(0.9, "pass"), (0.8, "stale-state at step 0")])
+def test_an_average_of_a_part_or_in_one_tensor_is_compared(form, decay, expected):
+    result = lockstep.diff(partial(train_with_average, form, 0.9), partial(train_with_average, form, decay), 2, False)
+    assert (outcome(result.to_dict()), result.to_dict()["judged"]["ema"] is None) == (expected, False)
+
+
+def test_the_buffers_of_an_average_are_compared():
+    plain = partial(train_with_average, "module", 0.9)
+    result = lockstep.diff(plain, partial(plain, with_buffers=False), 2, False).to_dict()
+    assert result["first"]["tensor"] == "ema/0.2.running_var"
+
+
+def test_a_teacher_under_autocast_does_not_cost_the_logic_check():
+    def distilling(weight):
+        torch.manual_seed(2)
+        teacher = mlp().requires_grad_(False)
+        return lambda model, x: F.mse_loss(teacher(x), model(x)) * weight
+
+    plain = Loop(loss=distilling(1))
+    assert judged(plain, autocast=True)["checks"][0]["precision"] == "float64"
+    assert judged(plain, loss=distilling(1.001), autocast=True)["verdict"] == "diverged"
 
 
 def test_an_average_on_one_side_is_no_pass():

@@ -58,13 +58,24 @@ def test_a_command_that_saves_at_every_step_and_resumes(work, writer):
 
 CHANGES = (
     "echo more >> log; : > emptied; rm gone; mv moved there; mv folder other; rm -r tree; echo new > link; "
-    "echo new > first-name; echo new > next; mv next replaced; ln -sf log pointer"
+    "echo new > first-name; echo new > next; mv next replaced; ln -sf log pointer; chmod 700 script"
 )
 
 
 @pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_whatever_a_program_does_to_the_files_is_undone(work, ending):
-    for name in ("log", "emptied", "gone", "moved", "folder/a", "tree/deep/b", "target", "first-name", "replaced"):
+    for name in (
+        "log",
+        "emptied",
+        "gone",
+        "moved",
+        "folder/a",
+        "tree/deep/b",
+        "target",
+        "first-name",
+        "replaced",
+        "script",
+    ):
         (work / name).parent.mkdir(parents=True, exist_ok=True)
         (work / name).write_text(name)
     (work / "gone").chmod(0o750)
@@ -93,6 +104,14 @@ def test_what_a_function_shares_with_its_caller_is_as_before():
     assert outcome(result.to_dict()) == "pass"
     torch.testing.assert_close(dict(nn.Sequential(backbone, head).state_dict()), before, rtol=0, atol=0)
     assert all(each.grad is None and not each._backward_hooks for each in head.parameters())
+
+
+def test_a_shared_generator_starts_each_run_alike():
+    generator = torch.Generator().manual_seed(0)
+    before = generator.get_state()
+    loop = Loop(loss=lambda model, x: model(x + torch.randn(x.shape, generator=generator)).square().mean())
+    assert lockstep.diff(loop, loop, 2, speed=False).verdict == "identical"
+    assert generator.get_state().equal(before)
 
 
 def test_no_credential_is_printed_or_stored(work):

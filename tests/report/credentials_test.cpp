@@ -12,13 +12,19 @@ TEST(Credentials, AreHiddenHoweverACommandGivesThem) {
            {"t --hub_token abc --api-key=\"a b\" --lr 1", "t --hub_token *** --api-key=*** --lr 1"},
            {"sh -c 'PASSWORD=abc t'", "sh -c 'PASSWORD=*** t'"},
            {"t --db postgres://me:abc@db/runs", "t --db postgres://me:***@db/runs"},
+           {"SECRET_KEY_BASE=abc t --comet-key abc WANDB.API_KEY abc",
+            "SECRET_KEY_BASE=*** t --comet-key *** WANDB.API_KEY ***"},
+           {"t 's3://me:a/c@db/x?sig=abc&v=1'", "t 's3://me:***@db/x?sig=***&v=1'"},
+           {"t -H 'Authorization: Token abcdefgh' '{api_key: abc }'",
+            "t -H 'Authorization: Token ***' '{api_key: *** }'"},
            {"t hf_" + std::string(30, 'x'), "t ***"}}) {
     EXPECT_EQ(without_credentials(command), shown);
   }
 }
 
 TEST(Credentials, AreNotSeenInTheWordsOfAModel) {
-  const std::string command = "HF_TOKEN=$MINE t --tokenizer gpt2 --max-tokens 8 --pad-token x --key-dim 4 --two-pass 1";
+  const std::string command =
+      "HF_TOKEN=$MINE t --tokenizer gpt2 --max-tokens 8 --pad-token x --key-dim 4 --two-pass 1 --text-key body";
   EXPECT_EQ(without_credentials(command), command);
 }
 

@@ -45,6 +45,12 @@ class Diff {
     }
     CaseResult result = judge();
     if (passes(result.verdict)) require_equal_lengths(reference, result);
+    if (const std::optional<std::string>& output = runner_.failure_ahead()) {
+      const std::string text = output->substr(0, output->find_last_not_of('\n') + 1);
+      result.unjudged.push_back(
+          {Omission::Check, "the search for another training",
+           "the candidate failed after the judged steps. " + last_words(text.substr(text.rfind('\n') + 1))});
+    }
     const Demands demands{.max_resolution = options_->max_resolution, .allowed = options_->allowed};
     close_account(demands, result);
     if (passes(result.verdict) && options_->timed) {

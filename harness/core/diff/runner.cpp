@@ -118,7 +118,10 @@ Finished Runner::launch(const Side& training, nlohmann::json request, const std:
                   .done = done},
                  begun, training.is_command);
   // What goes wrong after the judged steps, while it looks ahead, is no failure of those.
-  if (request.value("looks_ahead", false) && is_complete(begun)) return finished;
+  if (request.value("looks_ahead", false) && is_complete(begun)) {
+    if (finished.status != 0) failure_ahead_ = finished.output;
+    return finished;
+  }
   if (finished.status != 0 && std::filesystem::space(recorder).available < kFullBytes)
     throw Exhausted(
         fmt::format("{} is full; set TMPDIR to a larger disk", std::filesystem::temp_directory_path().string()));

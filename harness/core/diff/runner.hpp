@@ -30,6 +30,9 @@ class Runner {
   /// Runs it unwatched, and returns the timing that the recorder wrote. The weights are sampled after `judged` updates.
   nlohmann::json time(const Side& training, std::int64_t steps, std::int64_t judged);
 
+  /// The output of a leader that failed after its judged steps, if one did.
+  [[nodiscard]] const std::optional<std::string>& failure_ahead() const { return failure_ahead_; }
+
  private:
   /// `discovers` says whether the recorder looks for the model itself, and is corrected if that was the wrong guess.
   void record(const Side& training, nlohmann::json request, const std::string& purpose, bool& discovers);
@@ -42,6 +45,7 @@ class Runner {
   TemporaryFolder scratch_;
   FileGuard guard_{scratch_ / ""};
   std::filesystem::path latest_follower_;
+  std::optional<std::string> failure_ahead_;
   int sources_ = 0;
   int runs_ = 0;
 };

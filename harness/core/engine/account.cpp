@@ -46,6 +46,9 @@ void add_entries(const Judgement& check, CaseResult& result) {
   std::ranges::copy(check.omissions, std::back_inserter(result.unjudged));
   if (check.verdict == Verdict::Skipped && check.omissions.empty())
     add(Omission::Check, fmt::format("the check '{}'", check.check), check.reason);
+  if (check.check == kLogicCheck && passes(check.verdict) && check.precision != Precision::Float64)
+    add(Omission::Rounded, "the logic",
+        fmt::format("a part of the float64 run computed in {}", name_of(check.precision)));
   if (check.check == kLayersCheck) return;
   for (const std::string& key : check.unjudged) {
     if (check.check == kKernelCheck) {

@@ -43,6 +43,7 @@ struct SystemCall {
 constexpr auto kSystemCalls = std::to_array<SystemCall>({
     {SYS_openat, FileChange::Write, {1, 0}, {}, 2},
     {SYS_truncate, FileChange::Write, {0}},
+    {SYS_fchmodat, FileChange::Write, {1, 0}},
     {SYS_linkat, FileChange::Write, {1, 0}, {3, 2}},
     {SYS_mkdirat, FileChange::Add, {1, 0}},
     {SYS_symlinkat, FileChange::Add, {2, 1}},
@@ -52,6 +53,7 @@ constexpr auto kSystemCalls = std::to_array<SystemCall>({
 #ifdef __x86_64__
     {SYS_open, FileChange::Write, {0}, {}, 1},
     {SYS_creat, FileChange::Write, {0}},
+    {SYS_chmod, FileChange::Write, {0}},
     {SYS_link, FileChange::Write, {0}, {1}},
     {SYS_mkdir, FileChange::Add, {0}},
     {SYS_symlink, FileChange::Add, {1}},

@@ -126,6 +126,10 @@ void keep_shared_slots(Sides& sides) {
 
 }  // namespace
 
+bool averages_a_buffer(const std::string& key, const Record& record) {
+  return kind_of(key) == Kind::Ema && record.find("buffer/" + Key::parse(key.substr(0, key.find('#'))).name) != nullptr;
+}
+
 Sides aligned(const Sides& stored, const Header& reference, const Header& candidate) {
   const auto kept = [&](const Record& record) {
     Record shared;
@@ -148,6 +152,14 @@ Sides aligned(const Sides& stored, const Header& reference, const Header& candid
       (candidate.declares.contains(declared::kRerun) && has_average(sides.reference) != has_average(sides.candidate))) {
     for (Record* side : {&sides.reference, &sides.candidate})
       *side = only(*side, [](const std::string& key) { return kind_of(key) != Kind::Ema; });
+  }
+  // One form of average has buffers, and another has none.
+  for (const auto& [side, other] :
+       {std::pair{&sides.reference, &sides.candidate}, {&sides.candidate, &sides.reference}}) {
+    if (!candidate.declares.contains(declared::kRerun)) break;
+    *side = only(*side, [&](const std::string& key) {
+      return other->find(key) != nullptr || !averages_a_buffer(key, stored.candidate);
+    });
   }
   if (reference.declares.contains(declared::kOtherOptimizer)) keep_shared_slots(sides);
 

@@ -10,4 +10,7 @@ namespace lockstep {
 /// candidate's samples are put into the reference's order.
 Sides aligned(const Sides& stored, const Header& reference, const Header& candidate);
 
+/// Whether the key is of the EMA, and stands for one of that record's buffers.
+bool averages_a_buffer(const std::string& key, const Record& record);
+
 }  // namespace lockstep

@@ -86,8 +86,8 @@ void add_unshared(const TracePair& pair, const Sides& first, CaseResult& result)
        {std::pair{&first.reference, &shared.reference}, {&first.candidate, &shared.candidate}}) {
     for (const auto& [key, array] : *stored) {
       const Kind kind = kind_of(key);
-      if (kept->find(key) == nullptr && kind != Kind::Draw && kind < Kind::Ema && pair.reference.looks_for(key) &&
-          pair.candidate.looks_for(key))
+      if (kept->find(key) == nullptr && kind != Kind::Draw && (kind < Kind::Ema || averages_a_buffer(key, *stored)) &&
+          pair.reference.looks_for(key) && pair.candidate.looks_for(key))
         add(key, kOneSided);
     }
   }

@@ -15,17 +15,16 @@ constexpr const char* kHidden = "***";
 /// By its last word, so that --tokenizer, --max-tokens, --key-dim and --pad-token stay readable.
 bool names_a_credential(const std::string& name) {
   static const std::regex kSecret(
-      "(token|secret|passw(or)?d|passphrase|credentials?|(^|[-_.])(auth|pass|pat|dsn)|_pwd|"
-      "(api|access|secret|private|license|account|auth|app|client|wandb|hf|openai)[-_.]?key([-_]?id)?|webhook(_url)?)s?"
-      "$",
+      "secret(?![a-z])|(token|secret|passw(or)?d|passphrase|credentials?|signature|(^|[-_.])(auth|pass|pat|dsn|sig)|_"
+      "pwd|"
+      "(^|[-_.]|api|access|private)key([-_]?id)?|webhook(_url)?)s?$",
       std::regex::icase);
-  static const std::regex kVariable("^([A-Z0-9_]+_)?KEY$");
   static const std::regex kOfAModel(
-      "(tokens|(^|[-_.])(bos|eos|pad|unk|sep|cls|mask|stop|start|end|per|placeholder|"
+      "(tokens|keys|(text|label|input|output|target|image|data|sort|prompt|metric|state|model|cache)[-_.]?key|(^|[-_.])"
+      "(bos|eos|pad|unk|sep|cls|mask|stop|start|end|per|placeholder|"
       "initializer|class)[-_.]token|(one|two|single|multi|forward|backward)[-_.]pass)$",
       std::regex::icase);
-  return (std::regex_search(name, kSecret) || std::regex_search(name, kVariable)) &&
-         !std::regex_search(name, kOfAModel);
+  return std::regex_search(name, kSecret) && !std::regex_search(name, kOfAModel);
 }
 
 /// Where the value of the shell word at `begin` ends. Quotes may hold spaces.
@@ -49,9 +48,10 @@ std::size_t end_of_word(const std::string& text, std::size_t begin) {
 /// The places of the credentials, from the first on. They do not overlap.
 std::vector<std::pair<std::size_t, std::size_t>> places_in(const std::string& text) {
   // The repetitions are bounded, since std::regex recurses for each character.
-  static const std::regex kNamed(R"((--[\w.-]{1,80})[ \t]{1,20}(?!-)|([\w.-]{1,80})(=|\\?["']: ?))");
+  static const std::regex kNamed(
+      R"((--[\w.-]{1,80}|\b[A-Z]{1,40}[._][A-Z._]{1,40})[ \t]{1,20}(?!-)|([\w.-]{1,80})(=|\\?["']: ?)|[{,] ?([\w.-]{1,80}): ?)");
   static const std::regex kRecognised(
-      R"(://[^/\s:@]{0,200}:([^/\s]{1,500})@|https?://([^/\s:@]{16,500})@|(?:[Bb]earer|[Bb]asic|[Aa][Pp][Ii]-[Kk]ey:) ([\w.~+/=-]{8,2000})|)"
+      R"(://[^/\s:@]{0,200}:(?!\d{1,5}/)(\S{1,500})@|https?://([^/\s:@]{16,500})@|(?:[Bb]earer|[Bb]asic|: [Tt]oken|[Aa][Pp][Ii]-[Kk]ey:) ([\w.~+/=-]{8,2000})|)"
       R"(\b((?:hf_|gh[pousr]_)[A-Za-z0-9]{20,200}|(?:sk-|github_pat_|glpat-|xox[abp]-|wandb_v1_)[\w-]{20,300}|(?:AKIA|ASIA)[A-Z0-9]{16}))");
   std::vector<std::pair<std::size_t, std::size_t>> found;
   for (std::sregex_iterator match(text.begin(), text.end(), kNamed); match != std::sregex_iterator(); ++match) {
@@ -59,7 +59,7 @@ std::vector<std::pair<std::size_t, std::size_t>> places_in(const std::string& te
     const std::size_t end = end_of_word(text, begin);
     const std::size_t first = text.find_first_not_of('"', begin);
     // A value that the shell fills in is no secret itself.
-    if (names_a_credential(match->str(1) + match->str(2)) && first < end && text[first] != '$')
+    if (names_a_credential(match->str(1) + match->str(2) + match->str(4)) && first < end && text[first] != '$')
       found.emplace_back(begin, end);
   }
   for (std::sregex_iterator match(text.begin(), text.end(), kRecognised); match != std::sregex_iterator(); ++match) {
