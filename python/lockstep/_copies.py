@@ -134,7 +134,8 @@ class Copies:
             if all(map(self._fits, row, tensors.values())) and row not in distances:
                 own, theirs = sample_of((self.own[name] for name in row), 8), sample_of(tensors.values(), 8)
                 distances[row] = float((own - theirs).norm()) if own.shape == theirs.shape else 0
-        return dict(zip(tensors, min(distances, key=distances.__getitem__), strict=True)) if distances else {}
+        nearest = min(distances, key=distances.__getitem__, default=())
+        return dict(zip(tensors, nearest, strict=False))
 
     def _fits(self, name: str, copy: torch.Tensor) -> bool:
         own = self.own[name]

@@ -256,8 +256,9 @@ class CutFinder(TorchFunctionMode):
         site = self._sites.get(tensor)
         if site is None or site.version != tensor._version:
             site = self._sites[tensor] = _Site(tensor._version, _on_host(tensor))
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.metadata.setdefault(CUTS, {})[tensor.output_nr] = site.names
+            node: Any = tensor.grad_fn
+            if node is not None:
+                node.metadata.setdefault(CUTS, {})[tensor.output_nr] = site.names
             if tensor.requires_grad:
                 tensor.register_hook(lambda gradient: self._visit_gradient(site, gradient))
         site.names.append(name)

@@ -94,6 +94,6 @@ def guard_native_writers(undo: ExitStack) -> None:
         replace(undo, owner, name, announce_and_write)
 
     guard(torch._C.PyTorchFileWriter, "__init__", "file_name")
-    guard(torch.jit.RecursiveScriptModule, "save", "f")
+    guard(torch.jit._script.RecursiveScriptModule, "save", "f")
     for module in (safetensors, safetensors.numpy, safetensors.torch):
         guard(module, "serialize_file", "filename")

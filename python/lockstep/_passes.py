@@ -93,9 +93,9 @@ class Passes:
             undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
             undo.enter_context(module.register_forward_hook(after, always_call=True))
         if self._replicated is not None:
-            before, after = outside_graphs(self._before_replica), outside_graphs(self._after_replica)
-            undo.enter_context(self._replicated.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-            undo.enter_context(self._replicated.register_forward_hook(after, always_call=True))
+            enter, leave = outside_graphs(self._before_replica), outside_graphs(self._after_replica)
+            undo.enter_context(self._replicated.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
+            undo.enter_context(self._replicated.register_forward_hook(leave, always_call=True))
         if self._cuts:
             self._cuts.ignore_inner_derivatives(undo, self.running)
         if self._model is not None and adopt_batch_norm:

@@ -49,15 +49,14 @@ def _rounded_off(values: torch.Tensor, gradient: torch.Tensor, dtype: torch.dtyp
 
 def _add_to_gradient(view: torch.Tensor, errors: list[torch.Tensor], dtype: torch.dtype, added: Added) -> None:
     """The error must be in the list by the time that the gradient arrives."""
-    if view.grad_fn is None:
-        return
-    node, place = view.grad_fn.next_functions[0]
+    node, place = view.grad_fn.next_functions[0] if view.grad_fn is not None else (None, 0)
 
     def add(gradient: torch.Tensor) -> torch.Tensor | None:
         if not errors:
             return None
         error = errors.pop()
-        added(GradientEdge(node, place), (error / (ROUNDING * torch.finfo(dtype).eps)).to(gradient.dtype))
+        if node is not None:
+            added(GradientEdge(node, place), (error / (ROUNDING * torch.finfo(dtype).eps)).to(gradient.dtype))
         return (gradient + error).to(gradient.dtype)
 
     view.register_hook(add)

@@ -21,7 +21,8 @@ CUTS = "lockstep"  # in a node's metadata: for each of its results that is a cut
 
 
 def _cuts_behind(start: GradientEdge) -> dict[tuple[Any, int], list[str]]:
-    found, seen, waiting = {}, set(), [(start.node, start.output_nr)]
+    found, seen = {}, set()
+    waiting: list[tuple[Any, int]] = [(start.node, start.output_nr)]
     while waiting:
         node, place = edge = waiting.pop()
         if node is not None and edge not in seen:
@@ -88,5 +89,5 @@ class Terms:
         }
 
 
-def _back(output: object, inputs: list[Any], gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return torch.autograd.grad([output], inputs, [gradient], retain_graph=True, allow_unused=True)  # type: ignore[list-item]
+def _back(output: Any, inputs: list[Any], gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return torch.autograd.grad([output], inputs, [gradient], retain_graph=True, allow_unused=True)

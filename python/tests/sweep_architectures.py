@@ -95,9 +95,8 @@ def main(globs):
         print(
             f"  planted in {layer}, {'backward' if backward else 'forward'}: {outcome(result)} in {named}", flush=True
         )
-    print(
-        f"{eager.count('pass')} of {len(eager)} eager runs pass, and {compiled.count('pass')} of {len(compiled)} compiled"
-    )
+    for kind, verdicts in (("eager", eager), ("compiled", compiled)):
+        print(f"{verdicts.count('pass')} of {len(verdicts)} {kind} runs pass")
     print(f"{sum(located)} of {len(located)} errors are located")
     alarms = set(eager + compiled) - {"pass", "inconclusive"}
     return (

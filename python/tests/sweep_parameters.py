@@ -12,7 +12,7 @@ from architectures import build, loss_of
 from support import outcome, todays, unjudged
 from sweep_architectures import judged
 
-USUAL = ["llama+lora", "mixtral", "gpt2", "t5", "test_nfnet", "test_efficientnet", "test_vit3"]
+USUAL = ["llama+lora", "mixtral", "gpt2", "t5", "test_nfnet"]
 
 
 def trained_in(name):

@@ -97,6 +97,8 @@ std::vector<LayerTensor> layer_tensors(const LayerStep& step) {
   std::optional<std::size_t> last_forward;
   std::unordered_map<std::string, std::size_t> last_backward;
   std::set<std::string> shared_layers;
+  const bool all_shared =
+      !cuts.empty() && std::ranges::none_of(cuts, [](const LayerTensor& cut) { return cut.micro_batches.empty(); });
   for (std::size_t place = 0; place < cuts.size(); ++place) {
     const LayerTensor& cut = cuts[place];
     if (!cut.micro_batches.empty()) shared_layers.insert(cut.layer);
@@ -137,8 +139,8 @@ std::vector<LayerTensor> layer_tensors(const LayerStep& step) {
     } else if (place) {
       tensor.layer = cuts[*place].layer;
     }
-    // Inside a custom function a layer shows its forward pass alone.
-    tensor.far = place ? is_far_after(cuts[*place]) : !shared_layers.contains(tensor.layer);
+    // Inside a custom function a layer shows its forward pass alone, and a tied weight's cuts go by other names.
+    tensor.far = place ? is_far_after(cuts[*place]) : !all_shared && !shared_layers.contains(tensor.layer);
     tensor.micro_batches = {*triple};
     after[place.value_or(cuts.size())].push_back(std::move(tensor));
   }
