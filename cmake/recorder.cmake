@@ -1,6 +1,6 @@
 # Run as a script, this writes the recorder's sources as the entries of a C++ table.
 if(CMAKE_SCRIPT_MODE_FILE)
-  file(GLOB names RELATIVE "${FOLDER}" "${FOLDER}/lockstep/*.py")
+  file(GLOB_RECURSE names RELATIVE "${FOLDER}" "${FOLDER}/lockstep/*.py")
   set(entries "")
   foreach(name IN LISTS names)
     file(READ "${FOLDER}/${name}" text)
@@ -14,7 +14,7 @@ endif()
 function(lockstep_embed_recorder target)
   set(folder "${PROJECT_SOURCE_DIR}/python")
   set(output "${PROJECT_BINARY_DIR}/embedded/recorder_sources.inc")
-  file(GLOB sources CONFIGURE_DEPENDS "${folder}/lockstep/*.py")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${folder}/lockstep/*.py")
   set(write "${CMAKE_COMMAND}" "-DFOLDER=${folder}" "-DOUTPUT=${output}" -P "${CMAKE_CURRENT_FUNCTION_LIST_FILE}")
   if(NOT EXISTS "${output}")
     execute_process(COMMAND ${write} COMMAND_ERROR_IS_FATAL ANY) # for the linters, which run before any build

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
-from ._census import past_set_aside
+from ._find.census import past_set_aside
 from ._program import program
 
 Side = str | Callable[[], object]
@@ -124,8 +124,8 @@ def run_diff(reference: Side, candidate: Side, flags: list[str]) -> Result:
 def _serve(channel: IO[str], functions: dict[str, Callable[[], object]]) -> None:
     with ExitStack() as undo:
         for number, line in enumerate(channel):
-            from ._calling import call  # these import torch
-            from ._shared_objects import SharedObjects
+            from ._roles.calling import call  # these import torch
+            from ._roles.shared_objects import SharedObjects
 
             if number == 0:
                 shared = SharedObjects()

@@ -10,13 +10,13 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _setup
-from ._discovery import Discovery
-from ._model_state import Model
-from ._precision import FORMATS
-from ._recording import Recording
-from ._runner import Runner
-from ._subject import Subject
+from ._find.model_state import Model
+from ._roles import setup
+from ._roles.discovery import Discovery
+from ._roles.recording import Recording
+from ._roles.runner import Runner
+from ._roles.subject import Subject
+from ._watch.precision import FORMATS
 
 MOST_STEPS = 1_000_000
 
@@ -68,7 +68,7 @@ def record(
         raise ValueError(f"precision={precision!r} is not one of {', '.join(FORMATS)}")
     optimizers = [] if optimizer is None else _optimizers(optimizer)
     globs = [only] if isinstance(only, str) else only
-    settings = _setup.Settings(
+    settings = setup.Settings(
         Path(path), steps, follow, start, globs, batch_dim, precision, strict, distributed, overwrite
     )
     called = model if isinstance(model, nn.Module) else None
@@ -89,7 +89,7 @@ def record(
         own = dataclasses.replace(subject, optimizers=found.optimizers, steps=found.steps, draws=found.draws)
         if own.called is not None and found.called is not None:
             own.called = found.called  # with the wrappers that a Trainer has put around it
-        started.append(_setup.start(undo, own, settings, runner))
+        started.append(setup.start(undo, own, settings, runner))
         return started[0]
 
     with ExitStack() as undo:

@@ -31,7 +31,7 @@ class _AfterTorch:
         def load_and_attach(module: ModuleType) -> None:
             load(module)
             sys.meta_path.remove(self)
-            _import_recorder("_runner").attach_to_process()
+            _import_recorder("_roles.runner").attach_to_process()
 
         spec.loader.exec_module = load_and_attach  # type: ignore[method-assign]
         return spec
@@ -57,6 +57,6 @@ def _run_the_users_own() -> None:
 
 if "LOCKSTEP_RUN" in os.environ:
     if "LOCKSTEP_FILES_HELD" not in os.environ:
-        _import_recorder("_file_guard").guard_python_writers()
+        _import_recorder("_link.file_guard").guard_python_writers()
     sys.meta_path.insert(0, _AfterTorch())
 _run_the_users_own()

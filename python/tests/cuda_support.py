@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import lockstep
-from lockstep._files import Leader
+from lockstep._link.files import Leader
 
 
 def header(folder):

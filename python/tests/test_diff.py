@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import lockstep
-from lockstep._census import MODULE, instances
+from lockstep._find.census import MODULE, instances
 
 
 def test_a_pass_has_a_speed_and_leaves_nothing_behind():

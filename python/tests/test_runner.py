@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from check_torch import fault_of, faults, own_sources
 from reruns import rerun
 from support import PROGRAM, ROOT, Training, outcome
 
@@ -15,6 +16,7 @@ from support import *
 
 Training(sys.argv[1], steps=3, reordered="REORDERED" in os.environ).record("unused")
 open("finished", "a").write(str(torch.get_default_dtype()))
+assert torch.get_default_dtype() == torch.float32
 """
 
 
@@ -41,19 +43,30 @@ def changed(model, **changes):
     return rerun(Training(model, steps=3), Training(model, steps=3, **changes))
 
 
+def test_every_patch_and_private_name_fits_this_torch():
+    assert faults(own_sources()) == []
+
+
+def test_a_patch_or_private_name_that_does_not_fit_is_named():
+    assert "begins with ('tensors',)" in fault_of("torch.autograd", "backward", "roots")
+    gone, unlisted = faults(["from torch import nn\ntorch._C._gone()\nreplace(undo, nn.Module, 'train', None)"])
+    assert "_gone" in gone
+    assert "nn.Module" in unlisted
+
+
 def test_a_script_with_no_line_of_lockstep_is_judged(tmp_path):
     result = upgrade(tmp_path, f'exec "{sys.executable}" "$1" broken', ROOT / "examples/python/flow.py", "plain")
     assert outcome(result) == "missing-gradient at step 0"
 
 
 @pytest.mark.slow
-def test_a_float32_script_is_judged_in_float64_and_its_altered_runs_save_nothing(tmp_path):
+def test_a_float32_script_is_judged_in_float64_and_its_altered_runs_are_stopped(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(SCRIPT.format(tests=str(ROOT / "python/tests")))
     result = upgrade(tmp_path, f'REORDERED=1 exec "{sys.executable}" "$@"', script, "conv")
     assert [check["name"] for check in result["checks"]] == ["logic", "traces", "end to end", "layers"]
     assert result["resolution"] < 1e-8
-    assert (tmp_path / "finished").read_text() == "torch.float32" * 2
+    assert not (tmp_path / "finished").exists()
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ struct RunnerOptions {
 };
 
 /// Reruns trainings. The recorder learns from the environment where the trace goes, whom it follows, and how the run
-/// departs from the script; python/lockstep/_request.py is the other end.
+/// departs from the script; python/lockstep/_link/request.py is the other end.
 class Runner {
  public:
   explicit Runner(RunnerOptions options);

@@ -9,8 +9,8 @@
 namespace lockstep {
 
 /// Lets the runs of a training change files as they like, and undoes that after each. It hears of a change from the
-/// kernel where it can, and from the Python recorder through a socket; python/lockstep/_file_guard.py is the other end.
-/// If this process is killed, one that it leaves behind ends the training and undoes its changes.
+/// kernel where it can, and from the Python recorder through a socket; python/lockstep/_link/file_guard.py is the other
+/// end. If this process is killed, one that it leaves behind ends the training and undoes its changes.
 class FileGuard {
  public:
   /// `scratch` is lockstep's own folder, which is not guarded.

@@ -1,0 +1,1 @@
+"""What a script trains: the model, its optimizers, its EMA and its ranks."""

@@ -1,0 +1,1 @@
+"""What passes between the runs, and between a run and the program."""

@@ -1,0 +1,1 @@
+"""Copies, digests and samples of tensors."""

@@ -1,0 +1,1 @@
+"""What one run is for: to lead, to follow or to be timed."""

@@ -1,0 +1,154 @@
+"""Finds the moment at which a training begins, in a script that does not say so."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .._find.census import AVERAGES, MODULE, instances
+from .._find.masters import masters_of
+from .._find.model_state import held_by
+from .._link.files import Leader
+from .._torch.patches import Patch
+from .._watch.draws import Draws
+from .._watch.precision import narrow_formats
+from .._watch.replay import Replay
+from .._watch.steps import Steps
+from .header import DISCOVERED
+from .recording import Recording
+from .subject import Subject, calls_its_parts, subject_of
+
+
+class Discovery(ExitStack):
+    """That is the first pass with gradients after an optimizer was made. Steps and draws are watched from the
+    optimizer on, since a closure runs its pass inside the step, and noise is drawn before the model is called."""
+
+    def __init__(self, start: Callable[[ExitStack, Subject], Recording], follow: Any, has_past: bool) -> None:
+        """With `has_past`, the process may hold modules of earlier runs."""
+        super().__init__()
+        self.recording: Recording | None = None
+        self.before_autocast: Callable[[], None] = lambda: None  # in a call that comes ahead of the first pass
+        self._start = start
+        self._follow = follow
+        self._has_past = has_past
+        self._old: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._triggers = ExitStack()
+        self._steps = Steps(self._before_first_update, lambda: None, may_repeat=True)
+        self._draws = Draws()
+        self._begun = False
+        self._inside = False  # a module's call
+        self._formats: set[str] = set()  # of what ran ahead of the first pass, such as a teacher
+
+    def __enter__(self) -> "Discovery":
+        if self._has_past:
+            self._old.update(instances(MODULE + AVERAGES))
+        self.enter_context(self._triggers)
+        make, compile_ = Patch.NEW_OPTIMIZER.current, Patch.COMPILE.current
+
+        @functools.wraps(make)
+        def make_and_watch(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            make(optimizer, *args, **kwargs)
+            self._watch(optimizer)
+
+        @functools.wraps(compile_)
+        def compile_and_watch(*args: Any, **kwargs: Any) -> Any:
+            """No hook runs inside a compiled function, so it is a trigger itself."""
+            compiled = compile_(*args, **kwargs)
+            plain = args[0] if args else kwargs.get("model")
+            return (
+                self._triggering(compiled)
+                if inspect.isroutine(plain) or isinstance(plain, functools.partial)
+                else compiled
+            )
+
+        Patch.NEW_OPTIMIZER.apply(self, make_and_watch)
+        Patch.COMPILE.apply(self, compile_and_watch)
+        self.callback(setattr, self, "_begun", True)  # a compiled function may outlive this
+        return self
+
+    def _watch(self, optimizer: Optimizer) -> None:
+        if self.recording is not None:  # made anew, as on resuming
+            if self.recording.state.has_all(held_by(optimizer)):
+                self._steps.replace_with(self, optimizer)
+            return
+        if not self._steps.optimizers:
+            self._arm()
+        self._steps.add(self, optimizer)
+
+    def _arm(self) -> None:
+        self._steps.install(self)
+        self._draws.install(self)
+        leader = Leader(Path(self._follow)) if self._follow else None
+        if leader is None or DISCOVERED in leader.header.get("declares", []):
+            self._draws.watch(True, Replay(leader.step(0)) if leader else None)
+        call = Patch.MODULE_CALL.current
+
+        def call_and_begin(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and torch.is_grad_enabled() and self._trains(module):
+                self._begin(module)
+            if torch.compiler.is_compiling() or self._begun or self._inside:
+                return call(module, *args, **kwargs)
+            if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+                self.before_autocast()
+            self._inside = True
+            try:
+                output = call(module, *args, **kwargs)
+            finally:
+                self._inside = False
+            if not self._begun and not self._trains(module) and not calls_its_parts(module):
+                self._formats |= narrow_formats(module, output)
+            return output
+
+        Patch.MODULE_CALL.apply(self._triggers, call_and_begin)
+        # By the time that these call a module, it holds other tensors than its own.
+        for patch in (Patch.VMAP_INPUTS, Patch.FUNCTIONAL_CALL):
+            patch.apply(self._triggers, self._triggering(patch.current))
+        backward = Patch.BACKWARD.current
+
+        def begin_and_go_back(*args: Any, **kwargs: Any) -> Any:
+            """Tensors that belong to no module show themselves no earlier."""
+            if not self._begun and not torch.compiler.is_compiling():
+                self._begin(None)
+                return torch.autograd.backward(*args, **kwargs)
+            return backward(*args, **kwargs)
+
+        Patch.BACKWARD.apply(self._triggers, begin_and_go_back)
+
+    def _trains(self, module: nn.Module) -> bool:
+        if self._begun or calls_its_parts(module):
+            return False
+        held = {id(each): each for optimizer in self._steps.optimizers for each in held_by(optimizer)}
+        return (
+            hasattr(module, "reshard")
+            or any(id(each) in held for each in module.parameters())
+            or bool(masters_of(module, list(held.values())))
+        )
+
+    def _triggering(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def begin_and_call(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and self._steps.optimizers and torch.is_grad_enabled():
+                self._begin(None)
+            return function(*args, **kwargs)
+
+        return begin_and_call
+
+    def _before_first_update(self, *what: Any) -> None:
+        self._begin(None)
+        self._steps.before(*what)
+
+    def _begin(self, called: nn.Module | None) -> None:
+        if self._begun:
+            return
+        self._begun = True
+        self._triggers.close()
+        subject = subject_of(self._steps.optimizers, called, self._old)
+        subject.steps, subject.draws, subject.formats = self._steps, self._draws, self._formats
+        self.recording = self._start(self, subject)

@@ -1,0 +1,86 @@
+"""Carries out lockstep's request in a training that need not know of it."""
+
+import atexit
+import json
+import os
+import random
+from contextlib import ExitStack
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from .._link.file_guard import guard_native_writers
+from .._link.request import Request
+
+
+class Runner(ExitStack):
+    """The hooks of one run. The modules that they need are slow to import, and torchrun's agent needs none."""
+
+    current: ClassVar["Runner | None"] = None
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self.request = request
+
+    def __enter__(self) -> "Runner":
+        from .._torch.cuda_graphs import Captures
+        from .._vary.widening import Widening
+        from .._watch.updates import Updates
+        from .discovery import Discovery
+        from .setup import Settings, start
+        from .timing import Timing
+
+        request = self.request
+        self.callback(setattr, Runner, "current", Runner.current)
+        Runner.current = self
+        if request.seed is not None:
+            _seed(request.seed)
+        if "LOCKSTEP_FILES_HELD" not in os.environ:
+            guard_native_writers(self)
+        self.discovery: Discovery | None = None
+        self.captures = Captures(self) if request.float64 or request.lowered else None
+        self.widening = Widening(self, request, self.captures) if request.float64 and self.captures else None
+        if request.timing is not None:
+            Timing(self, request)
+            return self
+        if self.widening is not None:
+            self.widening.widen_before_wrapping()
+        self.updates = Updates(self) if request.follow is None and not request.altered else None
+        if self.updates is not None:
+            self.updates.before = self.updates.sample
+        if request.discovers:
+            settings = Settings(Path(request.trace), request.steps or 20, request.follow)
+            self.discovery = self.enter_context(
+                Discovery(lambda undo, found: start(undo, found, settings, self), request.follow, request.in_process)
+            )
+            if (widening := self.widening) is not None:
+                self.discovery.before_autocast = lambda: widening.widen([])
+        return self
+
+    def give_way(self) -> None:
+        """The script has entered lockstep.record, which knows better."""
+        if self.discovery is None:
+            return
+        if self.discovery.recording is not None:
+            Path(self.request.named).touch()
+            self.request.leave()
+        self.discovery.close()
+
+    def end(self) -> None:
+        """The training has ended of its own accord."""
+        if self.discovery is not None and self.discovery.recording is not None:
+            self.discovery.recording.break_off(SystemExit(0))
+
+
+def attach_to_process() -> None:
+    runner = Runner(Request.parse(json.loads(os.environ["LOCKSTEP_RUN"]), in_process=False)).__enter__()
+    atexit.register(runner.end)
+
+
+def _seed(seed: int) -> None:
+    import numpy as np
+
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

@@ -1,0 +1,169 @@
+"""Puts the parts of a recording together, and installs their hooks."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from .._find.model_state import Model, ModelState
+from .._find.ranks import Ranks
+from .._link.files import Leader, Writer
+from .._link.plan import Plan, plan_of
+from .._link.request import Request
+from .._torch.cuda_graphs import around_replays, refuse_capture
+from .._vary.lowering import Lowering
+from .._vary.widening import make_in_float64
+from .._watch.clipping import Clipping
+from .._watch.cuts import Cuts
+from .._watch.draws import Draws
+from .._watch.evaluation import Evaluation
+from .._watch.passes import Passes
+from .._watch.precision import coarsest, format_of
+from .._watch.steps import Steps
+from .._watch.visible_noise import make_noise_visible
+from .header import DISCOVERED, LOCAL_BATCH_NORM, OTHER_OPTIMIZER, RERUN, Header, environment
+from .recording import Recording
+from .rerun import Rerun
+from .runner import Runner
+from .subject import Subject
+
+
+@dataclass
+class Settings:
+    """As the arguments of `record`."""
+
+    path: Path
+    steps: int
+    follow: str | os.PathLike[str] | None
+    start: int | None = None
+    only: Sequence[str] = ()
+    batch_dim: int = 0
+    precision: str | None = None
+    strict: bool = False
+    distributed: bool | None = None
+    overwrite: bool = False
+
+
+def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner | None) -> Recording:
+    refuse_capture("a training")
+    request = runner.request if runner is not None else None
+    leader = Leader(Path(settings.follow)) if settings.follow is not None else None
+    state = ModelState(subject.model, subject.optimizers, subject.ema, subject.stacked, subject.masters)
+    if leader is not None and request is not None:
+        state.take_names_of(leader.header["order"], leader.step(-1))
+    steps_asked = settings.steps
+    earlier = Leader(Path(request.twin)) if request is not None and request.twin is not None else leader
+    if earlier is not None and request is not None:  # lockstep itself tells the user of a leader that ends early
+        steps_asked = min(steps_asked, earlier.header["steps"])
+    plan = plan_of(settings.path, steps_asked, settings.start, list(settings.only), leader)
+    ranks = Ranks(subject.model, state.parameters.values(), settings.distributed, all_train=request is not None)
+    device = next(iter(state.parameters.values())).device
+    strict = settings.strict or (request is not None and request.strict)
+    adopts = leader is not None and not strict and LOCAL_BATCH_NORM in leader.header.get("declares", [])
+    evaluation = Evaluation(subject.model, device, subject.evaluate, subject.export)
+    if runner is not None and runner.captures is not None:
+        runner.captures.refuse_rebinding()
+    cuts = _cuts(request, leader, subject, state, ranks) if request is not None and request.cuts else None
+    if runner is not None and runner.widening is not None:
+        runner.widening.widen(state.holders())
+        for copy, master in state.working_copies:
+            copy.data = master.detach().clone()
+        if not runner.request.cuts:  # a follower of float32 must compute the very same data
+            make_in_float64(undo)
+
+    draws = subject.draws or Draws()
+    draws.keeps, draws.rank, draws.device = leader is None and not plan.only, ranks.rank, device
+    parts = subject.other_parts()
+    draws.spans_parts = bool(parts) and request is not None
+    passes = Passes(subject.called, parts, draws, settings.batch_dim, cuts, loosely=request is not None)
+    declares = {"adopted-batch-norm"} if adopts else set()
+    declares |= {RERUN} if request is not None else set()
+    declares |= {DISCOVERED} if subject.draws is not None else set()
+    optimizers = ", ".join(sorted({type(each).__name__ for each in subject.optimizers}))
+    if leader is not None and request is not None and leader.header["env"].get("optimizers", optimizers) != optimizers:
+        declares.add(OTHER_OPTIMIZER)
+        state.keeps_own_slots = True
+    if leader is not None and any(plan.keeps_for_its_gradient(f"param/{name}") for name in state.order()):
+        declares.add("updates-of-kept-gradients")
+    weights = [*state.parameters.values(), *(copy for copy, _ in state.working_copies)]
+    storage = coarsest(format_of(each.dtype) for each in weights)
+    fixed = {
+        "start": plan.start,
+        "follows": leader is not None,
+        "only": plan.only,
+        "precision": coarsest([storage, settings.precision or storage]),
+        "setup": {
+            "storage": storage,
+            "memory": state.memory(),
+            "own_loop": True,
+            "replicas": _replicas(subject.model, ranks),
+        },
+        "env": environment(device, ranks.size) | {"optimizers": optimizers, "parts": len(parts)},
+    }
+    if request is not None and request.twin is not None:
+        fixed["twin"] = request.twin
+    header = Header(fixed, ["ema"] * (subject.ema is not None) + evaluation.kinds(), leader, declares)
+    if subject.ema is not None:
+        header.set_facts(average=type(subject.ema).__name__)
+    if leader is not None and request is not None:
+        header.omits_passes = bool(parts) != bool(leader.header["env"].get("parts"))
+    writer = _writer(ranks, plan, settings.overwrite, request)
+    clipping = Clipping()
+    steps = subject.steps or Steps(lambda *_: None, lambda: None, may_repeat=False)
+    rerun = Rerun(runner, state, header, leader, steps) if runner is not None else None
+    # The search is slow, so later runs make it only if the first has found something.
+    looks = request is not None and (
+        not request.altered or (earlier is not None and "average" in earlier.header["env"])
+    )
+    averages = subject.averages if looks else None
+    recording = Recording(plan, state, passes, clipping, evaluation, ranks, header, leader, writer, rerun, averages)
+    if rerun is not None and subject.averages is not None:
+        rerun.watch_other_trainings(undo, recording.amend_header, recording.give_up)
+
+    if subject.draws is None:
+        draws.install(undo)
+    header.stand_ins = make_noise_visible(undo, device)
+    passes.install(undo, adopts, recording.on_entering, rerun.before_backward if rerun is not None else lambda: None)
+    if request is not None:
+        passes.watch_formats(undo, subject.untrained_layers(), subject.formats)
+    clipping.install(undo)
+    steps.before, steps.after = recording.before_update, recording.after_update
+    if subject.steps is None:
+        steps.install(undo)
+        for optimizer in subject.optimizers:
+            steps.add(undo, optimizer)
+    around_replays(undo, lambda: nullcontext() if passes.running() or steps.running() else recording.no_update())
+    with torch.no_grad():
+        recording.begin()
+    return recording
+
+
+def _cuts(request: Request, leader: Leader | None, subject: Subject, state: ModelState, ranks: Ranks) -> Cuts:
+    lowering = None
+    if request.lowered and leader is not None and subject.called is not None:
+        lowering = Lowering(leader, state)
+    return Cuts(state, ranks.shards, request, lowering)
+
+
+def _replicas(model: Model, ranks: Ranks) -> int:
+    """Zero where a wrapper, such as DataParallel, may make any number of them."""
+    wrapped = isinstance(model, nn.Module) and any("module" in each._modules for each in model.modules())
+    return 0 if wrapped and ranks.size == 1 else ranks.size
+
+
+def _writer(ranks: Ranks, plan: Plan, overwrite: bool, request: Request | None) -> Writer | None:
+    """The first rank has it. If that fails, all do."""
+    if request is not None:  # the folder is new, and a pipeline's ranks cannot meet before their passes
+        return Writer(plan.folder, plan.steps, overwrite, quiet=True) if ranks.rank == 0 else None
+    writer, failure = None, None
+    try:
+        writer = Writer(plan.folder, plan.steps, overwrite, quiet=False) if ranks.rank == 0 else None
+    except OSError as error:
+        failure = error
+    if (failure := ranks.from_first(failure)) is not None:
+        raise failure
+    return writer

@@ -1,0 +1,1 @@
+"""The ways into torch: its patches, its hooks, and what differs for shards and CUDA graphs."""

@@ -1,0 +1,38 @@
+"""What a hook must know of where it runs."""
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch._compile import _disable_dynamo
+
+IN_PLACE = re.compile(r"__(i|set).*|.*[^_]_")  # the names of functions that change their first argument
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def eager(function: Function) -> Function:
+    """Keeps torch.compile from tracing a function that has side effects. It imports Dynamo only when it is called."""
+    return cast(Function, _disable_dynamo(functools.partial(function) if inspect.ismethod(function) else function))
+
+
+def outside_graphs(hook: Function) -> Function:
+    """A hook that does nothing where it would be traced, and so leaves compiled code whole."""
+    in_eager = eager(hook)
+
+    def call(*args: Any) -> Any:
+        return None if torch.compiler.is_compiling() else in_eager(*args)
+
+    return cast(Function, call)
+
+
+def infers_shapes() -> bool:
+    """Whether a pipeline's stage is making the trial pass that comes before its first."""
+    frame = inspect.currentframe() if "torch.distributed.pipelining" in sys.modules else None
+    while frame is not None and not frame.f_code.co_name.endswith("_metadata_inference"):
+        frame = frame.f_back
+    return frame is not None

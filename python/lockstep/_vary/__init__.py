@@ -1,0 +1,1 @@
+"""The ways in which a run departs from its script."""

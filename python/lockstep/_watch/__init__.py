@@ -1,0 +1,1 @@
+"""What a step does: its passes, cuts, draws and updates."""

@@ -1,0 +1,287 @@
+"""Finds the cuts of a forward pass: the calls that take a parameter together with an activation."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._find.model_state import ModelState
+from .._measure.host import Tensors
+from .._torch.hooks import IN_PLACE
+from .terms import CUTS, Terms
+
+PRODUCTS = ("linear", "addmm", "mm", "bmm", "baddbmm", "rmatmul")
+ELEMENTWISE = ("add", "sub", "mul", "div", "addcmul", "cat")  # what goes into these depends on how a formula is written
+SPELLINGS = {"radd": "add", "iadd": "add", "rsub": "sub", "isub": "sub", "rmul": "mul", "imul": "mul", "truediv": "div"}
+DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)  # they only name the parameters
+Owners = tuple[tuple[int, str], ...]  # parameters, with their places in the model
+
+
+class Visitor(Protocol):
+    """A leader keeps the tensors at its cuts, and a follower swaps them."""
+
+    writes: bool
+
+    def visit(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
+        """Gets a copy on the host, without any loss scale. Returns what the pass is to go on with, if not its own."""
+
+    def forget(self, name: str) -> None:
+        """The leader has another quantity under that name."""
+
+    def called(self, operator: str) -> None: ...
+
+    def wants_returned(self, name: str, changed: bool) -> bool:
+        """Whether what a module returns is a cut too. `changed` says that it is not the result of the module's last."""
+
+
+@dataclasses.dataclass
+class _Site:
+    """One version of one tensor. It has several names if it is one layer's output and the next one's input."""
+
+    version: int
+    values: torch.Tensor
+    names: list[str] = dataclasses.field(default_factory=list)
+    replaced: bool = False
+    gradients: int = 0
+
+
+def _family_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", "call").split(".")[0].strip("_")
+    return "matmul" if name in PRODUCTS else SPELLINGS.get(name, name)
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_floating_point()
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def _shares_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
+
+
+def _on_host(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
+    dtype = tensor.dtype if tensor.element_size() == 2 and scale == 1 else torch.float32
+    values = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    return values if scale == 1 else values.div_(scale)
+
+
+def _partial_gradients(offered: dict[str, torch.Tensor | None], own: torch.Tensor) -> list[str]:
+    """Where several layers take one tensor, the leader may give some a cast of it, whose gradient is only a part."""
+    takers = [name for name in offered if name.rpartition("/")[2].startswith("in")]
+    given = {name: each for name in takers if (each := offered[name]) is not None}
+    if len(takers) < 2 or not given:
+        return []
+    whole = min(given.values(), key=lambda each: float((each.float() - own.float()).norm()))
+    return [name for name in takers if name not in given or not torch.equal(given[name].float(), whole.float())]
+
+
+class CutFinder(TorchFunctionMode):
+    """Watches one call of the model. A tensor that is computed from parameters alone counts as those parameters.
+
+    `loss_scale` gives the factor that is in a gradient at the time, or zero for one that is not the loss's. With
+    `casts`, activations take the dtype of the parameter that they meet.
+    """
+
+    def __init__(
+        self, state: ModelState, visitor: Visitor, loss_scale: Callable[[], float], casts: bool, terms: Terms
+    ) -> None:
+        super().__init__()
+        self.paused = False
+        self._terms = terms
+        self.weight_dtypes: set[torch.dtype] = set()  # of the parameters that the pass has used
+        self._state = state
+        self._gathers = state.sharded or bool(state.working_copies)
+        self._visitor = visitor
+        self._loss_scale = loss_scale
+        self._casts = casts
+        self._calls: Counter[str] = Counter()
+        self._aliases: dict[str, str] = {}  # what the module that is running calls its parameters
+        # That module's last cut, with its results and their versions.
+        self._latest: tuple[str, list[tuple[torch.Tensor, int]]] | None = None
+        self._sites = WeakIdKeyDictionary()
+        self._owners = WeakIdKeyDictionary()
+        for buffer in state.all_buffers():
+            self._owners[buffer] = ()
+        self._know(state.parameters)
+
+    def _know(self, parameters: Tensors) -> None:
+        for place, (name, parameter) in enumerate(parameters.items()):
+            self._owners[parameter] = ((place, name),)
+
+    def know_copy(self, copy: torch.Tensor, original: torch.Tensor) -> str | None:
+        """A replica's tensor counts as its original. Returns the name of that, if it is a parameter."""
+        self.weight_dtypes |= {copy.dtype} if isinstance(original, torch.nn.Parameter) else set()
+        self._owners[copy] = owners = self._owners.get(original, ())
+        return str(owners[0][1]) if owners else None
+
+    def enter_module(self, names: Tensors) -> None:
+        """A tied parameter goes by the name that it has in the module which uses it."""
+        self._latest = None
+        self._aliases = {owner: name for name, each in names.items() for _, owner in self._owners.get(each, ())[:1]}
+
+    def leave_module(self, output: Any) -> Any:
+        """Code between a module's last cut and its end would be blamed on the next layer, or drown in a residual."""
+        latest, self._latest, self._aliases = self._latest, None, {}
+        with torch._C.DisableTorchFunction():
+            if latest is None or not isinstance(output, torch.Tensor) or not _is_plain(output):
+                return None
+            layer = f"{latest[0]}/module"
+            name = f"{layer}/{self._calls[layer]}/out"
+            self._calls[layer] += 1
+            changed = not any(_shares_memory(output, each) and each._version == version for each, version in latest[1])
+            if not self._visitor.wants_returned(name, changed):
+                return None
+            # The module's own hooks on the gradient must run behind this cut, or the next layer would be blamed.
+            output = output.clone() if self._visitor.writes or output._backward_hooks else output
+            self._visit(name, output)
+            return output
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or self.paused or func in DERIVATIVES:  # compiled code stays as it is
+            return func(*args, **kwargs)
+        family = _family_of(func)
+        takes_only_form = family == "to" or family.endswith("_as")
+        operands = _tensors_in(args[:1] if takes_only_form else (args, kwargs))
+        with torch._C.DisableTorchFunction():
+            if self._gathers and any(
+                isinstance(each, torch.nn.Parameter) and each not in self._owners for each in operands
+            ):
+                self._know(self._state.shown_parameters())
+            constants = [each for each in operands if each in self._owners]
+            self.weight_dtypes |= {each.dtype for each in constants if type(each) is torch.nn.Parameter}
+            activations = [each for each in operands if each not in self._owners and (each.dim() or each.requires_grad)]
+            if any(each.is_floating_point() for each in operands):
+                self._visitor.called(family)
+        owners: Owners = tuple(sorted({owner for each in constants for owner in self._owners[each]}))
+        if owners and activations:
+            owner = self._aliases.get(owners[0][1], owners[0][1])
+            return self._cut_around(f"{owner}/{family}", len(owners), constants, activations, func, args, kwargs)
+        result = func(*args, **kwargs)
+        for each in _tensors_in(result):
+            if constants and not activations:
+                self._owners.setdefault(each, owners)
+            elif operands and each is operands[0] and not takes_only_form and each.grad_fn is not None:
+                self._owners.pop(each, None)
+        return result
+
+    def _cut_around(
+        self,
+        layer: str,
+        owners: int,
+        constants: list[torch.Tensor],
+        activations: list[torch.Tensor],
+        func: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        name = f"{layer}/{self._calls[layer]}"
+        elementwise = layer.rpartition("/")[2] in ELEMENTWISE
+        if not elementwise:
+            self._visit_all(f"{name}/in", activations, lambda tensor: tensor.grad_fn is not None)
+        in_place = (
+            bool(IN_PLACE.fullmatch(getattr(func, "__name__", "")))
+            and bool(args)
+            and any(args[0] is each for each in constants)
+        )
+        probed = {} if in_place else self._own_views(constants)
+        if probed:
+            args, kwargs = tree_map_only(torch.Tensor, lambda each: probed.get(id(each), each), (args, kwargs))
+        if self._casts and not elementwise:
+            dtype = next(each.dtype for each in constants if self._owners[each])
+            args, kwargs = tree_map_only(
+                torch.Tensor,
+                lambda each: each.to(dtype) if each.is_floating_point() and each not in self._owners else each,
+                (args, kwargs),
+            )
+        result = func(*args, **kwargs)
+        results = _tensors_in(result)
+        self._calls[layer] += bool(results)
+        for each in results:
+            if not isinstance(each, torch.nn.Parameter):
+                self._owners.pop(each, None)
+        with torch._C.DisableTorchFunction():
+            self._latest = layer.rpartition("/")[0], [(each, each._version) for each in results if _is_plain(each)]
+        # With a bias, it is another tensor than without.
+        self._visit_all(
+            f"{name}/out" if owners == 1 else f"{name}/out+{owners - 1}",
+            results,
+            lambda tensor: not any(_shares_memory(tensor, constant) for constant in constants),
+        )
+        if probed:
+            small = self._terms.small
+            sources = [(view, owner) for view in probed.values() for _, owner in self._owners[view] if owner in small]
+            with torch._C.DisableTorchFunction():
+                for each in results:
+                    if _is_plain(each) and each.grad_fn is not None:
+                        self._terms.watch(each, sources, self._loss_scale)
+        return result
+
+    def _own_views(self, constants: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Of those that come from a small parameter, so that one operator's share of its gradient can be told."""
+        views = {}
+        with torch._C.DisableTorchFunction():
+            if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
+                for each in constants:
+                    if each.requires_grad and any(owner in self._terms.small for _, owner in self._owners[each]):
+                        views[id(each)] = view = each.view_as(each)
+                        self._owners[view] = self._owners[each]
+        return views
+
+    def _visit_all(self, name: str, tensors: list[torch.Tensor], may_write: Callable[[torch.Tensor], bool]) -> None:
+        """A follower must not write to a tensor that the pass has not made itself."""
+        with torch._C.DisableTorchFunction():
+            for place, tensor in enumerate(filter(_is_plain, tensors)):
+                if not self._visitor.writes or (may_write(tensor) and torch._debug_has_internal_overlap(tensor) != 1):
+                    self._visit(f"{name}-{place}" if place else name, tensor)
+
+    def _visit(self, name: str, tensor: torch.Tensor) -> None:
+        site = self._sites.get(tensor)
+        if site is None or site.version != tensor._version:
+            site = self._sites[tensor] = _Site(tensor._version, _on_host(tensor))
+            node: Any = tensor.grad_fn
+            if node is not None:
+                node.metadata.setdefault(CUTS, {})[tensor.output_nr] = site.names
+            if tensor.requires_grad:
+                tensor.register_hook(lambda gradient: self._visit_gradient(site, gradient))
+        site.names.append(name)
+        if not site.replaced and (given := self._visitor.visit(name, site.values)) is not None:
+            site.replaced = True
+            # In place and past autograd's count of versions, so that skip connections and saved tensors hold it too.
+            tensor.data.copy_(given)
+
+    def _visit_gradient(self, site: _Site, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        with torch._C.DisableTorchFunction():
+            scale = self._loss_scale()
+            if gradient is None or not _is_plain(gradient) or not scale:
+                return None
+            values = _on_host(gradient, scale)
+            site.gradients += 1
+            suffix = ".grad" if site.gradients == 1 else f".grad{site.gradients}"
+            # The layer that took the tensor has made its gradient, and so comes first.
+            offered = {name + suffix: self._visitor.visit(name + suffix, values) for name in reversed(site.names)}
+            for name in _partial_gradients(offered, values):
+                self._visitor.forget(name)
+                del offered[name]
+            given = next((each for each in offered.values() if each is not None), None)
+            if given is None:
+                return None
+            theirs = torch.empty_like(gradient).copy_(given.float() * scale)
+            # A second derivative needs the graph behind it.
+            return theirs + (gradient - gradient.detach()) if gradient.requires_grad else theirs

@@ -1,0 +1,279 @@
+"""The two sides of judging layer by layer. docs/traces.md describes the keys."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._find.model_state import ModelState
+from .._link.micro_batches import LeaderBatch, MicroBatch
+from .._link.request import Request
+from .._measure.host import Tensors
+from .._torch.patches import Patch
+from .._vary.lowering import Lowering, like_the_leaders
+from .._vary.widening import make_in_float64
+from .cut_finder import CutFinder, Visitor
+from .replicas import Share, copied_tensors
+from .rounded_sums import RoundedSoftmaxSums
+from .terms import Terms
+
+
+class _Keeper:
+    writes = False
+
+    def __init__(self, kept: Tensors) -> None:
+        self._kept = kept
+
+    def visit(self, name: str, values: torch.Tensor) -> None:
+        self._kept[name] = values
+
+    def forget(self, name: str) -> None:
+        """A leader is offered nothing."""
+
+    def called(self, operator: str) -> None:
+        """A leader's operators are not asked for."""
+
+    def wants_returned(self, name: str, changed: bool) -> bool:
+        return changed
+
+
+class _Follower:
+    """Keeps its own tensors under the leader's keys. It shares none, unless it has whole micro-batches."""
+
+    writes = True
+
+    def __init__(self, own: Tensors, leader: LeaderBatch, places: torch.Tensor | None, reach: float) -> None:
+        self._own = own
+        self._step = leader.step
+        self._reach = reach
+        self._parts: list[int] = []
+        self._regrouped: dict[str, int] = {}  # for a layer, its first call in another shape than the leader's
+        self._order: torch.Tensor | None = None  # for each own row, its place among those of the parts
+        if places is None:
+            return
+        parts = torch.repeat_interleave(torch.tensor(leader.rows))[places].unique().tolist()
+        if sum(leader.rows[part] for part in parts) == len(places):
+            self._parts = parts
+            self._order = None if bool((places.diff() > 0).all()) else places.argsort().argsort()
+
+    def visit(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
+        self._own.setdefault(f"cut/{name}@order", torch.tensor(len(self._own), device="cpu"))
+        keys = [f"cut/{name}@{part}" for part in self._parts]
+        if not keys or not all(key in self._step for key in keys):
+            return None
+        led = [self._step[key] for key in keys]
+        axis = self._joining_axis(led, values.shape)
+        layer, call, _ = name.rsplit("/", 2)
+        if axis is None:
+            self._regrouped.setdefault(layer, int(call))
+        # Where one call does the work of two, the later ones no longer count alike.
+        if axis is None or int(call) > self._regrouped.get(layer, int(call)):
+            return None
+        whole, in_its_order = led[0] if len(led) == 1 else torch.cat(led, axis), values
+        if self._order is not None:
+            whole, in_its_order = _rows_at(whole, axis, self._order), _rows_at(values, axis, self._order.argsort())
+        parts = in_its_order.split([each.shape[axis] for each in led], axis)
+        self._own.update({key: part.contiguous() for key, part in zip(keys, parts, strict=True)})
+        if self._reach and not (whole.float() - values.float()).norm() <= self._reach * values.float().norm():
+            return None
+        return whole
+
+    def forget(self, name: str) -> None:
+        for part in self._parts:
+            self._own.pop(f"cut/{name}@{part}", None)
+
+    def called(self, operator: str) -> None:
+        if (key := f"cut/{operator}@called") not in self._own:
+            self._own[key] = torch.tensor(1, device="cpu")
+
+    def wants_returned(self, name: str, changed: bool) -> bool:
+        return any(f"cut/{name}@{part}" in self._step for part in self._parts)
+
+    def _joining_axis(self, parts: list[torch.Tensor], whole: torch.Size) -> int | None:
+        for axis, length in enumerate(whole):
+            rest = {(part.dim(), *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts}
+            if (
+                rest == {(len(whole), *whole[:axis], *whole[axis + 1 :])}
+                and sum(part.shape[axis] for part in parts) == length
+                and (self._order is None or length % len(self._order) == 0)
+            ):
+                return axis
+        return None
+
+
+def _rows_at(tensor: torch.Tensor, axis: int, rows: torch.Tensor) -> torch.Tensor:
+    return torch.unflatten(tensor, axis, (len(rows), -1)).index_select(axis, rows).flatten(axis, axis + 1)
+
+
+class _Thread(threading.local):
+    finder: CutFinder | None = None  # of the call that this thread is in
+    replica: ExitStack | None = None
+
+
+class Cuts:
+    """Hears from the passes of a run with cuts."""
+
+    def __init__(self, state: ModelState, shards: int, request: Request, lowering: Lowering | None) -> None:
+        self._state = state
+        self._shards = shards
+        self._request = request
+        self._finder: tuple[MicroBatch, CutFinder] | None = None
+        self._lowering = lowering
+        self._forward = ExitStack()
+        self._loss_scale = 1.0
+        self._keyed: Tensors = {}
+        self._latest: MicroBatch | None = None  # of a leader
+        self._thread = _Thread()
+        self._finding = False
+        self._lock = threading.Lock()
+        self._inner_derivatives = 0
+        measures = request.follow is not None and not request.lowered and not state.sharded
+        self._terms = Terms(state.parameters if measures else {}, self._aside)
+        self._rounded_sums = RoundedSoftmaxSums(
+            lambda edge, terms: self._terms.carry_to_cuts(edge, terms, self._scale_of_gradients())
+        )
+
+    def ignore_inner_derivatives(self, undo: ExitStack, in_a_pass: Callable[[], bool]) -> None:
+        """What torch.autograd.grad finds within a pass is a part of a layer's own formula, such as its Jacobian."""
+        run = Patch.BACKWARD_ENGINE.current
+
+        def run_aside(*args: Any, **kwargs: Any) -> Any:
+            with self._aside() if in_a_pass() and not kwargs.get("accumulate_grad") else nullcontext():
+                return run(*args, **kwargs)
+
+        Patch.BACKWARD_ENGINE.apply(undo, run_aside)
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        with self._lock:
+            self._inner_derivatives += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._inner_derivatives -= 1
+
+    def _scale_of_gradients(self) -> float:
+        return 0 if self._inner_derivatives else self._loss_scale
+
+    def inputs_for(self, inputs: Any, leader: LeaderBatch | None) -> Any:
+        return inputs if leader is None else like_the_leaders(inputs, leader.step, self._lowering is not None)
+
+    def begin(
+        self, model: nn.Module, micro_batch: MicroBatch, leader: LeaderBatch | None, places: torch.Tensor | None
+    ) -> None:
+        if self._lowering is not None and leader is not None:
+            self._lowering.begin(leader.step)
+        if leader is None:
+            for name, parameter in self._state.parameters.items() if self._latest is None else ():
+                if parameter.requires_grad:
+                    parameter.register_hook(partial(self._note_partial_sum, name, None))
+            self._latest = micro_batch
+        if self._request.float64:
+            make_in_float64(self._forward)
+        if any(hasattr(each, "_orig_mod") or each._compiled_call_impl is not None for each in model.modules()):
+            return
+        if leader is not None:
+            self._forward.enter_context(self._rounded_sums)
+        if self._finder is None or self._finder[0] is not micro_batch:
+            self._finder = micro_batch, self._new_finder(micro_batch, leader, places)
+        self._finding = True
+        self._forward.callback(setattr, self, "_finding", False)
+        self._find_with(self._forward, self._finder[1])
+        self._watch_leaves()
+
+    def _new_finder(
+        self, micro_batch: MicroBatch, leader: LeaderBatch | None, places: torch.Tensor | None
+    ) -> CutFinder:
+        visitor: Visitor = (
+            _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._request.reach)
+        )
+        casts = self._lowering is not None and self._lowering.casts
+        return CutFinder(self._state, visitor, self._scale_of_gradients, casts, self._terms)
+
+    def _find_with(self, undo: ExitStack, finder: CutFinder) -> None:
+        if (outer := self._thread.finder) is not None:
+            outer.paused = True
+            undo.callback(setattr, outer, "paused", False)
+        undo.callback(setattr, self._thread, "finder", outer)
+        self._thread.finder = undo.enter_context(finder)
+        undo.callback(finder.enter_module, {})  # the graph's hooks hold the finder, so that must not hold the graph
+
+    def enter_replica(
+        self,
+        replica: nn.Module,
+        original: nn.Module,
+        share: Share | None,
+        leader: LeaderBatch | None,
+        places: torch.Tensor | None,
+    ) -> None:
+        """`places` are those of the whole call."""
+        if not self._finding or self._finder is None:
+            return
+        self._thread.replica = undo = ExitStack()
+        finder = self._finder[1]
+        if share is not None:
+            finder = self._new_finder(share.micro_batch, leader, None if places is None else places[share.rows])
+            finder.weight_dtypes = self._finder[1].weight_dtypes
+            self._latest = share.micro_batch if leader is None and share.rows.start == 0 else self._latest
+        for copy, tensor in copied_tensors(replica, original):
+            name = finder.know_copy(copy, tensor)
+            if name is not None and share is not None and leader is None and copy.requires_grad:
+                copy.register_hook(partial(self._note_partial_sum, name, share.micro_batch))
+        if leader is not None and self._thread.finder is None:
+            undo.enter_context(self._rounded_sums)
+        if finder is not self._thread.finder:
+            self._find_with(undo, finder)
+
+    def leave_replica(self) -> None:
+        undo, self._thread.replica = self._thread.replica, None
+        if undo is not None:
+            undo.close()
+
+    def _watch_leaves(self) -> None:
+        """These hooks come after any of the script's own."""
+
+        def enter(path: str, module: nn.Module, *_: Any) -> None:
+            if not torch.compiler.is_compiling() and self._thread.finder is not None:
+                self._thread.finder.enter_module(self._state.names_in(path, module))
+
+        def leave(_: nn.Module, __: Any, output: Any) -> Any:
+            finder = None if torch.compiler.is_compiling() else self._thread.finder
+            return finder.leave_module(output) if finder is not None else None
+
+        for path, module in self._state.leaves():
+            self._forward.enter_context(module.register_forward_pre_hook(partial(enter, path, module)))
+            self._forward.enter_context(module.register_forward_hook(leave))
+
+    def end(self) -> None:
+        self._forward.close()
+        if self._lowering is not None:
+            self._lowering.after_model()
+
+    def before_backward(self, losses: list[torch.Tensor], loss_scale: float, decides: bool) -> float:
+        """Returns a further factor for the losses."""
+        further = self._lowering.before_backward(loss_scale) if self._lowering is not None else 1.0
+        # DDP averages the parameters' gradients, and those of the activations must match them.
+        self._loss_scale = loss_scale * further * self._shards
+        self._keyed |= Lowering.needs(losses, loss_scale, self._finder[1].weight_dtypes if self._finder else set())
+        if decides:
+            self._keyed["cut/piecewise@called"] = torch.tensor(1, device="cpu")
+        return further
+
+    def after_backward(self) -> None:
+        self._loss_scale = 1.0
+
+    def _note_partial_sum(self, name: str, share: MicroBatch | None, gradient: torch.Tensor | None) -> None:
+        """Each micro-batch's share of a gradient is rounded before the others can cancel it."""
+        micro_batch, scale = share or self._latest, self._scale_of_gradients()
+        if micro_batch is not None and scale and type(gradient) is torch.Tensor and gradient.layout == torch.strided:
+            micro_batch.cuts.setdefault(f"{name}/partial", gradient.detach().norm().float().cpu() / scale)
+
+    def take(self) -> Tensors:
+        """What belongs to no micro-batch of this run's own."""
+        keyed, self._keyed, self._finder = self._keyed, {}, None
+        return keyed | self._terms.take()

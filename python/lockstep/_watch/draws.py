@@ -1,0 +1,184 @@
+"""Sees the random numbers that a step draws, and gives a follower the leader's.
+
+The kernels here lie below autograd, vmap and torch.compile, which therefore work as they would unwatched.
+"""
+
+import os
+import threading
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._guards import CompileContext
+
+from .._link.micro_batches import Draw, MicroBatch
+from .._measure.digests import digest
+from .._measure.host import Tensors
+from .._torch.cuda_graphs import is_capturing, refuse_capture
+from .._torch.hooks import eager, infers_shapes
+from .replay import Replay
+
+FILLING = ("bernoulli_.float", "normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "geometric_")
+COUNTING = ("random_", "random_.from", "random_.to", "randperm.generator_out")
+GIVEN_SELF = ("poisson", "_standard_gamma", "_sample_dirichlet")
+NORMALS = ("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor")
+CONDITIONAL = ("bernoulli_.Tensor", "binomial", *NORMALS, *GIVEN_SELF)  # a tensor decides their distribution
+LARGEST_DRAW = 2**26  # elements outside the model; more are a data set
+BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+
+
+def generator_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+class _Thread(threading.local):
+    drawing = False
+    replica: int | None = None  # of DataParallel, whose call this thread is in
+
+
+class Draws:
+    def __init__(self) -> None:
+        self.unseen = False  # whether a forward pass drew numbers that a follower cannot be given
+        self.unmatched = False  # whether one of its draws found none of the leader's
+        self.in_backward = False
+        self.watching = False
+        self.keeps = True
+        self.spans_parts = False  # the loop calls the model piece by piece, so its dropout may come between the calls
+        self.rank = 0
+        self.device = torch.device("cpu")
+        self._thread = _Thread()
+        self._lock = threading.Lock()
+        self._replicas = 0
+        self._replay: Replay | None = None
+        self._served: dict[int, int] = {}
+        self._micro_batch: MicroBatch | None = None
+        self._latest: MicroBatch | None = None
+        self._places: torch.Tensor | None = None
+        self._group = 0
+        self._outside: list[Draw] = []
+        self._state = torch.empty(0)
+        # By the generator's state, for a checkpoint's recomputation.
+        self._given: dict[object, torch.Tensor | None] = {}
+
+    def install(self, undo: ExitStack) -> None:
+        self._owner = os.getpid(), threading.get_ident()
+        library = undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        for name in (*FILLING, *COUNTING, *CONDITIONAL, "native_dropout"):
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            library.impl(name, partial(self._kernel, name, operator), "BackendSelect", with_keyset=True)
+
+    def watch(self, watching: bool, replay: Replay | None) -> None:
+        self.watching, self._replay = watching, replay
+
+    def begin(self, micro_batch: MicroBatch, places: torch.Tensor | None) -> None:
+        """A call of the model, with the leader's row for each of its own."""
+        self._micro_batch, self._places = micro_batch, places
+        self._latest = micro_batch if self.spans_parts else None
+        self._state = generator_state(self.device)
+        self.next_group()
+
+    def end(self) -> None:
+        self.unseen |= self._micro_batch is not None and not torch.equal(self._state, generator_state(self.device))
+        self._micro_batch = self._places = self._thread.replica = None
+        self._group, self._replicas = self._group + self._replicas, 0
+
+    def enter_replica(self, number: int | None) -> None:
+        """Within a call of the model, each replica draws for its own rows. They come by number, or else in turn."""
+        if self._micro_batch is not None:
+            self._thread.replica = self._replicas if number is None else number
+            self._replicas = max(self._replicas, self._thread.replica + 1)
+
+    def next_group(self) -> None:
+        self._group += 1
+
+    def take(self) -> tuple[list[Draw], Tensors]:
+        """The step's draws outside the model, and what a follower has to say of the leader's."""
+        outside, self._outside, self._latest = self._outside, [], None
+        self._given.clear()
+        return outside, {
+            key: torch.tensor([-1], device="cpu") for key in (self._replay.remarks if self._replay else ())
+        }
+
+    @eager
+    def _kernel(self, name: str, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        def run() -> Any:
+            return operator.redispatch(keys & BELOW, *args, **kwargs)
+
+        formals = operator._schema.arguments
+        named = (
+            {each.name: each.default_value for each in formals}
+            | dict(zip((each.name for each in formals), args, strict=False))
+            | kwargs
+        )
+        device = next(each.device for each in named.values() if isinstance(each, torch.Tensor))
+        if not self._watches(device, named) or (self._micro_batch is None and is_capturing()):
+            return run()
+        refuse_capture("dropout or another random draw")
+        before = generator_state(device)
+        self._thread.drawing = True
+        try:
+            result = run()
+            with self._lock, torch._C.DisableTorchFunction():
+                self._see(name, named, result, before)
+        finally:
+            self._thread.drawing = False
+        if self._micro_batch is not None and device == self.device:
+            self.unseen |= not torch.equal(before, self._state)
+            self._state = generator_state(device)
+        return result
+
+    def _watches(self, device: torch.device, named: dict[str, Any]) -> bool:
+        """A generator of the script's own is a part of its data."""
+        if not self.watching or self._thread.drawing or device.type == "meta" or named.get("generator") is not None:
+            return False
+        if os.getpid() != self._owner[0] or CompileContext.try_get() is not None or named.get("train") is False:
+            return False
+        on_own_thread = self.in_backward or self._thread.replica is not None or threading.get_ident() == self._owner[1]
+        self.unseen |= not on_own_thread and self._micro_batch is not None and device.type == "cuda"
+        return on_own_thread and not infers_shapes()
+
+    def _see(self, name: str, named: dict[str, Any], result: Any, before: torch.Tensor) -> None:
+        drawn = result[1] if name == "native_dropout" else result
+        micro_batch = self._micro_batch
+        if drawn.numel() == 0 or drawn.is_complex() or (micro_batch is None and drawn.numel() > LARGEST_DRAW):
+            return
+        draw = _described(name, named, drawn, self.rank, self._group + (self._thread.replica or 0))
+        state = drawn.device, digest(before)
+        if not (self.in_backward and state in self._given):
+            self._given[state] = self._note(draw, micro_batch)
+        given = self._given[state]
+        if given is None or given.shape != drawn.shape:
+            return
+        drawn.copy_(given)
+        if name == "native_dropout":
+            torch.mul(named["input"], drawn, out=result[0]).mul_(1 / (1 - named["p"]) if named["p"] < 1 else 0)
+
+    def _note(self, draw: Draw, micro_batch: MicroBatch | None) -> torch.Tensor | None:
+        """Returns the leader's numbers for it."""
+        if self.keeps:
+            (self._outside if micro_batch is None else micro_batch.draws).append(draw)
+        if (within := micro_batch or self._latest) is not None and draw.kind == "bernoulli" and 0 < draw.law[0] < 1:
+            within.digests.append(digest(draw.values) if draw.is_unique() else ~digest(draw.values))
+        given = self._replay.give(draw, micro_batch, self._places, self._served) if self._replay else None
+        self.unmatched |= given is None and micro_batch is not None
+        return given
+
+
+def _described(name: str, named: dict[str, Any], drawn: torch.Tensor, rank: int, group: int) -> Draw:
+    kind = name.partition(".")[0].strip("_")
+    values = drawn.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    given = [each for formal, each in named.items() if formal != "self" or name in GIVEN_SELF]
+    law = tuple(float(each) for each in given if isinstance(each, int | float) and not isinstance(each, bool))
+    if name in CONDITIONAL:
+        conditions = [
+            each.detach().cpu().double().expand_as(values) for each in given if isinstance(each, torch.Tensor)
+        ]
+        return Draw(f"{kind}-given", law, torch.stack([values.double(), *conditions], -1), rank, group)
+    if name == "native_dropout":
+        kind, law = "bernoulli", (1 - named["p"],)
+    if name == "random_.to":
+        law = (0, *law)
+    return Draw(kind, law, values != 0 if kind == "bernoulli" else values, rank, group)

@@ -1,0 +1,41 @@
+"""The two things that a recording changes about a training, so that its random numbers can be seen."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._inductor import config as inductor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .._torch.patches import Patch
+
+
+@dataclass
+class StandIns:
+    """Which of the kernels that ship have given way to others."""
+
+    generator: bool
+    attention: bool = False
+
+
+def make_noise_visible(undo: ExitStack, device: torch.device) -> StandIns:
+    stand_ins = StandIns(generator=not inductor.fallback_random)
+    undo.enter_context(inductor.patch(fallback_random=True))
+    if device.type != "cuda":
+        return stand_ins
+    # Dynamo looks torch's functions up by name once, and must find the real ones.
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    real = Patch.ATTENTION.current
+
+    def attention(*args: Any, **kwargs: Any) -> Any:
+        """A fused kernel keeps its dropout mask to itself."""
+        if not (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
+            return real(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            stand_ins.attention = True
+        with sdpa_kernel(SDPBackend.MATH):
+            return real(*args, **kwargs)
+
+    Patch.ATTENTION.apply(undo, attention)
+    return stand_ins
