@@ -3,9 +3,11 @@
 import copy
 import gc
 import json
+import signal
 import socket
 import subprocess
 import tempfile
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +17,10 @@ from ._find.census import past_set_aside
 from ._program import program
 
 Side = str | Callable[[], object]
+
+
+class Stalled(BaseException):
+    """Ends a function that has taken no step in time."""
 
 
 class Result:
@@ -53,6 +59,8 @@ def diff(
     speed: bool = True,
     max_resolution: float | None = None,
     *,
+    until: int | None = None,
+    timeout: int | None = None,
     allow: str | Iterable[str] = (),
     seed: int | None = None,
     strict: bool = False,
@@ -66,10 +74,13 @@ def diff(
         reference: the plain training: a shell command, or a function without arguments that builds a model and trains
             it. A function is called several times in this process, and stopped after its last step.
         candidate: the fast one, likewise.
-        steps: how many to judge. Without it five are, and the candidate goes on for a moment, to see whether another
-            training follows.
+        steps: how many to judge from the start. Without it five are, and the candidate goes on for a moment, to see
+            whether another training follows.
         speed: whether to time both, if they agree.
         max_resolution: a pass that could have missed a larger relative error is inconclusive; by default 0.1.
+        until: both go on to so many steps, of which each gets the cheap checks and some the full ones. By default 20,
+            unless `steps` is given.
+        timeout: ends a side that takes no step for so many seconds. For a function, call this in the main thread.
         allow: kinds of things that may stay unjudged, such as "coarse"; one word or several.
         seed: for the generators of Python, NumPy and torch, on both sides.
         strict: the reference's batch norm sees the whole batch, even if the candidate's saw micro-batches.
@@ -77,7 +88,14 @@ def diff(
         tolerance: for each, a glob of keys, the relative gap that they may have, and the reason.
         known_failure: the reason why this pair is expected to diverge.
     """
-    values = {"steps": steps, "max-resolution": max_resolution, "seed": seed, "name": name}
+    values = {
+        "steps": steps,
+        "until": until,
+        "timeout": timeout,
+        "max-resolution": max_resolution,
+        "seed": seed,
+        "name": name,
+    }
     flags = [f"--{flag}={value}" for flag, value in values.items() if value is not None]
     flags += [f"--allow={kind}" for kind in (allow.replace(",", " ").split() if isinstance(allow, str) else allow)]
     flags += ["--no-speed"] * (not speed) + ["--strict"] * strict
@@ -105,7 +123,7 @@ def run_diff(reference: Side, candidate: Side, flags: list[str]) -> Result:
         theirs.close()
         try:
             with ours.makefile("rw") as channel:
-                _serve(channel, functions)
+                _serve(channel, functions, may_stall=any(flag.startswith("--timeout") for flag in flags))
         except BaseException:
             process.terminate()
             raise
@@ -121,8 +139,16 @@ def run_diff(reference: Side, candidate: Side, flags: list[str]) -> Result:
         return Result(json.loads(result.read_bytes())["cases"][0], text)
 
 
-def _serve(channel: IO[str], functions: dict[str, Callable[[], object]]) -> None:
+def _serve(channel: IO[str], functions: dict[str, Callable[[], object]], may_stall: bool) -> None:
+    calling = False
+
+    def end_the_call(*_: object) -> None:
+        if calling:
+            raise Stalled
+
     with ExitStack() as undo:
+        if may_stall and functions:  # harness/core/diff/side.cpp sends it
+            undo.callback(signal.signal, signal.SIGUSR2, signal.signal(signal.SIGUSR2, end_the_call))
         for number, line in enumerate(channel):
             from ._roles.calling import call  # these import torch
             from ._roles.shared_objects import SharedObjects
@@ -135,6 +161,11 @@ def _serve(channel: IO[str], functions: dict[str, Callable[[], object]]) -> None
                 shared.keep_new()
                 undo.enter_context(past_set_aside())
             request = json.loads(line)
-            failure = call(functions[request["function"]], request["variables"], shared)
+            try:
+                calling = True
+                failure = call(functions[request["function"]], request["variables"], shared)
+                calling = False
+            except Stalled:
+                calling, failure = False, traceback.format_exc()
             gc.collect()  # or the next call would take this one's objects for shared ones
             print(json.dumps({"status": int(bool(failure)), "output": failure}), file=channel, flush=True)

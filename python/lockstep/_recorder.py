@@ -11,10 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._find.model_state import Model
-from ._roles import setup
+from ._roles.course import Started, start_run
 from ._roles.discovery import Discovery
-from ._roles.recording import Recording
 from ._roles.runner import Runner
+from ._roles.setup import Settings
 from ._roles.subject import Subject
 from ._watch.precision import FORMATS
 
@@ -68,9 +68,7 @@ def record(
         raise ValueError(f"precision={precision!r} is not one of {', '.join(FORMATS)}")
     optimizers = [] if optimizer is None else _optimizers(optimizer)
     globs = [only] if isinstance(only, str) else only
-    settings = setup.Settings(
-        Path(path), steps, follow, start, globs, batch_dim, precision, strict, distributed, overwrite
-    )
+    settings = Settings(Path(path), steps, follow, start, globs, batch_dim, precision, strict, distributed, overwrite)
     called = model if isinstance(model, nn.Module) else None
     if (runner := Runner.current) is not None:  # lockstep runs the script
         request = runner.request
@@ -80,16 +78,16 @@ def record(
         runner.give_way()
         settings.path, settings.follow = Path(request.trace), request.follow
         settings.steps = min(steps, request.steps or steps)
-        settings.only = globs if request.follow else ()  # a leader must have all of its state
+        settings.only = globs if request.follows else ()  # a leader must have all of its state
         called = model[0] if isinstance(model, Sequence) and len(model) > 0 else called
     subject = Subject(model, optimizers, called, ema, stacked, evaluate, export)
-    started: list[Recording] = []
+    started: list[Started] = []
 
-    def start_with(undo: ExitStack, found: Subject) -> Recording:
-        own = dataclasses.replace(subject, optimizers=found.optimizers, steps=found.steps, draws=found.draws)
+    def start_with(undo: ExitStack, found: Subject) -> Started:
+        own = dataclasses.replace(subject, optimizers=found.optimizers, watches=found.watches)
         if own.called is not None and found.called is not None:
             own.called = found.called  # with the wrappers that a Trainer has put around it
-        started.append(setup.start(undo, own, settings, runner))
+        started.append(start_run(undo, own, settings, runner))
         return started[0]
 
     with ExitStack() as undo:

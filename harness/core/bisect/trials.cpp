@@ -28,7 +28,8 @@ Trial try_training(const Side& good, const Side& commit, const DiffOptions& opti
 }
 
 Trial SpeedTrials::operator()(const Side& good, const Side& commit) {
-  Runner runner({.steps = options_.steps, .seed = options_.seed, .starting = options_.starting});
+  Runner runner(
+      {.steps = options_.steps, .seed = options_.seed, .timeout = options_.timeout, .starting = options_.starting});
   const auto time = [&](const Side& side) { return seconds_of_a_step(runner, side, options_.steps.value_or(0)); };
   const int needed = bar_ ? kLead : kFirstLead;
   std::vector<double> rates;

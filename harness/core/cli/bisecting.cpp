@@ -30,6 +30,8 @@ class Bisection {
                              .progress = [&console](const std::string& doing) { console.progress(doing); }},
                  .starting = [&console](const std::string& run) { console.progress(run); },
                  .steps = command.options.steps,
+                 .until = command.last_step(),
+                 .timeout = command.timeout,
                  .seed = command.seed,
                  .looks_ahead = !command.steps_given,
                  .max_resolution = command.options.max_resolution,
@@ -76,7 +78,8 @@ class Bisection {
   /// If the good commit failed, or differed from itself, the first commit after it would take the blame.
   void require_a_yardstick() {
     if (command_->speed) {
-      Runner runner({.steps = options_.steps, .seed = options_.seed, .starting = options_.starting});
+      Runner runner(
+          {.steps = options_.steps, .seed = options_.seed, .timeout = options_.timeout, .starting = options_.starting});
       seconds_of_a_step(runner, good_side_, 0);
       return;
     }

@@ -214,9 +214,19 @@ CLI::Option* add_allow(CLI::App& verb, Options& options) {
       ->allow_extra_args(false);
 }
 
+CLI::Option* add_until(CLI::App& verb, Command& command) {
+  add_number(verb, "--until", command.until, 1, kMostSteps,
+             fmt::format("Go on to so many steps, and judge some of them in full ({} without --steps)", kDefaultUntil));
+  return verb.get_option("--until");
+}
+
 void add_script_flags(CLI::App& verb, Command& command) {
   add_allow(verb, command.options);
-  add_number(verb, "--steps", command.options.steps, 1, kMostSteps, fmt::format("Steps to judge ({})", kDefaultSteps));
+  add_number(verb, "--steps", command.options.steps, 1, kMostSteps,
+             fmt::format("Steps to judge from the start ({})", kDefaultSteps));
+  add_until(verb, command);
+  add_number(verb, "--timeout", command.options.timeout, 1, kLongestTimeout,
+             "End a side that takes no step for so many seconds");
   add_number(verb, "--seed", command.seed, 0, std::numeric_limits<std::int32_t>::max(),
              "Seed torch, NumPy and Python before each command starts");
 }
@@ -261,6 +271,7 @@ void add_upgrade(CLI::App& app, Command& command) {
   verb->add_option("--script", command.script, "Run this Python script instead; its arguments follow --")
       ->check(CLI::ExistingFile);
   add_allow(*verb, command.options)->needs("--script");
+  add_until(*verb, command)->needs("--script");
 }
 
 /// Fills in what follows from the verb and the flags that were given.
@@ -268,6 +279,12 @@ void complete(const CLI::App& verb, Command& command) {
   Options& options = command.options;
   command.verb = verb.get_name();
   command.steps_given = command.reruns() && verb.count("--steps") > 0;
+  if (command.reruns() && verb.count("--timeout") > 0) command.timeout = options.timeout;
+  if (command.until && *command.until < options.steps) {
+    if (command.steps_given)
+      throw UsageError(fmt::format("--until {} comes before the end of --steps {}", *command.until, options.steps));
+    options.steps = *command.until;
+  }
   if (command.verb == "check" && verb.count("--steps") > 0 && verb.count("--learning-steps") == 0)
     options.learning_steps = options.steps;
   if (!options.follow.empty() && verb.count("--steps") == 0) options.steps = kMostSteps;  // as many as the leader has

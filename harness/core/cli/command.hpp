@@ -38,6 +38,8 @@ struct Command {
   std::optional<std::int64_t> seed;
   bool no_speed = false;
   bool steps_given = false;
+  std::optional<std::int64_t> until;
+  std::optional<std::int64_t> timeout;  ///< of a user's training, which has none by default
   std::string good;
   std::string bad = "HEAD";
   std::string build;
@@ -49,6 +51,8 @@ struct Command {
   [[nodiscard]] bool logs_speeds() const { return (verb == "bench" || verb == "diff") && !history.empty(); }
   /// Whether it reruns trainings of the user's own.
   [[nodiscard]] bool reruns() const { return verb == "diff" || verb == "bisect" || !script.empty(); }
+  /// The steps to which both sides of a diff go on.
+  [[nodiscard]] std::int64_t last_step() const { return until.value_or(steps_given ? 0 : kDefaultUntil); }
   /// Whether it needs the scenarios, and so LibTorch.
   [[nodiscard]] bool needs_libtorch() const {
     return verb != "history" && verb != "report" && verb != "compare" && !reruns();

@@ -43,6 +43,8 @@ CaseResult upgrade_script(const Command& command, const Progress& progress) {
   return check_upgrade(script, from, Installation::interpreter("--to", command.to),
                        {.compare = options_for(command.script, command, progress),
                         .starting = progress,
+                        .until = command.until.value_or(0),
+                        .timeout = command.timeout,
                         .looks_ahead = true,
                         .max_resolution = command.options.max_resolution,
                         .allowed = command.options.allowed});
@@ -86,6 +88,8 @@ CaseResult run_diff(const Command& command, const Console& console, const Named<
                      {.compare = options_for(name, command, [&](const std::string& doing) { console.progress(doing); }),
                       .starting = [&](const std::string& run) { console.announce(run); },
                       .steps = command.options.steps,
+                      .until = command.last_step(),
+                      .timeout = command.timeout,
                       .seed = command.seed,
                       .timed = !command.no_speed,
                       .looks_ahead = !command.steps_given,
@@ -96,6 +100,7 @@ CaseResult run_diff(const Command& command, const Console& console, const Named<
   if (!command.functions.empty() || !functions.empty()) return result;
   result.replay = own_command({"diff", without_credentials(command.from), without_credentials(command.to)});
   if (command.steps_given) result.replay += fmt::format(" --steps {}", command.options.steps);
+  if (command.until) result.replay += fmt::format(" --until {}", *command.until);
   if (command.seed) result.replay += fmt::format(" --seed {}", *command.seed);
   if (command.options.strict) result.replay += " --strict";
   return result;

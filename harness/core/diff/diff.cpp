@@ -4,10 +4,11 @@
 
 #include <chrono>
 
-#include "harness/core/diff/runner.hpp"
+#include "harness/core/diff/long_run.hpp"
 #include "harness/core/diff/timing.hpp"
 #include "harness/core/diff/warnings.hpp"
 #include "harness/core/engine/account.hpp"
+#include "harness/core/engine/context.hpp"
 #include "harness/core/system/wording.hpp"
 
 namespace lockstep {
@@ -26,6 +27,19 @@ bool starts_apart(const CaseResult& result) {
                             (result.finding->cause == Cause::InputsDiffer && result.finding->step == 0));
 }
 
+/// Where no step can be skipped, so many are judged in a row without being asked.
+constexpr std::int64_t kMostInARow = 100;
+/// Later steps are spared their layers if the first were about this sharp without them.
+constexpr double kSharpEnough = 1e-3;
+
+Depth depth_needed_by(const CaseResult& first) {
+  const auto traces = std::ranges::find(first.checks, kTracesCheck, &Judgement::check);
+  const auto layers = std::ranges::find(first.checks, kLayersCheck, &Judgement::check);
+  const bool enough = traces != first.checks.end() &&
+                      traces->resolution.value_or(INFINITY) <= std::max(kSharpEnough, first.working.value().error);
+  return enough || layers == first.checks.end() || !passes(layers->verdict) ? Depth::Traces : Depth::Layers;
+}
+
 class Diff {
  public:
   Diff(const Side& reference, const Side& candidate, const DiffOptions& options)
@@ -34,17 +48,29 @@ class Diff {
                  .seed = options.seed,
                  .strict = options.compare.strict,
                  .looks_ahead = options.looks_ahead,
-                 .starting = options.starting}),
-        leader_(runner_.source(candidate, nullptr, [this](const Run&) { return reruns_; })),
-        follower_(runner_.source(reference, &leader_, [this](const Run&) { return reruns_; })) {}
+                 .timeout = options.timeout,
+                 .starting = options.starting,
+                 .progress = options.compare.progress}),
+        pair_{.runner = &runner_, .reference = &reference, .candidate = &candidate, .compare = options.compare},
+        leader_(runner_.source(candidate, homes_, nullptr, [this](const Run&) { return reruns_; })),
+        follower_(runner_.source(reference, homes_, &leader_, [this](const Run&) { return reruns_; })) {
+    pair_.compare.progress = [this](const std::string& doing) {
+      throw_if_interrupted();
+      options_->compare.progress(doing);
+    };
+  }
 
-  CaseResult run(const Side& reference, const Side& candidate) {
+  /// Nothing, if it must begin again and judge all its steps in a row.
+  std::optional<CaseResult> run() {
+    const bool in_a_row = options_->steps && options_->until <= kMostInARow;
+    if (goes_on() && !can_skip_steps() && in_a_row) return std::nullopt;
     std::vector<std::string> warnings = warnings_from(leader_.trace());
     if (has_ranks_apart(leader_.trace()) && has_ranks_apart(follower_.trace())) {
-      for (StoredSource* side : {&leader_, &follower_}) side->unfold(side->trace().header().setup.replicas);
+      pair_.unfolded = leader_.trace().header().setup.replicas;
+      for (StoredSource* side : {&leader_, &follower_}) side->unfold(pair_.unfolded);
     }
     CaseResult result = judge();
-    if (passes(result.verdict)) require_equal_lengths(reference, result);
+    if (passes(result.verdict)) require_equal_lengths(result);
     if (const std::optional<std::string>& output = runner_.failure_ahead()) {
       const std::string text = output->substr(0, output->find_last_not_of('\n') + 1);
       result.unjudged.push_back(
@@ -53,8 +79,15 @@ class Diff {
     }
     const Demands demands{.max_resolution = options_->max_resolution, .allowed = options_->allowed};
     close_account(demands, result);
+    if (passes(result.verdict) && goes_on()) {
+      std::optional<CaseResult> whole = can_skip_steps() ? judge_later_steps(demands, result) : std::nullopt;
+      if (!whole && in_a_row) return std::nullopt;
+      if (!whole) result.unjudged.push_back(later_steps_unjudged());
+      result = whole.value_or(result);
+      close_account(demands, result);
+    }
     if (passes(result.verdict) && options_->timed) {
-      add_speed(runner_, reference, candidate, leader_.trace(), result);
+      add_speed(runner_, *pair_.reference, *pair_.candidate, leader_.trace().header(), result);
       close_account(demands, result);
     }
     if (!result.finding) result.warnings = std::move(warnings);
@@ -63,13 +96,41 @@ class Diff {
   }
 
  private:
-  CaseResult compare() {
-    CompareOptions options = options_->compare;
-    options.progress = [this](const std::string& doing) {
-      throw_if_interrupted();
-      options_->compare.progress(doing);
-    };
-    return compare_traces(follower_, leader_, options);
+  CaseResult compare() { return compare_traces(follower_, leader_, pair_.compare); }
+
+  std::int64_t first_steps() { return leader_.trace().header().start + leader_.trace().header().steps; }
+  bool goes_on() {
+    return options_->until > first_steps() && leader_.trace().header().steps == leader_.trace().header().asked;
+  }
+  bool can_skip_steps() {
+    return leader_.trace().header().declares.contains(declared::kSkipsSteps) &&
+           follower_.trace().header().declares.contains(declared::kSkipsSteps);
+  }
+
+  std::optional<CaseResult> judge_later_steps(const Demands& demands, const CaseResult& first) {
+    const Depth depth = depth_needed_by(first);
+    // A follower that takes over every cut is no plain run where the sides hold other quantities at some. Code that is
+    // compiled with the search for cuts in it is not the code that ships.
+    const bool plain_with_cuts = !follower_.holds({.cuts = true, .variation = {.reach = 1}}) &&
+                                 !follower_.holds({.float64 = true, .cuts = true, .variation = {.reach = 1}}) &&
+                                 !leader_.trace().header().declares.contains(declared::kCompiled);
+    for (const auto& home : {homes_.leader, homes_.follower}) std::filesystem::remove_all(home);
+    return judge_long_run(pair_,
+                          {.first = first_steps(),
+                           .until = options_->until,
+                           .depth = depth,
+                           .cuts_in_default = depth == Depth::Layers && plain_with_cuts,
+                           .demands = demands},
+                          first);
+  }
+
+  Unjudged later_steps_unjudged() {
+    const char* why = can_skip_steps()
+                          ? "the training carries something from step to step that the reference cannot take "
+                            "over, such as a recurrent state or an environment"
+                          : "a C++ Recorder takes every step from its leader";
+    return {Omission::Steps, fmt::format("the steps from {} on", first_steps()),
+            fmt::format("{}, so no step can be skipped. --steps {} judges them all", why, options_->until)};
   }
 
   CaseResult judge() {
@@ -95,11 +156,13 @@ class Diff {
   }
 
   /// The follower stops where its leader did, so only a run of its own shows whether it would have gone on.
-  void require_equal_lengths(const Side& reference, CaseResult& result) {
+  void require_equal_lengths(CaseResult& result) {
     const Header& led = leader_.trace().header();
     std::int64_t steps = follower_.trace().header().steps;
-    if (steps == led.steps && led.steps < led.asked)
-      steps = runner_.source(reference, nullptr, [](const Run&) { return false; }).trace().header().steps;
+    if (steps == led.steps && led.steps < led.asked) {
+      const auto alone = [](const Run&) { return false; };
+      steps = runner_.source(*pair_.reference, runner_.new_homes(), nullptr, alone).trace().header().steps;
+    }
     if (steps == led.steps) return;
     withdraw(result, Verdict::Inconclusive,
              fmt::format("The candidate takes {}, and the reference {}.", so_many(led.steps, "step"), steps));
@@ -116,9 +179,17 @@ class Diff {
   const DiffOptions* options_;
   bool reruns_ = false;  ///< not until the first run of each side has shown that they start alike
   Runner runner_;
+  TrainingPair pair_;
+  Homes homes_ = runner_.new_homes();
   StoredSource leader_;
   StoredSource follower_;
 };
+
+CaseResult diff_of_all_steps(const Side& reference, const Side& candidate, DiffOptions options) {
+  if (std::optional<CaseResult> result = Diff(reference, candidate, options).run()) return *std::move(result);
+  options.steps = std::exchange(options.until, 0);
+  return Diff(reference, candidate, options).run().value();
+}
 
 }  // namespace
 
@@ -126,7 +197,7 @@ CaseResult diff_trainings(const Side& reference, const Side& candidate, const Di
   const auto began = std::chrono::steady_clock::now();
   CaseResult result;
   try {
-    result = Diff(reference, candidate, options).run(reference, candidate);
+    result = diff_of_all_steps(reference, candidate, options);
   } catch (const std::exception& error) {
     result = {.verdict = Verdict::Error, .reason = error.what()};
   }

@@ -7,8 +7,10 @@ namespace lockstep {
 
 struct DiffOptions {
   CompareOptions compare;
-  Progress starting;                  ///< hears of each run of a training
-  std::optional<std::int64_t> steps;  ///< without it, the script's own
+  Progress starting;                    ///< hears of each run of a training
+  std::optional<std::int64_t> steps;    ///< without it, the script's own
+  std::int64_t until = 0;               ///< both sides go on to so many steps
+  std::optional<std::int64_t> timeout;  ///< the seconds that a run may go without a step
   std::optional<std::int64_t> seed;
   bool timed = false;
   bool looks_ahead = false;  ///< for a second training

@@ -5,20 +5,13 @@
 #include <nlohmann/json.hpp>
 
 #include "harness/core/diff/recorder.hpp"
+#include "harness/core/diff/vigil.hpp"
+#include "harness/core/system/wording.hpp"
 #include "harness/core/trace/layout.hpp"
+#include "harness/core/trace/pulses.hpp"
 
 namespace lockstep {
 namespace {
-
-std::string purpose_of(const Run& run) {
-  std::string words = run.cuts ? ", layer by layer" : "";
-  if (run.float64) words += ", in float64";
-  if (run.variation.lowered) words += ", in the candidate's format";
-  if (run.variation.reach > 0) words += ", again";
-  if (run.variation.probe > 0) words += ", with other rounding";
-  if (run.variation.rounded) words += ", with what it rounded early moved";
-  return words;
-}
 
 std::runtime_error never_trained(const Side& training, const Finished& run) {
   return std::runtime_error(fmt::format(
@@ -44,36 +37,34 @@ constexpr std::uintmax_t kFullBytes = 65'536;
 
 Runner::Runner(RunnerOptions options) : options_(std::move(options)) { unpack_recorder(scratch_ / "python"); }
 
-StoredSource Runner::source(const Side& training, StoredSource* leader, std::function<bool(const Run&)> wanted) {
-  const std::filesystem::path home =
-      scratch_ / fmt::format("{}-{}", leader != nullptr ? "follower" : "leader", ++sources_);
-  if (leader != nullptr) latest_follower_ = home;
-  const auto offers = [leader, wanted = std::move(wanted)](const Run& run) {
-    return wanted(run) && run.repeat == 0 && (run.cuts || !run.variation.lowered) &&
-           (leader != nullptr ? leader->offers(run.leader()) : run.variation.probe == 0);
-  };
-  const auto leader_of = [leader](StoredSource& own, const Run& run) -> const Trace* {
-    if (leader != nullptr) return leader->trace_of(run.leader());
-    return run.variation.rounded ? own.trace_of(run.leader()) : nullptr;  // that probe follows the leader itself
-  };
-  const auto discovers = std::make_shared<bool>(options_.steps.has_value());
-  const auto write = [=, this](const Run& run, const std::filesystem::path& folder, const Trace* followed) {
-    nlohmann::json request = run;
-    request["trace"] = folder;
-    if (followed != nullptr) {
-      request["follow"] = followed->folder();
-      if (leader == nullptr) request["peer"] = latest_follower_ / run.leader().folder();
-    } else if (folder != home) {
-      request["twin"] = home;
-    } else {
-      request["looks_ahead"] = options_.looks_ahead;
-    }
-    record(training, request, purpose_of(run), *discovers);
-  };
-  return StoredSource(home, {.offers = offers, .write = write, .leader_of = leader_of});
+Homes Runner::new_homes() {
+  ++homes_;
+  return {.leader = scratch_ / fmt::format("leader-{}", homes_),
+          .follower = scratch_ / fmt::format("follower-{}", homes_)};
 }
 
-void Runner::record(const Side& training, nlohmann::json request, const std::string& purpose, bool& discovers) {
+StoredSource Runner::source(const Side& training, const Homes& homes, StoredSource* leader,
+                            std::function<bool(const Run&)> wanted) {
+  const bool leads = leader == nullptr;
+  Producer producer = reruns_of(leader, std::move(wanted));
+  producer.write = [this, &training, homes, leads](const Run& run, const std::filesystem::path&, const Trace*) {
+    nlohmann::json request = run;
+    request.update(places_of(run, run.leader(), leads, homes));
+    request["looks_ahead"] = options_.looks_ahead && leads && run.folder().empty();
+    record(training, request, purpose_of(run));
+  };
+  return StoredSource(leads ? homes.leader : homes.follower, std::move(producer));
+}
+
+void Runner::run_long(const Side& training, nlohmann::json request, const std::string& purpose) {
+  const std::filesystem::path pulses = request["pulses"];
+  request.update({{"discovers", discovers_.at(&training)}, {"named", scratch_ / "named"}});
+  const Finished finished = launch(training, request, purpose, pulses);
+  if (!std::filesystem::exists(pulses)) throw never_trained(training, finished);
+}
+
+void Runner::record(const Side& training, nlohmann::json request, const std::string& purpose) {
+  bool& discovers = discovers_.try_emplace(&training, options_.steps.has_value()).first->second;
   const std::filesystem::path folder = request["trace"];
   const std::filesystem::path named = scratch_ / "named";
   request.update({{"discovers", discovers}, {"named", named}});
@@ -103,11 +94,21 @@ nlohmann::json Runner::time(const Side& training, std::int64_t steps, std::int64
 Finished Runner::launch(const Side& training, nlohmann::json request, const std::string& purpose,
                         const std::filesystem::path& begun) {
   throw_if_interrupted();
-  options_.starting(fmt::format("run {}: {}{}", ++runs_, training.label, purpose));
+  const std::string name = fmt::format("run {}: {}{}", ++runs_, training.label, purpose);
+  options_.starting(name);
   const std::string recorder = scratch_ / "python";
   const std::string done = scratch_ / fmt::format("done-{}", runs_);
   request.update({{"done", done}, {"strict", options_.strict}});
   if (options_.seed) request["seed"] = *options_.seed;
+  const std::string beat = scratch_ / fmt::format("beat-{}", runs_);
+  if (options_.timeout) request["beat"] = beat;
+  Vigil vigil({.run = name,
+               .progress = options_.progress,
+               .announce = options_.starting,
+               .pulses = Pulses::file_of(begun, 0),
+               .until = request.value<std::int64_t>("until", 0),
+               .beat = beat,
+               .timeout = options_.timeout});
   const char* path = std::getenv("PYTHONPATH");
   const Finished finished =
       guard_.run(training.launch,
@@ -115,17 +116,24 @@ Finished Runner::launch(const Side& training, nlohmann::json request, const std:
                                 {"LOCKSTEP_RECORDER", recorder},
                                 {"PYTHONPATH", path != nullptr && *path != 0 ? recorder + ":" + path : recorder}},
                   .log = scratch_ / "output",
-                  .done = done},
+                  .done = done,
+                  .is_overdue = [&vigil] { return vigil.look(); }},
                  begun, training.is_command);
   // What goes wrong after the judged steps, while it looks ahead, is no failure of those.
   if (request.value("looks_ahead", false) && is_complete(begun)) {
     if (finished.status != 0) failure_ahead_ = finished.output;
     return finished;
   }
+  const std::string who = training.label + purpose + (purpose.empty() ? "" : ",");
+  if (finished.status != 0 && vigil.has_stalled()) {
+    throw std::runtime_error(fmt::format("{} took no step for {}, which is the --timeout. The end of its output:\n{}",
+                                         who, so_many(options_.timeout.value_or(0), "second"),
+                                         last_words(finished.output)));
+  }
   if (finished.status != 0 && std::filesystem::space(recorder).available < kFullBytes)
     throw Exhausted(
         fmt::format("{} is full; set TMPDIR to a larger disk", std::filesystem::temp_directory_path().string()));
-  require_success(finished, training.label + purpose + (purpose.empty() ? "" : ","));
+  require_success(finished, who);
   return finished;
 }
 

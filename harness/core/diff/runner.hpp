@@ -2,6 +2,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "harness/core/diff/reruns.hpp"
 #include "harness/core/diff/side.hpp"
 #include "harness/core/guard/file_guard.hpp"
 #include "harness/core/sources/stored.hpp"
@@ -15,7 +16,9 @@ struct RunnerOptions {
   std::optional<std::int64_t> seed;
   bool strict = false;
   bool looks_ahead = false;  ///< a leader's first run goes on for a moment, to see whether another training follows
+  std::optional<std::int64_t> timeout;  ///< the seconds that a run may go without a step
   Progress starting;
+  Progress progress = [](const std::string&) {};
 };
 
 /// Reruns trainings. The recorder learns from the environment where the trace goes, whom it follows, and how the run
@@ -24,8 +27,14 @@ class Runner {
  public:
   explicit Runner(RunnerOptions options);
 
-  /// With a leader, each run follows the leader's own. `wanted` may withhold runs that the training could give.
-  [[nodiscard]] StoredSource source(const Side& training, StoredSource* leader, std::function<bool(const Run&)> wanted);
+  /// Folders that no run has used.
+  [[nodiscard]] Homes new_homes();
+  /// The first steps of a training, as `reruns_of` says.
+  [[nodiscard]] StoredSource source(const Side& training, const Homes& homes, StoredSource* leader,
+                                    std::function<bool(const Run&)> wanted);
+
+  /// Makes a long run of a training that `source` has run before.
+  void run_long(const Side& training, nlohmann::json request, const std::string& purpose);
 
   /// Runs it unwatched, and returns the timing that the recorder wrote. The weights are sampled after `judged` updates.
   nlohmann::json time(const Side& training, std::int64_t steps, std::int64_t judged);
@@ -34,8 +43,7 @@ class Runner {
   [[nodiscard]] const std::optional<std::string>& failure_ahead() const { return failure_ahead_; }
 
  private:
-  /// `discovers` says whether the recorder looks for the model itself, and is corrected if that was the wrong guess.
-  void record(const Side& training, nlohmann::json request, const std::string& purpose, bool& discovers);
+  void record(const Side& training, nlohmann::json request, const std::string& purpose);
   /// Whatever the run does to the user's files is undone. Training has begun once the path `begun` exists.
   Finished launch(const Side& training, nlohmann::json request, const std::string& purpose,
                   const std::filesystem::path& begun);
@@ -44,9 +52,10 @@ class Runner {
   RunnerOptions options_;
   TemporaryFolder scratch_;
   FileGuard guard_{scratch_ / ""};
-  std::filesystem::path latest_follower_;
+  /// Whether the recorder looks for the model itself. That is corrected if it was the wrong guess.
+  std::map<const Side*, bool> discovers_;
   std::optional<std::string> failure_ahead_;
-  int sources_ = 0;
+  int homes_ = 0;
   int runs_ = 0;
 };
 

@@ -1,5 +1,6 @@
 #include "harness/core/diff/side.hpp"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <nlohmann/json.hpp>
@@ -8,6 +9,22 @@
 #include "harness/core/system/credentials.hpp"
 
 namespace lockstep {
+
+namespace {
+
+/// Until the caller has an answer. python/lockstep/_diff.py ends an overdue call at the signal.
+void await_answer(int channel, const Job& job) {
+  for (pollfd wanted{.fd = channel, .events = POLLIN}; poll(&wanted, 1, 100) <= 0;) {
+    throw_if_interrupted();
+    if (!job.is_overdue()) continue;
+    ucred caller{};
+    socklen_t size = sizeof caller;
+    if (getsockopt(channel, SOL_SOCKET, SO_PEERCRED, &caller, &size) == 0 && caller.pid > 0) kill(caller.pid, SIGUSR2);
+    return;
+  }
+}
+
+}  // namespace
 
 Launch in_shell(std::string command) {
   // A command that sets its own path would lose the recorder.
@@ -27,6 +44,7 @@ Launch in_caller(int channel, std::string function) {
     for (const auto& [name, value] : job.variables) request["variables"][name] = value;
     const std::string line = request.dump() + "\n";
     send(channel, line.data(), line.size(), MSG_NOSIGNAL);
+    await_answer(channel, job);
     std::string answer;
     for (char next = 0; next != '\n'; answer += next) {
       // Without its caller, this process has nothing left to do but to clean up.

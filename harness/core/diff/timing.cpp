@@ -41,9 +41,7 @@ void answer_timing_request(const Speed& speed) {
   replace_file(request["timing"].get<std::string>(), {timing.dump()});
 }
 
-void add_speed(Runner& runner, const Side& reference, const Side& candidate, const Trace& recorded,
-               CaseResult& result) {
-  const Header& header = recorded.header();
+void add_speed(Runner& runner, const Side& reference, const Side& candidate, const Header& header, CaseResult& result) {
   const std::int64_t judged = header.start + header.steps;
   const std::string* updates = header.env.find("updates");
   const auto time = [&](const Side& side) {

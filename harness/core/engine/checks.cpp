@@ -43,8 +43,10 @@ Judgement under_probes(CheckContext& context, const Walk& walk) {
           ? std::make_shared<OwnLoopRules>(pair_of(context, walk.float64),
                                            [&](std::int64_t index) { return early_rounding(context, index); })
           : std::make_shared<ProbedRules>(setup.statistics_per_replica);
-  return drive(context, walk,
-               Judge(walk.check, formats, rules, {.tolerances = context.tolerances, .replicas = setup.replicas}));
+  return drive(
+      context, walk,
+      Judge(walk.check, formats, rules,
+            {.tolerances = context.tolerances, .replicas = setup.replicas, .has_trained = context.has_trained}));
 }
 
 Judgement under_drift(CheckContext& context, const char* check, bool float64) {
@@ -59,7 +61,8 @@ Judgement under_drift(CheckContext& context, const char* check, bool float64) {
                                 {.tolerances = context.tolerances,
                                  .replicas = context.setup.replicas,
                                  .gradients_seen = rules->sees_gradients() || !rules->sees_parameters(),
-                                 .updates_seen = rules->sees_parameters()}));
+                                 .updates_seen = rules->sees_parameters(),
+                                 .has_trained = context.has_trained}));
   if (!rules->sees_gradients())
     found.omissions.push_back(
         {Omission::Tensors, "grad/*", "neither trace has one, so the resolution is that of the updates"});

@@ -21,9 +21,10 @@ struct CheckContext {
   Source* candidate;
   Setup setup;
   std::int64_t steps = 0;
-  std::int64_t start = 0;   ///< the training's step with which the records begin
-  bool in_lockstep = true;  ///< the reference takes each step from this candidate's state
-  bool reruns = false;      ///< the sides are trainings of a user's, which lockstep runs itself
+  std::int64_t start = 0;    ///< the training's step with which the records begin
+  bool in_lockstep = true;   ///< the reference takes each step from this candidate's state
+  bool reruns = false;       ///< the sides are trainings of a user's, which lockstep runs itself
+  bool has_trained = false;  ///< earlier steps have passed
   bool strict = false;
   std::vector<UserTolerance> tolerances;
   bool aftermath = false;  ///< go on for a few steps past a divergence, for its heat map

@@ -82,8 +82,11 @@ class Driver {
     if (index > 0) {
       reference_->load(state_.record(), index, {});
       judge_.hold_entering(number_of(index), state_.record(), reference_->enter(), entering_);
-    } else if (context_->start > 0) {
-      judge_.hold_averages(number_of(index), followed->read(-1).entering, entering_);
+    } else if (context_->start > 0 && has_moving_average(followed->header())) {
+      const Record arrived =
+          only(followed->read(-1).entering, [&](const std::string& key) { return entering_.find(key) != nullptr; });
+      judge_.hold_averages(number_of(index), arrived,
+                           only(entering_, [&](const std::string& key) { return arrived.find(key) != nullptr; }));
     }
   }
 

@@ -9,6 +9,7 @@ namespace lockstep {
 
 /// Enough for an epoch with its short batch, and most of the next.
 inline constexpr std::int64_t kDefaultSteps = 5;
+inline constexpr std::int64_t kDefaultUntil = 20;
 inline constexpr std::int64_t kMostSteps = 1'000'000;
 inline constexpr std::int64_t kLargestBatch = 4096;
 inline constexpr std::int64_t kMostReplicas = 64;
@@ -33,6 +34,7 @@ struct Run {
 
   /// The run of the candidate that this run of the reference follows.
   [[nodiscard]] Run leader() const { return {.float64 = float64 && !cuts, .cuts = cuts}; }
+  [[nodiscard]] bool has_only_cuts() const { return folder() == Run{.cuts = true}.folder(); }
   /// Within a trace's folder; empty for the default.
   [[nodiscard]] std::string folder() const;
 };

@@ -218,8 +218,8 @@ std::string Judge::why_no_evidence() const {
   if (tally_.steps > 0 && std::ssize(tally_.skipped_steps) == tally_.steps) {
     return "Every step overflowed and was skipped. Run more --steps, or start from a lower loss scale.";
   }
-  if (tally_.steps == 0 || (options_.gradients_seen && !reference_learns_) ||
-      (options_.updates_seen && !reference_moves_)) {
+  const bool idle = (options_.gradients_seen && !reference_learns_) || (options_.updates_seen && !reference_moves_);
+  if (tally_.steps == 0 || (idle && !options_.has_trained)) {
     return "The reference never had a gradient or never updated, so there was nothing to compare. Check the loss, the "
            "learning rate, and that parameters are trainable.";
   }

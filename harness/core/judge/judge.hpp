@@ -24,6 +24,7 @@ struct JudgeOptions {
   /// A trace may lack one of these.
   bool gradients_seen = true;
   bool updates_seen = true;
+  bool has_trained = false;  ///< in earlier steps, so these may stand still, as at the end of a schedule
 };
 
 /// Follows two runs step by step, and keeps only its tallies and the latest errors. It sees tensors and their keys, and

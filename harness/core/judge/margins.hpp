@@ -265,6 +265,34 @@ inline constexpr double kMostLost = 0.1;
 
 }  // namespace layers
 
+// The cheap checks of a long run, whose sides drift apart between the steps that are judged in full.
+namespace pulses {
+
+/// Inputs are other ones once they are so many times further apart than at any step before.
+inline constexpr double kOtherInputs = 100;
+/// Inputs that are computed in float32 may be so far apart at any step.
+inline constexpr double kSameInputs = 1e-5;
+/// A schedule in float32 may pile up a rounding at each step, but no more than this share of its rate.
+inline constexpr double kMostPiledUp = 1e-3;
+/// A rate near zero rounds as the larger ones before it did, so it counts as this share of the largest at least.
+inline constexpr double kLeastRate = 1e-3;
+
+// What follows decides nothing. It chooses further steps for the full checks.
+
+/// A loss, a gradient or a stride has jumped if the sides are so many times further apart than they have lately been.
+inline constexpr double kJump = 10;
+/// Flipped decisions move them so far in float32.
+inline constexpr double kLeastGap = 1e-3;
+/// The steps that count as lately.
+inline constexpr std::int64_t kLately = 50;
+/// The losses have parted once their means over those steps differ by this share of the largest mean so far.
+inline constexpr double kParted = 0.1;
+
+/// Two runs of the reference that take one step from one state differ by more than this only if it carries more.
+inline constexpr double kCarried = 1e-4;
+
+}  // namespace pulses
+
 /// A watched run may end this many times as far from two unwatched ones as those do from each other.
 inline constexpr double kUnwatchedMargin = 10;
 

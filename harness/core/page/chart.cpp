@@ -28,7 +28,9 @@ void Chart::line(std::vector<double> values, const char* style, std::size_t firs
   lines_.push_back({.values = std::move(values), .style = style, .first = first});
 }
 
-void Chart::mark(std::size_t place, const char* style) { marks_.emplace_back(place, style); }
+void Chart::mark(std::size_t place, const char* style, bool before) {
+  marks_.emplace_back(static_cast<double>(place) - (before ? 0.5 : 0), style);
+}
 
 Markup Chart::svg(const std::string& from, const std::string& to) const {
   double low = std::numeric_limits<double>::infinity();
@@ -57,8 +59,7 @@ Markup Chart::svg(const std::string& from, const std::string& to) const {
 
   Markup drawn;
   for (const auto& [place, style] : marks_) {
-    drawn +=
-        markup(R"(<path class="{}" d="M{:.1f} {}V{}"/>)", style, x(static_cast<double>(place) - 0.5), kTop, kBottom);
+    drawn += markup(R"(<path class="{}" d="M{:.1f} {}V{}"/>)", style, x(place), kTop, kBottom);
   }
   for (const Line& line : lines_) {
     std::string path;

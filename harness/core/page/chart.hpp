@@ -16,8 +16,8 @@ class Chart {
 
   /// `style` is a class of the style sheet. Values that are not finite leave a gap.
   void line(std::vector<double> values, const char* style, std::size_t first = 0);
-  /// A vertical line just before that place.
-  void mark(std::size_t place, const char* style);
+  /// A vertical line just before that place, or at it.
+  void mark(std::size_t place, const char* style, bool before = true);
 
   /// `from` and `to` label the two ends of the sequence.
   [[nodiscard]] Markup svg(const std::string& from, const std::string& to) const;
@@ -31,7 +31,7 @@ class Chart {
 
   Scale scale_;
   std::vector<Line> lines_;
-  std::vector<std::pair<std::size_t, const char*>> marks_;
+  std::vector<std::pair<double, const char*>> marks_;
 };
 
 /// To three digits, as in 1.25M.

@@ -30,6 +30,12 @@ Markup loss_figure(const nlohmann::json& one) {
     caption = "free runs: " + one["learning"].at("answer").get<std::string>();
   } else if (one.contains("losses")) {
     steps = add_losses(chart, one["losses"]);
+    if (const auto every = one["losses"].value<std::size_t>("every", 0); every > 0) {
+      for (const std::size_t step : one.at("judged_steps")) chart.mark(step / every, "change", /*before=*/false);
+      if (one.contains("first")) chart.mark(one["first"].at("step").get<std::size_t>() / every, "alarm", false);
+      caption = "dashed: the steps that got the full checks";
+      steps *= every;
+    }
   }
   if (steps == 0) return {};
   return markup("<figure><figcaption>{} <small>{}</small></figcaption>{}</figure>", title_of(one), caption,

@@ -178,6 +178,7 @@ Json of_case(const CaseResult& result) {
     json["coarser_tensors"] = working->coarser;
   }
   json["judged_steps"] = result.judged.steps;
+  if (result.judged.checked > 0) json["checked_steps"] = result.judged.checked;
   if (const Judged& judged = result.judged; judged.parameters > 0) {
     json["judged"] = {{"parameters", judged.parameters},
                       {"ema", judged.average.empty() ? Json() : Json(judged.average)},
@@ -203,9 +204,11 @@ Json of_case(const CaseResult& result) {
   if (result.finding && result.finding->location) {
     for (const Location::Depth& depth : result.finding->location->depths) json["depths"].push_back(of_depth(depth));
   }
-  if (!result.checks.empty() && !result.checks.front().losses.reference.empty()) {
-    const Losses& losses = result.checks.front().losses;
+  const bool is_long = !result.judged.losses.reference.empty();
+  if (const Losses& losses = is_long || result.checks.empty() ? result.judged.losses : result.checks.front().losses;
+      !losses.reference.empty()) {
     json["losses"] = {{"reference", numbers(losses.reference)}, {"candidate", numbers(losses.candidate)}};
+    if (is_long) json["losses"]["every"] = result.judged.steps_a_loss;
   }
   json["notes"] = result.notes;
   if (!result.warnings.empty()) json["warnings"] = result.warnings;

@@ -90,6 +90,10 @@ struct Judged {
   std::int64_t parameters = 0;
   std::string average;   ///< what holds the EMA that was compared; empty if there is none
   std::string training;  ///< the file and line of its optimizer's step
+  // Of a long run:
+  std::int64_t checked = 0;       ///< the steps that got the cheap checks, from the first on
+  Losses losses;                  ///< of both sides as they ran
+  std::int64_t steps_a_loss = 1;  ///< each is a mean of so many
 };
 
 struct CaseResult {

@@ -89,10 +89,11 @@ std::string account_of(const CaseResult& result) {
   if (result.finding || result.judged.steps.empty()) return "";
   std::string text;
   if (const Judged& judged = result.judged; judged.parameters > 0) {
-    text = paragraph(fmt::format("Judged: {} and {}, at {}{}.", so_many(judged.parameters, "parameter"),
-                                 judged.average.empty() ? "no EMA" : "their EMA in " + judged.average,
-                                 in_ranges(judged.steps),
-                                 judged.training.empty() ? "" : " of the training at " + judged.training));
+    text = paragraph(
+        fmt::format("Judged: {} and {}, at {}{}.{}", so_many(judged.parameters, "parameter"),
+                    judged.average.empty() ? "no EMA" : "their EMA in " + judged.average, in_ranges(judged.steps),
+                    judged.training.empty() ? "" : " of the training at " + judged.training,
+                    judged.checked > 0 ? fmt::format(" All {} steps got the cheap checks.", judged.checked) : ""));
   }
   std::vector<std::string> lines = told(result.unjudged);
   std::erase_if(lines, [&](const std::string& line) { return result.reason.find(line) != std::string::npos; });

@@ -63,17 +63,14 @@ void add_unshared(const TracePair& pair, const Sides& first, CaseResult& result)
     if (kind != Kind::Ema && sides_with(kind) < 2)
       add(name_of(kind), sides_with(kind) == 1 ? kOneSided : "recorded by neither side");
   }
-  const auto averages = [](const Header& header) {
-    return header.records.contains(Kind::Ema) && !header.declares.contains(declared::kResting) &&
-           !header.declares.contains(declared::kCopied);
-  };
-  if (sides_with(Kind::Ema) == 1 && (averages(pair.reference) || averages(pair.candidate)))
-    add("ema", averages(pair.reference) ? "only the reference has one" : "only the candidate has one",
+  const bool averages = has_moving_average(pair.reference) || has_moving_average(pair.candidate);
+  if (sides_with(Kind::Ema) == 1 && averages)
+    add("ema", has_moving_average(pair.reference) ? "only the reference has one" : "only the candidate has one",
         Omission::Average);
-  if (sides_with(Kind::Ema) > 0 && !averages(pair.reference) && !averages(pair.candidate))
+  if (sides_with(Kind::Ema) > 0 && !averages)
     add("ema", "there is a copy of the weights, but it did not move like an average in these steps");
   if (const std::string* holder = pair.candidate.env.find("average");
-      holder != nullptr && sides_with(Kind::Ema) == 2 && (averages(pair.reference) || averages(pair.candidate)))
+      holder != nullptr && sides_with(Kind::Ema) == 2 && averages)
     result.judged.average = *holder;
 
   for (const Header* header : {&pair.reference, &pair.candidate}) {
@@ -144,6 +141,7 @@ CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, cons
                                   .start = pair.reference.start,
                                   .in_lockstep = in_lockstep,
                                   .reruns = pair.candidate.declares.contains(declared::kRerun),
+                                  .has_trained = options.has_trained,
                                   .strict = options.strict,
                                   .tolerances = options.tolerances,
                                   .progress = options.progress,

@@ -11,6 +11,7 @@ struct CompareOptions {
   std::vector<UserTolerance> tolerances;
   Progress progress = [](const std::string&) {};
   std::optional<Setup> setup;  ///< if the caller knows more than the headers say
+  bool has_trained = false;    ///< earlier steps of these trainings have passed
 };
 
 /// Judges two traces by every check that their runs allow, with a few steps of each in memory at a time. Throws

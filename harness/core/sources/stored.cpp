@@ -104,6 +104,7 @@ bool StoredSource::offers(const Run& run) const {
 
 Trace* StoredSource::trace_of(const Run& run) {
   const std::string name = run.folder();
+  if (producer_.cuts_in_default && run.has_only_cuts()) return trace_of({});
   if (traces_.contains(name)) return &traces_.at(name);
   const Trace* leader = producer_.leader_of(*this, run);
   if (producer_.write && !holds(run)) producer_.write(run, folder_of(run), leader);

@@ -19,6 +19,7 @@ struct Producer {
   std::function<const Trace*(StoredSource& own, const Run&)> leader_of = [](StoredSource&, const Run&) {
     return nullptr;
   };
+  bool cuts_in_default = false;  ///< the default run has cuts, and so stands for the plain run with cuts too
 };
 
 /// A trace, with the other runs of its training in folders within it. Given a producer, it stands for another program.
@@ -33,6 +34,9 @@ class StoredSource final : public Source {
   /// As Trace::unfold, for all its runs.
   void unfold(std::int64_t ranks);
 
+  /// Whether the run has been written.
+  [[nodiscard]] bool holds(const Run& run) const;
+
   [[nodiscard]] bool offers(const Run& run) const override;
   std::unique_ptr<Trainer> lead(const Run& run) override { return follow(run); }
   std::unique_ptr<Follower> follow(const Run& run) override;
@@ -42,7 +46,6 @@ class StoredSource final : public Source {
 
  private:
   [[nodiscard]] std::filesystem::path folder_of(const Run& run) const;
-  [[nodiscard]] bool holds(const Run& run) const;
 
   std::filesystem::path folder_;
   Producer producer_;

@@ -95,6 +95,7 @@ Finished run_job(const Job& job) {
   std::optional<int> status;
   while (!std::filesystem::exists(job.done) && !(status = wait_for_child(shell, WNOHANG))) {
     throw_if_interrupted();
+    if (job.is_overdue()) return {.status = 1, .output = end_of(job.log)};
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   throw_if_interrupted();

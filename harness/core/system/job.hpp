@@ -3,6 +3,7 @@
 
 #include <csignal>
 #include <filesystem>
+#include <functional>
 #include <vector>
 
 #include "harness/core/system/process.hpp"
@@ -33,7 +34,8 @@ struct Job {
   std::string command;  ///< for sh
   Named<std::string> variables;
   std::filesystem::path log;
-  std::filesystem::path done;  ///< once this file is there, the job has succeeded
+  std::filesystem::path done;                               ///< once this file is there, the job has succeeded
+  std::function<bool()> is_overdue = [] { return false; };  ///< asked often; if so, the job is ended and has failed
 };
 
 /// Runs a job without input until it ends or is done, and then kills every process that descends from it.

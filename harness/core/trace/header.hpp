@@ -69,6 +69,8 @@ inline constexpr const char* kAdoptedInputs = "adopted-inputs";
 inline constexpr const char* kHasCuts = "has-cuts";
 inline constexpr const char* kUpdatesOfKeptGradients = "updates-of-kept-gradients";
 inline constexpr const char* kRerun = "rerun";
+inline constexpr const char* kSkipsSteps = "skips-steps";
+inline constexpr const char* kCompiled = "compiled";
 inline constexpr const char* kOtherOptimizer = "other-optimizer";
 inline constexpr const char* kRoundedEarly = "rounded-early";
 inline constexpr const char* kLeaderRoundedEarly = "leader-rounded-early";
@@ -76,6 +78,12 @@ inline constexpr const char* kPassesInUpdate = "passes-in-update";
 inline constexpr const char* kResting = "resting-average";
 inline constexpr const char* kCopied = "copied-average";
 }  // namespace declared
+
+/// A copy of the weights is no average until it has moved like one.
+inline bool has_moving_average(const Header& header) {
+  return header.records.contains(Kind::Ema) && !header.declares.contains(declared::kResting) &&
+         !header.declares.contains(declared::kCopied);
+}
 
 /// The name without what DistributedDataParallel and torch.compile put into it.
 std::string unwrapped(const std::string& name);

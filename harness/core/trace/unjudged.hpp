@@ -19,6 +19,7 @@ enum class Omission : std::uint8_t {
   Average,
   Training,
   Timing,
+  Steps,
   Generator,
   // What these leave out, another check covers, or it cannot reach the weights.
   Check,
@@ -36,10 +37,10 @@ enum class Omission : std::uint8_t {
 };
 
 /// In the order of Omission.
-inline constexpr std::array<std::string_view, 20> kOmissions{
-    "rerun",     "difference", "coarse",   "updates",   "average", "training", "timing",
-    "generator", "check",      "overflow", "cancels",   "flips",   "unused",   "cuts",
-    "tensors",   "noisy",      "rounded",  "attention", "kernels", "tolerance"};
+inline constexpr std::array<std::string_view, 21> kOmissions{
+    "rerun", "difference", "coarse", "updates",  "average",   "training", "timing",
+    "steps", "generator",  "check",  "overflow", "cancels",   "flips",    "unused",
+    "cuts",  "tensors",    "noisy",  "rounded",  "attention", "kernels",  "tolerance"};
 
 constexpr std::string_view name_of(Omission kind) { return kOmissions.at(static_cast<std::size_t>(kind)); }
 

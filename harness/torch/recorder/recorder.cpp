@@ -1,3 +1,4 @@
+#include <fstream>
 #include <iostream>
 #include <lockstep/recorder.hpp>
 
@@ -13,6 +14,7 @@ constexpr std::size_t kMostUpdates = 32;
 }  // namespace
 
 at::Tensor detail::LoopObserver::step(torch::optim::Optimizer& optimizer, const Closure& closure) {
+  if (!request_.beat.empty()) std::ofstream(request_.beat, std::ios::app) << '.';
   updated_.insert(trainees_.place_of(optimizer));
   at::Tensor loss = update(optimizer, closure);
   if (std::set(updated_.begin(), updated_.end()).size() < trainees_.optimizer_count() && updated_.size() < kMostUpdates)

@@ -63,6 +63,7 @@ std::optional<Request> Request::take() {
                  .follow = json->value("follow", ""),
                  .timing = json->value("timing", ""),
                  .done = json->value("done", ""),
+                 .beat = json->value("beat", ""),
                  .steps = json->value("steps", kDefaultSteps)};
 }
 

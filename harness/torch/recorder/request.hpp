@@ -16,6 +16,7 @@ struct Request {
   std::filesystem::path follow;
   std::filesystem::path timing;  ///< the file for the times, in place of a trace
   std::filesystem::path done;    ///< the file that has lockstep end the command; empty for a function
+  std::filesystem::path beat;    ///< the file that grows with each update, if lockstep has a timeout
   std::int64_t steps = kDefaultSteps;
 
   /// The one that this process was started with, or that a function is called under. Only the first to ask gets it.

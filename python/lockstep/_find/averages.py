@@ -69,6 +69,11 @@ class Averages:
                 tensors[next(key for key in keys if key not in tensors)] = tensor
         return tensors
 
+    def look_afresh(self) -> None:
+        """Over many steps, a copy of the best weights so far would seem to move like an average too."""
+        self._seen = []
+        self.look(())
+
     def _whole(self, found: list[tuple[_Sighting, Copy]]) -> list[tuple[_Sighting, Copy]]:
         return [each for each in found if len(each[0].names) == len(self._copies.trained)]
 

@@ -195,10 +195,15 @@ class ModelState:
 
     def holders(self) -> list[torch.Tensor]:
         """The very tensors of the state and the average. A count of steps is left out: kernels want it as it is."""
-        slots = [value for _, slots in self._slots() for slot, value in slots.items() if slot != "step"]
+        slots = [slot for parameter in self.parameters.values() for slot in self.slots_of(parameter)]
         own = [*_named(self._model)[1].values(), *self._averages().values()]
         own += list(self.ema.buffers()) if isinstance(self.ema, nn.Module) else []
         return [each for each in [*self.parameters.values(), *own, *slots] if isinstance(each, torch.Tensor)]
+
+    def slots_of(self, parameter: torch.Tensor) -> list[torch.Tensor]:
+        """The tensors that the optimizers keep for it, but for a count of steps."""
+        slots = [item for optimizer in self._optimizers for item in optimizer.state.get(parameter, {}).items()]
+        return [value for slot, value in slots if slot != "step" and isinstance(value, torch.Tensor)]
 
     def memory(self) -> float:
         """The steps that the optimizers' slowest moving average remembers."""

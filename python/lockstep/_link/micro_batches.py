@@ -1,14 +1,12 @@
 """A step's batch may pass through the model in micro-batches: one for each replica and micro-batch."""
 
 import dataclasses
-import inspect
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from .._measure.digests import digest
 from .._measure.host import Tensors, on_host
@@ -81,14 +79,6 @@ def leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
     for part, item in items:
         yield from leaves(item, f"{name}.{part}" if name else str(part))
-
-
-def arguments_by_name(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The same names, whether the caller gave them by place or by keyword."""
-    formals = inspect.signature(type(model).forward).parameters.values()
-    names = [formal.name for formal in formals if formal.kind == formal.POSITIONAL_OR_KEYWORD][1:]
-    named = {names[place] if place < len(names) else str(place): value for place, value in enumerate(args)}
-    return named | dict(sorted(kwargs.items()))
 
 
 def join(micro_batches: list[MicroBatch], outside: list[Draw]) -> tuple[Tensors, set[str]]:

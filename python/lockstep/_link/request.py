@@ -3,8 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,6 +42,15 @@ class Request:
     named: str = ""  # the file that has lockstep start again without discovery
     timing: str | None = None  # the file for the times, in place of a trace
     judged: int = 0
+    beat: str | None = None  # the file that grows with each update
+    # For a long run, which records only its windows:
+    until: int = 0
+    windows: Sequence[dict[str, Any]] = ()  # each has its own start, steps, trace, follow, twin and peer
+    start: int | None = None
+    pulses: str = ""  # the folder for what it notes of every step
+    led_pulses: str | None = None
+    doubles: bool = False  # it has cuts, and stands for the default run too
+    wanders: bool = False  # its weights are pushed off their course between the windows
 
     @staticmethod
     def parse(fields: dict[str, Any], in_process: bool) -> "Request":
@@ -57,12 +66,27 @@ class Request:
 
     @property
     def altered(self) -> bool:
-        return self.float64 or self.cuts or self.probe > 0
+        return self.float64 or self.cuts_only or self.probe > 0
+
+    @property
+    def cuts_only(self) -> bool:
+        return self.cuts and not self.doubles
+
+    @property
+    def is_long(self) -> bool:
+        return self.until > 0
+
+    @property
+    def follows(self) -> bool:
+        return self.follow is not None or self.led_pulses is not None
+
+    def by_window(self) -> list["Request"]:
+        return [replace(self, **window) for window in self.windows] if self.is_long else [self]
 
     def keeps(self, key: str, led: torch.Tensor | None) -> bool:
         """Whether a follower is asked for this tensor. Of the state, the layers' check judges the buffers, and
         whatever has 16 bits."""
-        if self.cuts and key.startswith(STATE) and not key.startswith("buffer/"):
+        if self.cuts_only and key.startswith(STATE) and not key.startswith("buffer/"):
             return not self.lowered and led is not None and led.element_size() == 2
         own = key.split("/", 2)[2] if key.startswith("replica/") else key
         return not self.probe or own.startswith(MEASURED)

@@ -21,19 +21,19 @@ from .._watch.draws import Draws
 from .._watch.precision import narrow_formats
 from .._watch.replay import Replay
 from .._watch.steps import Steps
+from .course import Started
 from .header import DISCOVERED
-from .recording import Recording
-from .subject import Subject, calls_its_parts, subject_of
+from .subject import Subject, Watches, calls_its_parts, subject_of
 
 
 class Discovery(ExitStack):
     """That is the first pass with gradients after an optimizer was made. Steps and draws are watched from the
     optimizer on, since a closure runs its pass inside the step, and noise is drawn before the model is called."""
 
-    def __init__(self, start: Callable[[ExitStack, Subject], Recording], follow: Any, has_past: bool) -> None:
+    def __init__(self, start: Callable[[ExitStack, Subject], Started], follow: Any, has_past: bool) -> None:
         """With `has_past`, the process may hold modules of earlier runs."""
         super().__init__()
-        self.recording: Recording | None = None
+        self.recording: Started | None = None
         self.before_autocast: Callable[[], None] = lambda: None  # in a call that comes ahead of the first pass
         self._start = start
         self._follow = follow
@@ -150,5 +150,5 @@ class Discovery(ExitStack):
         self._begun = True
         self._triggers.close()
         subject = subject_of(self._steps.optimizers, called, self._old)
-        subject.steps, subject.draws, subject.formats = self._steps, self._draws, self._formats
+        subject.watches, subject.formats = Watches(self._steps, self._draws, from_the_optimizer_on=True), self._formats
         self.recording = self._start(self, subject)

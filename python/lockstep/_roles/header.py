@@ -16,6 +16,7 @@ OWN_NOISE = "own-noise"
 RERUN = "rerun"
 OTHER_OPTIMIZER = "other-optimizer"
 DISCOVERED = "discovered"
+SKIPS_STEPS = "skips-steps"
 PASSES_IN_UPDATE = "passes-in-update"
 RESTING, COPIED = "resting-average", "copied-average"
 FEW_SAMPLES = 4
@@ -27,7 +28,7 @@ class Header:
     def __init__(
         self, fixed: dict[str, Any], optional_kinds: list[str], leader: Leader | None, declares: set[str]
     ) -> None:
-        self.stand_ins = StandIns(generator=False)
+        self.stand_ins: StandIns | None = None
         self.omits_passes = False  # the leader calls another part of the model
         self._draws = False
         self._unjudged: dict[tuple[str, str], str] = {}
@@ -120,7 +121,9 @@ class Header:
 
     def _stand_ins(self) -> dict[tuple[str, str], str]:
         """The kernels that ship, and that others replaced while the run was recorded."""
-        replaced = {}
+        replaced: dict[tuple[str, str], str] = {}
+        if self.stand_ins is None:
+            return replaced
         if self.stand_ins.generator and self._draws and "compiled" in self._declares:
             replaced["generator", "Inductor's own generator"] = (
                 "fallback_random was set while the run was judged, so that its draws could be replayed"

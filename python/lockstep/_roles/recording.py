@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -12,18 +11,18 @@ from torch.optim import Optimizer
 from .._find.averages import Averages
 from .._find.model_state import ModelState
 from .._find.ranks import Ranks
-from .._link.files import ENTERING, Leader, Writer
+from .._link.files import ENTERING, Writer
 from .._link.micro_batches import join
 from .._link.plan import Plan
-from .._link.request import STATE
-from .._measure.digests import fingerprint, same_bits
+from .._measure.digests import fingerprint
 from .._measure.host import Tensors
 from .._torch.cuda_graphs import refuse_capture
 from .._watch.clipping import Clipping
 from .._watch.evaluation import Evaluation, is_due
 from .._watch.passes import Passes
 from .._watch.stages import through_stages, without_twins
-from .header import RESTING, Header
+from .following import Leading
+from .header import Header
 from .rerun import Rerun
 
 
@@ -36,17 +35,17 @@ class Recording:
     evaluation: Evaluation
     ranks: Ranks
     header: Header
-    leader: Leader | None
+    role: Leading
     writer: Writer | None
     rerun: Rerun | None
     averages: Averages | None
 
     def __post_init__(self) -> None:
         self.request = self.rerun.request if self.rerun is not None else None
-        self._index = -self.plan.start  # in the trace, of the step being taken
+        is_window = self.request is not None and self.request.is_long  # which is begun only when its steps have come
+        self._index = 0 if is_window else -self.plan.start  # in the trace, of the step being taken
         self._gradients: Tensors = {}
         self._rates: list[float] = []
-        self._own_rates: list[tuple[dict[str, Any], Any]] = []  # of the groups that have the leader's for this update
         self._skipped = False
         self._left: list[tuple[str, int]] | None = None  # the sums of the state, until the next step is entered
         self._entering: Tensors = {}
@@ -55,7 +54,11 @@ class Recording:
         self._has_average = False  # on any rank
         self._pending_average: Tensors | None = None
         self._found_average = self.state.ema is not None
-        self._over = False
+        self.is_over = False
+
+    @property
+    def has_steps_left(self) -> bool:
+        return self._index < self.plan.steps
 
     def begin(self) -> None:
         if self._index == 0:
@@ -85,31 +88,15 @@ class Recording:
             return
         own = self.state.gradients(optimizer, float(scale))
         self._gradients |= own
-        groups = [group for group in optimizer.param_groups if group.get("lr") is not None]
-        self._rates += [float(group["lr"]) for group in groups]
         self._skipped |= bool(skipped)
-        skipped_steps = self.leader.header.get("skipped", []) if self.leader is not None else []
-        if self.leader is not None and not self._skipped and self._index not in skipped_steps:
-            # From equal gradients the updates must be equal too, and Adam no longer magnifies their rounding.
-            led = self._as_this_rank(self.leader.step(self._index))
-            given = {key: led[key] for key in own if key in led and self.plan.keeps(key) and led[key].isfinite().all()}
-            self.state.load_gradients(optimizer, given, float(scale))
-            own = own | given
-            if self.request and any(step < self._index for step in skipped_steps):
-                self._take_rates(groups, led["lr"].tolist()[len(self._rates) - len(groups) :])
-        if self.rerun is not None and not self._skipped:
-            self.rerun.before_update(self._index, optimizer, own)
-
-    def _take_rates(self, groups: list[dict[str, Any]], rates: list[float]) -> None:
-        """A leader that has skipped a step may have held its schedule back."""
-        for group, rate in zip(groups, rates, strict=False):
-            if isinstance(group["lr"], float):
-                self._own_rates.append((group, group["lr"]))
-                group["lr"] = rate
+        self._rates += self.role.rates(self._index, optimizer, len(self._rates), self._skipped)
+        if not self._skipped:
+            given = self.role.gradients(self._index, optimizer, own, float(scale))
+            if self.rerun is not None:
+                self.rerun.before_update(self._index, optimizer, given)
 
     def after_update(self) -> None:
-        while self._own_rates:
-            group, group["lr"] = self._own_rates.pop()
+        self.role.after_update()
         if 0 <= self._index < self.plan.steps:
             self._gradients |= self.ranks.gradients_of_others(self._gradients)
         norm = self.clipping.norm_before(each for key, each in self._gradients.items() if key.startswith("grad/"))
@@ -140,7 +127,7 @@ class Recording:
 
     def break_off(self, error: BaseException) -> None:
         """The other ranks may be gone, so none is waited for."""
-        if self._over:
+        if self.is_over:
             return
         self.write_pending(alone=True)
         meant = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and error.code in (0, None))
@@ -151,7 +138,7 @@ class Recording:
         """Ends the run, where the ranks are not known to meet."""
         self.break_off(SystemExit(0))
         if self.request is not None:
-            self.request.leave(tells=self._over or self.writer is not None)
+            self.request.leave(tells=self.is_over or self.writer is not None)
 
     def amend_header(self) -> None:
         if self.writer is not None and self._index > 0:
@@ -170,7 +157,9 @@ class Recording:
         # Each rank averages its own statistics.
         own = {f"ema/{name}" for name in self.state.buffers()}
         shared = {key: each for key, each in state.items() if key.partition("#")[0] not in own}
-        self._write(record | state | (self.ranks.replicas(shared) if meets else {}))
+        record |= state | (self.ranks.replicas(shared) if meets else {})
+        if self.writer is not None:
+            self.role.write(self.writer, self._index - 1, record, self.header.fields())
         if self._index == self.plan.steps and self.request is not None and not alone:
             self._finish()
 
@@ -179,66 +168,20 @@ class Recording:
             self.state.ema = self.averages.look(self.passes.untrained_calls) or None
             self.header.add_averages(self.averages)
             self.rerun.widen_state()
-        leading = self._leading()
-        if leading is not None and self._starts_late():
-            record |= self._arrival(self.state.average())
-            self.state.load_average(leading)
-        average = self.state.average()
-        if leading is not None and self.leader is not None and RESTING not in self.leader.header.get("declares", []):
-            self.state.load_average(leading)
+        average = self.role.average(self._index - 1, record)
         if self.averages is not None:
             self._found_average, self.state.ema = bool(average), None
         return average
 
-    def _starts_late(self) -> bool:
-        return self._index == 0 and self.plan.start > 0
-
-    def _arrival(self, own: Tensors) -> Tensors:
-        """What a follower that starts late had of its own, before it took the leader's."""
-        wanted = self.request is not None and self.state.ema is not None
-        return {ENTERING + key: each for key, each in own.items() if wanted and key.startswith(("param/", "ema/"))}
-
     def _finish(self) -> None:
-        if self._over:
+        if self.is_over:
             return
         if self.writer is not None:
             self.writer.close()
         self.ranks.from_first(None)  # so that no rank goes on to read a trace that is still being written
-        self._over = True
+        self.is_over = True
         if self.rerun is not None:
             self.rerun.finish(tells=self.writer is not None)
-
-    def _write(self, record: Tensors) -> None:
-        if self.writer is None:
-            return
-        base = self.leader or (self.rerun.twin if self.rerun is not None else None)
-        led = base.step(self._index - 1) if base is not None and self._index <= base.header["steps"] else {}
-        if self.leader is not None and self.request is not None:
-            record = {key: each for key, each in record.items() if self.request.keeps(key, led.get(key))}
-        extra = {key for key in record if self.leader is not None and self.plan.keeps_for_its_gradient(key)}
-        kept = {key: each for key, each in record.items() if self.plan.keeps(key) or key in extra}
-        shareable = (
-            extra
-            if self.request is None
-            else {key for key in kept if key.startswith((*STATE, "grad/", "output/", "cut/"))}
-        )
-        same = {key for key in shareable if same_bits(kept[key], led.get(key))}
-        stored = {key: each for key, each in kept.items() if key not in same}
-        fingerprint = self.leader.fingerprint(self._index - 1) if self.leader is not None else None
-        self.writer.add(stored, self.header.fields(), fingerprint, sorted(same))
-
-    def _leading(self) -> Tensors | None:
-        """The leader's state before the next step. Each run records its own first, so that the two are compared, and
-        takes the first step from that too, unless it is to be probed."""
-        if self.leader is None or (self._index + self.plan.start == 0 and self.request is None):
-            return None
-        return self._as_this_rank(self.leader.step(self._index - 1))
-
-    def _as_this_rank(self, led: Tensors) -> Tensors:
-        prefix = f"replica/{self.ranks.rank}/"
-        return led | {
-            key.removeprefix(prefix): each for key, each in led.items() if self.request and key.startswith(prefix)
-        }
 
     def _step_record(self, norm: float | None) -> Tensors:
         own = self.passes.take()
@@ -272,10 +215,9 @@ class Recording:
         at_once = self._index + self.plan.start == 0
         if not at_once:
             self.passes.watch(False, None)
-        leading = self._leading()
-        if leading is not None and self._starts_late():
-            record |= self._arrival(self.state.state())
-            self.state.load_state(leading)
+        leading = self.role.state_after(self._index - 1)
+        if self._index == 0 and not at_once:
+            self.role.arrive(record)
         state = self.state.state()
         if self._index > 0:
             record |= state | self.ranks.replicas(state)
@@ -285,6 +227,9 @@ class Recording:
             self._pending_average = self._take_average(record)
             leading = self.rerun.start_from(state, leading) if self.rerun is not None else leading
         else:
+            # An average may be a teacher that runs ahead of the model, so a window does not wait for its update.
+            if self._index == 0 and self.request is not None and self.request.is_long:
+                self._pending_average = self._take_average(record)
             self._has_average = self.ranks.anywhere(self._found_average)
         if leading is not None:
             self.state.load_state(leading)
@@ -293,13 +238,12 @@ class Recording:
         watching = self._index < self.plan.steps
         if watching and self._index > 0 and self.writer is not None and not self.plan.only and not self.state.sharded:
             self._left = self.state.sums()
-        if self._index > 0 and is_due(self._index - 1, self.plan.steps) and not (self.request and self.request.cuts):
+        evaluates = self._index > 0 and not (self.request and self.request.cuts_only)
+        if evaluates and is_due(self._index - 1, self.plan.steps):
             record |= self.evaluation.run()
         self._pending = record
         # The first pass may set some of the state, and a pipeline's ranks first meet at the update.
         waits = self.request is not None if at_once else self._has_average or (self.averages is not None and watching)
         if not waits:
             self.write_pending()
-        self.passes.watch(
-            watching, self.leader.step(self._index) if self.leader and watching else None, goes_on=at_once
-        )
+        self.passes.watch(watching, self.role.step(self._index) if watching else None, goes_on=at_once)

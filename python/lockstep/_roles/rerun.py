@@ -3,13 +3,13 @@
 import json
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 from torch.optim import Optimizer
 
 from .._find.model_state import ModelState
 from .._link.files import Leader
+from .._link.request import Request
 from .._measure.host import Tensors
 from .._vary.displacement import DISPLACED, displace, keeps_own_weights
 from .._watch.steps import Steps
@@ -20,9 +20,10 @@ from .runner import Runner
 
 
 class Rerun:
-    def __init__(self, runner: Runner, state: ModelState, header: Header, leader: Leader | None, steps: Steps) -> None:
-        self.request = runner.request
-        self.twin = Leader(Path(self.request.twin)) if self.request.twin else None
+    def __init__(
+        self, runner: Runner, request: Request, state: ModelState, header: Header, leader: Leader | None, steps: Steps
+    ) -> None:
+        self.request = request
         self._runner = runner
         self._state = state
         self._header = header
@@ -102,6 +103,8 @@ class Rerun:
     def finish(self, tells: bool) -> None:
         """The last step is written. A script that has named its own steps runs to its end, if nothing was altered."""
         request = self.request
+        if request.is_long:  # this was only one of its windows
+            return
         if self._others is not None and request.looks_ahead and (request.in_process or request.done is not None):
             self._others.look_ahead()
         elif request.altered or request.steps is not None or request.discovers:

@@ -27,8 +27,9 @@ class Runner(ExitStack):
         from .._torch.cuda_graphs import Captures
         from .._vary.widening import Widening
         from .._watch.updates import Updates
+        from .course import start_run
         from .discovery import Discovery
-        from .setup import Settings, start
+        from .setup import Settings
         from .timing import Timing
 
         request = self.request
@@ -38,6 +39,8 @@ class Runner(ExitStack):
             _seed(request.seed)
         if "LOCKSTEP_FILES_HELD" not in os.environ:
             guard_native_writers(self)
+        if request.beat is not None:
+            self._beat(Path(request.beat))
         self.discovery: Discovery | None = None
         self.captures = Captures(self) if request.float64 or request.lowered else None
         self.widening = Widening(self, request, self.captures) if request.float64 and self.captures else None
@@ -46,17 +49,30 @@ class Runner(ExitStack):
             return self
         if self.widening is not None:
             self.widening.widen_before_wrapping()
-        self.updates = Updates(self) if request.follow is None and not request.altered else None
+        self.updates = None if request.follows or request.altered or request.is_long else Updates(self)
         if self.updates is not None:
             self.updates.before = self.updates.sample
         if request.discovers:
             settings = Settings(Path(request.trace), request.steps or 20, request.follow)
             self.discovery = self.enter_context(
-                Discovery(lambda undo, found: start(undo, found, settings, self), request.follow, request.in_process)
+                Discovery(
+                    lambda undo, found: start_run(undo, found, settings, self), request.follow, request.in_process
+                )
             )
             if (widening := self.widening) is not None:
                 self.discovery.before_autocast = lambda: widening.widen([])
         return self
+
+    def _beat(self, file: Path) -> None:
+        """Tells lockstep that the training has not stalled."""
+        from .._watch.updates import Updates
+
+        beats = self.enter_context(file.open("ab", buffering=0))
+
+        def beat(_: object) -> None:
+            beats.write(b".")
+
+        Updates(self).before_any = beat
 
     def give_way(self) -> None:
         """The script has entered lockstep.record, which knows better."""

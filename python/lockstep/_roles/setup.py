@@ -19,13 +19,11 @@ from .._vary.lowering import Lowering
 from .._vary.widening import make_in_float64
 from .._watch.clipping import Clipping
 from .._watch.cuts import Cuts
-from .._watch.draws import Draws
 from .._watch.evaluation import Evaluation
 from .._watch.passes import Passes
 from .._watch.precision import coarsest, format_of
-from .._watch.steps import Steps
-from .._watch.visible_noise import make_noise_visible
-from .header import DISCOVERED, LOCAL_BATCH_NORM, OTHER_OPTIMIZER, RERUN, Header, environment
+from .following import Following, Leading
+from .header import DISCOVERED, LOCAL_BATCH_NORM, OTHER_OPTIMIZER, RERUN, SKIPS_STEPS, Header, environment
 from .recording import Recording
 from .rerun import Rerun
 from .runner import Runner
@@ -48,15 +46,18 @@ class Settings:
     overwrite: bool = False
 
 
-def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner | None) -> Recording:
+def start_recording(
+    undo: ExitStack, subject: Subject, settings: Settings, runner: Runner | None, request: Request | None
+) -> Recording:
+    """`request` is the runner's, or that of one of its windows."""
     refuse_capture("a training")
-    request = runner.request if runner is not None else None
     leader = Leader(Path(settings.follow)) if settings.follow is not None else None
-    state = ModelState(subject.model, subject.optimizers, subject.ema, subject.stacked, subject.masters)
+    state = subject.state()
     if leader is not None and request is not None:
         state.take_names_of(leader.header["order"], leader.step(-1))
     steps_asked = settings.steps
-    earlier = Leader(Path(request.twin)) if request is not None and request.twin is not None else leader
+    twin = Leader(Path(request.twin)) if request is not None and request.twin is not None else None
+    earlier = twin or leader
     if earlier is not None and request is not None:  # lockstep itself tells the user of a leader that ends early
         steps_asked = min(steps_asked, earlier.header["steps"])
     plan = plan_of(settings.path, steps_asked, settings.start, list(settings.only), leader)
@@ -67,7 +68,7 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
     evaluation = Evaluation(subject.model, device, subject.evaluate, subject.export)
     if runner is not None and runner.captures is not None:
         runner.captures.refuse_rebinding()
-    cuts = _cuts(request, leader, subject, state, ranks) if request is not None and request.cuts else None
+    cuts = _cuts(undo, request, leader, subject, state, ranks) if request is not None and request.cuts else None
     if runner is not None and runner.widening is not None:
         runner.widening.widen(state.holders())
         for copy, master in state.working_copies:
@@ -75,14 +76,15 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
         if not runner.request.cuts:  # a follower of float32 must compute the very same data
             make_in_float64(undo)
 
-    draws = subject.draws or Draws()
+    watches = subject.watch(undo, device)
+    draws, steps = watches.draws, watches.steps
     draws.keeps, draws.rank, draws.device = leader is None and not plan.only, ranks.rank, device
     parts = subject.other_parts()
     draws.spans_parts = bool(parts) and request is not None
     passes = Passes(subject.called, parts, draws, settings.batch_dim, cuts, loosely=request is not None)
     declares = {"adopted-batch-norm"} if adopts else set()
-    declares |= {RERUN} if request is not None else set()
-    declares |= {DISCOVERED} if subject.draws is not None else set()
+    declares |= {RERUN, SKIPS_STEPS} if request is not None else set()
+    declares |= {DISCOVERED} if watches.from_the_optimizer_on else set()
     optimizers = ", ".join(sorted({type(each).__name__ for each in subject.optimizers}))
     if leader is not None and request is not None and leader.header["env"].get("optimizers", optimizers) != optimizers:
         declares.add(OTHER_OPTIMIZER)
@@ -113,40 +115,37 @@ def start(undo: ExitStack, subject: Subject, settings: Settings, runner: Runner 
         header.omits_passes = bool(parts) != bool(leader.header["env"].get("parts"))
     writer = _writer(ranks, plan, settings.overwrite, request)
     clipping = Clipping()
-    steps = subject.steps or Steps(lambda *_: None, lambda: None, may_repeat=False)
-    rerun = Rerun(runner, state, header, leader, steps) if runner is not None else None
+    rerun = Rerun(runner, request, state, header, leader, steps) if runner and request else None
     # The search is slow, so later runs make it only if the first has found something.
     looks = request is not None and (
         not request.altered or (earlier is not None and "average" in earlier.header["env"])
     )
     averages = subject.averages if looks else None
-    recording = Recording(plan, state, passes, clipping, evaluation, ranks, header, leader, writer, rerun, averages)
+    role = Leading(plan, state, twin) if leader is None else Following(plan, state, leader, request, ranks.rank)
+    recording = Recording(plan, state, passes, clipping, evaluation, ranks, header, role, writer, rerun, averages)
     if rerun is not None and subject.averages is not None:
         rerun.watch_other_trainings(undo, recording.amend_header, recording.give_up)
 
-    if subject.draws is None:
-        draws.install(undo)
-    header.stand_ins = make_noise_visible(undo, device)
+    header.stand_ins = watches.stand_ins
     passes.install(undo, adopts, recording.on_entering, rerun.before_backward if rerun is not None else lambda: None)
     if request is not None:
         passes.watch_formats(undo, subject.untrained_layers(), subject.formats)
     clipping.install(undo)
     steps.before, steps.after = recording.before_update, recording.after_update
-    if subject.steps is None:
-        steps.install(undo)
-        for optimizer in subject.optimizers:
-            steps.add(undo, optimizer)
     around_replays(undo, lambda: nullcontext() if passes.running() or steps.running() else recording.no_update())
     with torch.no_grad():
         recording.begin()
     return recording
 
 
-def _cuts(request: Request, leader: Leader | None, subject: Subject, state: ModelState, ranks: Ranks) -> Cuts:
+def _cuts(
+    undo: ExitStack, request: Request, leader: Leader | None, subject: Subject, state: ModelState, ranks: Ranks
+) -> Cuts:
     lowering = None
     if request.lowered and leader is not None and subject.called is not None:
-        lowering = Lowering(leader, state)
-    return Cuts(state, ranks.shards, request, lowering)
+        # Any other run ends with its last recorded step, perhaps inside a mode of the script's own.
+        lowering = Lowering(undo if request.is_long else ExitStack(), leader, state)
+    return Cuts(undo, state, ranks.shards, request, lowering)
 
 
 def _replicas(model: Model, ranks: Ranks) -> int:

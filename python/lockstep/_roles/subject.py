@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +14,21 @@ from .._find.averages import Averages
 from .._find.census import MODULE, instances
 from .._find.copies import outermost, shapes_of
 from .._find.masters import masters_of
-from .._find.model_state import Model, Parts, held_by, takes_hooks, tensors_of
+from .._find.model_state import Model, ModelState, Parts, held_by, takes_hooks, tensors_of
 from .._measure.host import Tensors
 from .._watch.draws import Draws
 from .._watch.steps import Steps
+from .._watch.visible_noise import StandIns, make_noise_visible
+
+
+@dataclass
+class Watches:
+    """What stays in place from the first step to the last, whichever of them are recorded."""
+
+    steps: Steps
+    draws: Draws
+    from_the_optimizer_on: bool = False
+    stand_ins: StandIns | None = None
 
 
 @dataclass
@@ -28,12 +40,25 @@ class Subject:
     stacked: bool = False
     evaluate: Callable[[], Any] | None = None
     export: Model | Callable[[], Model] | None = None
-    steps: Steps | None = None  # these two are watched already, if the subject was discovered
-    draws: Draws | None = None
+    watches: Watches | None = None  # if they are in place already
     averages: Averages | None = None  # looks for the EMA, if nobody has named it
     others: list[nn.Module] = field(default_factory=list)  # beside the model, such as a teacher
     formats: set[str] = field(default_factory=set)  # in which those have run already
     masters: Tensors = field(default_factory=dict)  # what the optimizers hold in place of these parameters
+
+    def state(self) -> ModelState:
+        return ModelState(self.model, self.optimizers, self.ema, self.stacked, self.masters)
+
+    def watch(self, undo: ExitStack, device: torch.device) -> Watches:
+        """Puts in place whichever of them are missing."""
+        if self.watches is None:
+            self.watches = Watches(Steps(lambda *_: None, lambda: None, may_repeat=False), Draws())
+            self.watches.draws.install(undo)
+            self.watches.steps.install(undo)
+            for optimizer in self.optimizers:
+                self.watches.steps.add(undo, optimizer)
+        self.watches.stand_ins = self.watches.stand_ins or make_noise_visible(undo, device)
+        return self.watches
 
     def untrained_layers(self) -> list[nn.Module]:
         """Those that may run without gradients, so that no graph shows their format."""

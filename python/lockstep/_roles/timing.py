@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from .._find.model_state import held_by
 from .._link.request import Request
-from .._torch.sharding import own_part
+from .._measure.sums import count_non_finite
 from .._watch.updates import Updates
 
 
@@ -67,8 +67,8 @@ class Timing:
 
 
 def _count_non_finite(optimizer: Optimizer) -> int:
-    parts = [own_part(each).detach() for each in held_by(optimizer) if each.requires_grad]
-    return sum(not each.sum(dtype=torch.promote_types(each.dtype, torch.float32)).isfinite() for each in parts)
+    with torch._C.DisableTorchFunction():
+        return count_non_finite(each for each in held_by(optimizer) if each.requires_grad)
 
 
 def _peak_bytes() -> int:

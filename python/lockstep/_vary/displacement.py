@@ -3,7 +3,6 @@ So both sides of the logic run move their weights off the start alike, as a part
 
 import zlib
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -11,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._find.model_state import held_by
 from .._measure.host import Tensors
+from .._measure.sums import is_plain
 from .._torch.sharding import assign, whole
 
 DISPLACED = "displaced"
@@ -32,16 +32,13 @@ def keeps_own_weights(optimizer: Optimizer) -> bool:
     """Whether it has a copy of them, from which it would overwrite the displaced ones."""
     with torch._C.DisableTorchFunction():
         held = held_by(optimizer)
-        weight = next((each.detach() for each in held if each.requires_grad and _is_plain(each) and each.any()), None)
+        weight = next((each.detach() for each in held if each.requires_grad and is_plain(each) and each.any()), None)
         own = {id(each) for each in held}
         return weight is not None and any(
-            _is_plain(each)
+            isinstance(each, torch.Tensor)
+            and is_plain(each)
             and id(each) not in own
             and each.shape == weight.shape
             and (each.detach().to(weight) - weight).norm() <= SHARE * weight.norm()
             for each in tree_leaves(list(vars(optimizer).values()))
         )
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided

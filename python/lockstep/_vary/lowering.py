@@ -1,6 +1,7 @@
 """Runs a plain training in its leader's format, to show how much the plain code itself rounds there."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,9 +20,9 @@ LOSS_BITS = "cut/loss-bits@step"
 
 class Lowering:
     """Weights that the leader holds in 16 bits are cast. If it has others, autocast is on from the model's call to the
-    backward pass. Nothing is put back, since such a run ends with its last step."""
+    backward pass."""
 
-    def __init__(self, leader: Leader, trained: ModelState) -> None:
+    def __init__(self, undo: ExitStack, leader: Leader, trained: ModelState) -> None:
         parameters = trained.parameters
         self._device = next(iter(parameters.values())).device.type
         self._precision: str = leader.header["precision"]
@@ -29,22 +30,25 @@ class Lowering:
         self._further = 1.0
         self._targets = _NarrowTargets()
         if leader.step(0).get(LOSS_BITS) == 16:
-            self._targets.__enter__()  # a mode cannot be left from within the call of backward, so it is only switched
+            undo.enter_context(self._targets)  # it cannot be left within the call of backward, so it is only switched
+        if self._precision == "tf32":
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         state = leader.step(-1)
         dtypes = [state.get(f"param/{name}", parameter).dtype for name, parameter in parameters.items()]
         if leader.step(0).get(GATHERED) == 16:  # FSDP computes with narrow copies
             dtypes = [each if each.itemsize == 2 else getattr(torch, self._precision) for each in dtypes]
         self.casts = all(dtype.itemsize == 2 for dtype in dtypes)
         for parameter, dtype in zip(parameters.values(), dtypes, strict=True):
-            parameter.grad = None
-            parameter.data = parameter.data.to(dtype)
+            undo.callback(_cast, trained, parameter, parameter.dtype)
+            _cast(trained, parameter, dtype)
             if parameter.requires_grad:
-                parameter.register_hook(lambda gradient: gradient / self._further)
+                undo.enter_context(parameter.register_hook(lambda gradient: gradient / self._further))
         held = {id(each): state.get(f"buffer/{name}", each).dtype for name, each in trained.buffers().items()}
         for buffer in trained.all_buffers() if self.casts else ():
             dtype = held.get(id(buffer), dtypes[0])
             if buffer.is_floating_point() and dtype.is_floating_point:
-                buffer.data = buffer.data.to(dtype)
+                undo.callback(_cast, trained, buffer, buffer.dtype)
+                _cast(trained, buffer, dtype)
 
     @staticmethod
     def needs(losses: list[torch.Tensor], loss_scale: float, weights: set[torch.dtype]) -> Tensors:
@@ -78,6 +82,14 @@ class Lowering:
         self._targets.on = False
         self._further = float(self._step.get(LOSS_SCALE, own_scale)) / own_scale
         return self._further
+
+
+def _cast(trained: ModelState, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    """With the state that an optimizer keeps in its dtype."""
+    own, tensor.grad = tensor.dtype, None
+    for each in [tensor, *trained.slots_of(tensor)]:
+        if each.dtype == own != dtype:
+            each.data = each.data.to(dtype)
 
 
 def like_the_leaders(inputs: Any, step: Tensors, narrow: bool) -> Any:

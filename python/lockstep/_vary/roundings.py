@@ -77,7 +77,7 @@ class Roundings:
     def __init__(self, undo: ExitStack, request: Request) -> None:
         self._notes = not (request.cuts or request.probe or request.rounded)
         self._moves = request.rounded
-        self._unseen_mark = UNSEEN_IN_LEADER if request.follow is None else UNSEEN_IN_FOLLOWER
+        self._unseen_mark = UNSEEN_IN_FOLLOWER if request.follows else UNSEEN_IN_LEADER
         self._unseen = False
         self._graphs = counters["stats"]["unique_graphs"]
         self._marks: list[torch.Tensor] = []
@@ -85,8 +85,8 @@ class Roundings:
         self._noted = WeakIdKeyDictionary()  # parameters, with their versions
         self._own = self._peers = _joined([])
         if request.rounded:
-            self._own = _stored_marks(Path(request.trace).parent)
-            self._peers = _stored_marks(Path(str(request.peer or request.follow)))
+            self._own = _joined([_stored_marks(Path(each.trace).parent) for each in request.by_window()])
+            self._peers = _joined([_stored_marks(Path(str(each.peer or each.follow))) for each in request.by_window()])
         for patch in (Patch.SCRIPT_FUNCTION_CALL, Patch.SCRIPT_METHOD_CALL):
             self._watch_calls(undo, patch)
 

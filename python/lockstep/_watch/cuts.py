@@ -117,7 +117,10 @@ class _Thread(threading.local):
 class Cuts:
     """Hears from the passes of a run with cuts."""
 
-    def __init__(self, state: ModelState, shards: int, request: Request, lowering: Lowering | None) -> None:
+    def __init__(
+        self, undo: ExitStack, state: ModelState, shards: int, request: Request, lowering: Lowering | None
+    ) -> None:
+        self._undo = undo
         self._state = state
         self._shards = shards
         self._request = request
@@ -137,7 +140,7 @@ class Cuts:
             lambda edge, terms: self._terms.carry_to_cuts(edge, terms, self._scale_of_gradients())
         )
 
-    def ignore_inner_derivatives(self, undo: ExitStack, in_a_pass: Callable[[], bool]) -> None:
+    def ignore_inner_derivatives(self, in_a_pass: Callable[[], bool]) -> None:
         """What torch.autograd.grad finds within a pass is a part of a layer's own formula, such as its Jacobian."""
         run = Patch.BACKWARD_ENGINE.current
 
@@ -145,7 +148,7 @@ class Cuts:
             with self._aside() if in_a_pass() and not kwargs.get("accumulate_grad") else nullcontext():
                 return run(*args, **kwargs)
 
-        Patch.BACKWARD_ENGINE.apply(undo, run_aside)
+        Patch.BACKWARD_ENGINE.apply(self._undo, run_aside)
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
@@ -171,7 +174,7 @@ class Cuts:
         if leader is None:
             for name, parameter in self._state.parameters.items() if self._latest is None else ():
                 if parameter.requires_grad:
-                    parameter.register_hook(partial(self._note_partial_sum, name, None))
+                    self._undo.enter_context(parameter.register_hook(partial(self._note_partial_sum, name, None)))
             self._latest = micro_batch
         if self._request.float64:
             make_in_float64(self._forward)

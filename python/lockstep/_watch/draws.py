@@ -46,6 +46,7 @@ class Draws:
         self.watching = False
         self.keeps = True
         self.spans_parts = False  # the loop calls the model piece by piece, so its dropout may come between the calls
+        self.shuffles_alike = False  # with the leader, by itself; so a shuffle that differs is a difference of the data
         self.rank = 0
         self.device = torch.device("cpu")
         self._thread = _Thread()
@@ -57,6 +58,7 @@ class Draws:
         self._latest: MicroBatch | None = None
         self._places: torch.Tensor | None = None
         self._group = 0
+        self._has_called = False  # the model, in this step
         self._outside: list[Draw] = []
         self._state = torch.empty(0)
         # By the generator's state, for a checkpoint's recomputation.
@@ -75,7 +77,7 @@ class Draws:
 
     def begin(self, micro_batch: MicroBatch, places: torch.Tensor | None) -> None:
         """A call of the model, with the leader's row for each of its own."""
-        self._micro_batch, self._places = micro_batch, places
+        self._micro_batch, self._places, self._has_called = micro_batch, places, True
         self._latest = micro_batch if self.spans_parts else None
         self._state = generator_state(self.device)
         self.next_group()
@@ -96,7 +98,7 @@ class Draws:
 
     def take(self) -> tuple[list[Draw], Tensors]:
         """The step's draws outside the model, and what a follower has to say of the leader's."""
-        outside, self._outside, self._latest = self._outside, [], None
+        outside, self._outside, self._latest, self._has_called = self._outside, [], None, False
         self._given.clear()
         return outside, {
             key: torch.tensor([-1], device="cpu") for key in (self._replay.remarks if self._replay else ())
@@ -164,7 +166,8 @@ class Draws:
             within.digests.append(digest(draw.values) if draw.is_unique() else ~digest(draw.values))
         given = self._replay.give(draw, micro_batch, self._places, self._served) if self._replay else None
         self.unmatched |= given is None and micro_batch is not None
-        return given
+        shuffles = draw.kind == "randperm" or (draw.kind == "random" and draw.values.dim() == 0)  # a sampler's seed
+        return None if shuffles and self.shuffles_alike and not self._has_called else given
 
 
 def _described(name: str, named: dict[str, Any], drawn: torch.Tensor, rank: int, group: int) -> Draw:

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from .._link.micro_batches import Draw, LeaderBatch, MicroBatch, arguments_by_name
+from .._link.micro_batches import Draw, LeaderBatch, MicroBatch
 from .._measure.host import Tensors
 from .._torch.cuda_graphs import around_replays, refuse_capture
 from .._torch.hooks import eager, infers_shapes, outside_graphs
@@ -22,6 +21,7 @@ from .precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, forma
 from .replay import Replay
 from .replicas import Shares
 from .unused_outputs import adopt_unused_rows
+from .wrappers import innermost, named_inputs, only_wraps, to_hook
 
 
 @dataclasses.dataclass
@@ -46,12 +46,6 @@ class Seen:
     stage: str = ""  # tells the stages of a pipeline apart
 
 
-def _innermost(model: nn.Module) -> nn.Module:
-    while hasattr(model, "_orig_mod") or isinstance(model, DistributedDataParallel | nn.DataParallel):
-        model = next(model.children())
-    return model
-
-
 class Passes:
     def __init__(
         self,
@@ -66,8 +60,7 @@ class Passes:
         a leader that calls its model in another way."""
         self._cuts = cuts
         self._leader: LeaderBatch | None = None
-        # A loop may call the module inside DDP, but inside torch.compile a hook would be traced.
-        self._model = model.module if isinstance(model, DistributedDataParallel) else model
+        self._model = to_hook(model) if model is not None else None
         self._parts = parts
         self._device = draws.device
         self._batch_dim = batch_dim
@@ -98,7 +91,7 @@ class Passes:
             undo.enter_context(self._replicated.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
             undo.enter_context(self._replicated.register_forward_hook(leave, always_call=True))
         if self._cuts:
-            self._cuts.ignore_inner_derivatives(undo, self.running)
+            self._cuts.ignore_inner_derivatives(self.running)
         if self._model is not None and adopt_batch_norm:
             self._batch_norm = BatchNormByMicroBatch(undo, nn.ModuleList([self._model, *self._parts]))
         around_replays(undo, self._replay)
@@ -209,7 +202,7 @@ class Passes:
             if self._cuts:
                 args, kwargs = self._cuts.inputs_for((args, kwargs), self._leader)
             self._latest = self._new_micro_batch(model, args, kwargs)
-            if self._replicated is not None and _only_wraps(model, self._replicated):
+            if self._replicated is not None and only_wraps(model, self._replicated):
                 self._shares = Shares(self._latest[0], self._replicated, self._batch_dim)
         self._open.append(self._latest[0] if self._latest else None)
         if self._latest is None:
@@ -244,10 +237,8 @@ class Passes:
         refuse_capture("a forward pass")
         if not self._seen.micro_batches:
             self._on_entering()
-        micro_batch = MicroBatch(training=_innermost(model).training, replica=self._draws.rank)
-        inner = self._replicated
-        named_by = inner if self._loosely and inner is not None and _only_wraps(model, inner) else model
-        micro_batch.add("input", arguments_by_name(_innermost(named_by), args, kwargs), self._batch_dim)
+        micro_batch = MicroBatch(training=innermost(model).training, replica=self._draws.rank)
+        micro_batch.add("input", named_inputs(model, args, kwargs, self._loosely), self._batch_dim)
         with torch._C.DisableTorchFunction():
             places = self._leader.claim(micro_batch, self._loosely) if self._leader else None
         self._seen.all_claimed &= places is not None or not micro_batch.training
@@ -269,7 +260,3 @@ class Passes:
         self._seen.micro_batches += shares.micro_batches() if shares is not None else [micro_batch]
         if self._loosely and self._leader and self._latest and self._latest[1] is not None and self._batch_dim == 0:
             adopt_unused_rows(micro_batch, output, self._leader.step, self._latest[1])
-
-
-def _only_wraps(model: nn.Module, inner: nn.Module) -> bool:
-    return not model._parameters and all(child is inner for child in model.children())

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "harness/core/diff/round.hpp"
+#include "harness/core/engine/account.hpp"
+
+namespace lockstep {
+
+struct LongRunOptions {
+  std::int64_t first = 0;  ///< the steps before this one have passed
+  std::int64_t until = 0;
+  Depth depth = Depth::Traces;  ///< that those needed for their resolution
+  bool cuts_in_default = false;
+  Demands demands;
+};
+
+/// Gives every step the cheap checks and some the full ones, and adds that to the result of the first steps. Nothing if
+/// the training carries more from step to step than a follower can take over, so that no step can be skipped.
+std::optional<CaseResult> judge_long_run(const TrainingPair& pair, const LongRunOptions& options, CaseResult result);
+
+}  // namespace lockstep

@@ -1,0 +1,156 @@
+"""What a recording does as a leader, and what it does besides as a follower. Step -1 is the initial state."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .._find.model_state import ModelState
+from .._link.files import ENTERING, Leader, Writer
+from .._link.plan import Plan
+from .._link.request import STATE, Request
+from .._measure.digests import same_bits
+from .._measure.host import Tensors
+from .header import RESTING
+
+SHAREABLE = (*STATE, "grad/", "output/", "cut/")  # among the runs that lockstep asks for
+
+
+def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [group for group in optimizer.param_groups if group.get("lr") is not None]
+
+
+def _step_of(trace: Leader | None, step: int) -> Tensors:
+    return trace.step(step) if trace is not None and step < trace.header["steps"] else {}
+
+
+def _write(
+    writer: Writer, kept: Tensors, fields: dict[str, Any], shareable: Iterable[str], led: Tensors, mark: str | None
+) -> None:
+    same = {key for key in shareable if same_bits(kept[key], led.get(key))}
+    writer.add({key: each for key, each in kept.items() if key not in same}, fields, mark, sorted(same))
+
+
+class Leading:
+    """It takes nothing from another run. It leaves out what its twin, the default run, has stored already."""
+
+    def __init__(self, plan: Plan, state: ModelState, twin: Leader | None) -> None:
+        self._plan = plan
+        self._state = state
+        self._twin = twin
+
+    def step(self, step: int) -> Tensors | None:
+        """The leader's record."""
+        return None
+
+    def state_after(self, step: int) -> Tensors | None:
+        """The leader's, as this rank is to load it."""
+        return None
+
+    def arrive(self, record: Tensors) -> None:
+        """At the first step of a recording that starts late."""
+
+    def average(self, step: int, record: Tensors) -> Tensors:
+        """Its own, which it may then give up for the leader's."""
+        return self._state.average()
+
+    def rates(self, step: int, optimizer: Optimizer, earlier: int, skipped: bool) -> list[float]:
+        """Those to record, after so many of earlier optimizers."""
+        return [float(group["lr"]) for group in _groups_of(optimizer)]
+
+    def gradients(self, step: int, optimizer: Optimizer, own: Tensors, scale: float) -> Tensors:
+        """Those that the optimizer gets."""
+        return own
+
+    def after_update(self) -> None:
+        """It puts back what it has changed for the update."""
+
+    def write(self, writer: Writer, step: int, record: Tensors, fields: dict[str, Any]) -> None:
+        kept = {key: each for key, each in record.items() if self._plan.keeps(key)}
+        _write(
+            writer, kept, fields, (key for key in kept if key.startswith(SHAREABLE)), _step_of(self._twin, step), None
+        )
+
+
+class Following(Leading):
+    def __init__(self, plan: Plan, state: ModelState, leader: Leader, request: Request | None, rank: int) -> None:
+        super().__init__(plan, state, None)
+        self._leader = leader
+        self._request = request
+        self._rank = rank
+        self._for_the_update = ExitStack()
+
+    def step(self, step: int) -> Tensors:
+        return self._leader.step(step)
+
+    def state_after(self, step: int) -> Tensors | None:
+        """Each run records its own state first, so that the two are compared, and takes the first step from that too,
+        unless it is to be probed."""
+        return None if step + self._plan.start < 0 and self._request is None else self._as_this_rank(step)
+
+    def _as_this_rank(self, step: int) -> Tensors:
+        led, prefix = self._leader.step(step), f"replica/{self._rank}/"
+        return led | {
+            key.removeprefix(prefix): each for key, each in led.items() if self._request and key.startswith(prefix)
+        }
+
+    def arrive(self, record: Tensors) -> None:
+        if self._keeps_arrival():
+            record |= {ENTERING + key: each for key, each in self._state.state().items() if key.startswith("param/")}
+        self._state.load_state(self._as_this_rank(-1))
+
+    def _keeps_arrival(self) -> bool:
+        """What it had of its own shows whether an average has gone wrong in the steps before."""
+        return self._request is not None and "ema" in self._leader.header["records"]
+
+    def average(self, step: int, record: Tensors) -> Tensors:
+        led = self.state_after(step)
+        if led is not None and step < 0 < self._plan.start:
+            record |= {ENTERING + key: each for key, each in self._state.average().items() if self._keeps_arrival()}
+            self._state.load_average(led)
+        own = self._state.average()
+        if led is not None and RESTING not in self._leader.header.get("declares", []):
+            self._state.load_average(led)
+        return own
+
+    def rates(self, step: int, optimizer: Optimizer, earlier: int, skipped: bool) -> list[float]:
+        """A leader that has skipped a step may have held its schedule back. Late in a long run the schedules have
+        piled up their rounding too, and the pulses hold them to each other."""
+        own = super().rates(step, optimizer, earlier, skipped)
+        if self._request is None:
+            return own
+        led, skips = self._leader.step(step)["lr"].tolist(), self._leader.header.get("skipped", [])
+        if self._request.is_long and led:
+            own = [min((abs(each - rate), each) for each in led)[1] for rate in own]
+            self._use_rates(optimizer, own)
+        elif not skipped and step not in skips and any(each < step for each in skips):
+            self._use_rates(optimizer, led[earlier:])
+        return own
+
+    def _use_rates(self, optimizer: Optimizer, rates: list[float]) -> None:
+        for group, rate in zip(_groups_of(optimizer), rates, strict=False):
+            own = group["lr"]
+            self._for_the_update.callback(group.update, lr=own)
+            group["lr"] = torch.full_like(own, rate) if isinstance(own, torch.Tensor) else rate
+
+    def gradients(self, step: int, optimizer: Optimizer, own: Tensors, scale: float) -> Tensors:
+        """From equal gradients the updates must be equal too, and Adam no longer magnifies their rounding."""
+        if step in self._leader.header.get("skipped", []):
+            return own
+        led = self._as_this_rank(step)
+        given = {key: led[key] for key in own if key in led and self._plan.keeps(key) and led[key].isfinite().all()}
+        self._state.load_gradients(optimizer, given, scale)
+        return own | given
+
+    def after_update(self) -> None:
+        self._for_the_update.close()
+
+    def write(self, writer: Writer, step: int, record: Tensors, fields: dict[str, Any]) -> None:
+        plan, request, led = self._plan, self._request, _step_of(self._leader, step)
+        asked = {key: each for key, each in record.items() if request is None or request.keeps(key, led.get(key))}
+        extra = set(filter(plan.keeps_for_its_gradient, asked))
+        kept = {key: each for key, each in asked.items() if plan.keeps(key) or key in extra}
+        shareable = extra if request is None else {key for key in kept if key.startswith(SHAREABLE)}
+        _write(writer, kept, fields, shareable, led, self._leader.fingerprint(step))
