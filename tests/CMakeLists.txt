@@ -114,6 +114,7 @@ nightly_test(FreeRunningTracesRaiseNoAlarm "${python_tests}/run" "${python_tests
 nightly_test(ModelsOfOthersRaiseNoAlarm "${python_tests}/run" "${python_tests}/sweep_layers.py")
 nightly_test(ArchitecturesOfOthersAreJudgedSharply "${python_tests}/run" "${python_tests}/sweep_architectures.py")
 nightly_test(TheResolutionHoldsForEveryParameter "${python_tests}/run" "${python_tests}/sweep_parameters.py")
+nightly_test(LongRunsOfOthersPass "${python_tests}/run" "${python_tests}/sweep_long_runs.py")
 nightly_test(BisectFindsEveryPlantedCommit "${python_tests}/run" "${python_tests}/sweep_bisect.py")
 nightly_test(ThePackageBuildsFromGit "${PROJECT_SOURCE_DIR}/ci/test-package" --all)
 nightly_test(ReadersSurviveFuzzing "${PROJECT_SOURCE_DIR}/ci/fuzz")

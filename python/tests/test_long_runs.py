@@ -1,6 +1,7 @@
 """`diff` past its first steps."""
 
 import copy
+import json
 import math
 import subprocess
 import time
@@ -66,12 +67,15 @@ def judged(plain, until=40, **changes):
     return lockstep.diff(plain, replace(plain, **changes), 3, speed=False, until=until).to_dict()
 
 
-def test_some_steps_get_the_full_checks_and_all_the_cheap_ones():
+def test_some_steps_get_the_full_checks_and_all_the_cheap_ones(tmp_path):
     result = judged(Epochs(samples=200), until=60, autocast=torch.bfloat16)
     assert outcome(result) == "pass"
     assert result["judged_steps"] == [0, 1, 2, 6, 12, 14, 29, 59]  # the epoch's short batch is step 12
     assert result["checked_steps"] == len(result["losses"]["candidate"]) == 60
     assert next(check["steps"] for check in result["checks"] if check["name"] == "layers") == 8
+    (tmp_path / "result.json").write_text(json.dumps({"version": 1, "cases": [result]}))
+    subprocess.run([PROGRAM, "report", "result.json"], cwd=tmp_path, check=True)
+    assert (tmp_path / "report.html").read_text().count('<path class="change"') == 8
 
 
 def test_by_default_it_goes_on_to_twenty_and_with_steps_alone_it_does_not():
@@ -204,17 +208,17 @@ def test_a_state_that_cannot_be_taken_over_has_every_step_judged_in_a_row():
     assert (outcome(result), result["judged_steps"]) == ("pass", list(range(14)))
 
 
-def on_a_plateau(dtype):
+def on_a_plateau(dtype, broken_at=None):
     torch.manual_seed(0)
     model = mlp()
     optimizer = torch.optim.AdamW(model.parameters(), 3e-2)
     schedule = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.9, patience=0, threshold=0)
     x = torch.randn(16, 8)
-    for _ in range(200):
+    for step in range(200):
         optimizer.zero_grad()
         with torch.autocast("cpu", dtype, enabled=dtype is not None):
             loss = F.l1_loss(model(x).float(), x[:, :4].sin())
-        loss.backward()
+        (loss * (math.nan if step == broken_at else 1)).backward()
         optimizer.step()
         schedule.step(loss.item())
 
@@ -223,6 +227,8 @@ def test_a_schedule_that_watches_the_loss_is_no_divergence():
     pair = partial(on_a_plateau, None), partial(on_a_plateau, torch.bfloat16)
     result = lockstep.diff(*pair, 2, speed=False, until=150).to_dict()
     assert (result["verdict"], unjudged(result, "steps")) == ("inconclusive", ["the steps from 2 on"])
+    result = lockstep.diff(pair[0], partial(pair[1], 120), 2, speed=False, until=150, allow="steps").to_dict()
+    assert outcome(result) == "non-finite at step 120"
 
 
 @pytest.mark.parametrize(

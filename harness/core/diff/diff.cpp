@@ -8,7 +8,7 @@
 #include "harness/core/diff/timing.hpp"
 #include "harness/core/diff/warnings.hpp"
 #include "harness/core/engine/account.hpp"
-#include "harness/core/engine/context.hpp"
+#include "harness/core/judge/margins.hpp"
 #include "harness/core/system/wording.hpp"
 
 namespace lockstep {
@@ -29,14 +29,22 @@ bool starts_apart(const CaseResult& result) {
 
 /// Where no step can be skipped, so many are judged in a row without being asked.
 constexpr std::int64_t kMostInARow = 100;
-/// Later steps are spared their layers if the first were about this sharp without them.
-constexpr double kSharpEnough = 1e-3;
+/// With a larger step than this, the logic is judged at the first weights and the displaced ones, and no further.
+constexpr std::size_t kLargeStepBytes = 256'000'000;
+constexpr std::int64_t kLogicStepsIfLarge = 2;
 
+bool is_large(const Trace& trace) {
+  std::size_t bytes = 0;
+  for (const auto& item : trace.read(0).taken) bytes += item.second.bytes();
+  return bytes > kLargeStepBytes;
+}
+
+/// Later steps are spared their layers if the first were about as sharp without them.
 Depth depth_needed_by(const CaseResult& first) {
   const auto traces = std::ranges::find(first.checks, kTracesCheck, &Judgement::check);
   const auto layers = std::ranges::find(first.checks, kLayersCheck, &Judgement::check);
   const bool enough = traces != first.checks.end() &&
-                      traces->resolution.value_or(INFINITY) <= std::max(kSharpEnough, first.working.value().error);
+                      traces->resolution.value_or(INFINITY) <= std::max(tolerance::kSharp, first.working.value().error);
   return enough || layers == first.checks.end() || !passes(layers->verdict) ? Depth::Traces : Depth::Layers;
 }
 
@@ -96,8 +104,6 @@ class Diff {
   }
 
  private:
-  CaseResult compare() { return compare_traces(follower_, leader_, pair_.compare); }
-
   std::int64_t first_steps() { return leader_.trace().header().start + leader_.trace().header().steps; }
   bool goes_on() {
     return options_->until > first_steps() && leader_.trace().header().steps == leader_.trace().header().asked;
@@ -134,12 +140,21 @@ class Diff {
   }
 
   CaseResult judge() {
-    if (CaseResult result = compare(); starts_apart(result)) {
+    CompareOptions options = pair_.compare;
+    options.most_steps = 1;
+    if (CaseResult result = compare_traces(follower_, leader_, options); starts_apart(result)) {
       result.finding->advice = advice_on_starting_alike(result.finding->cause);
       return result;
     }
     reruns_ = true;
-    return compare();
+    options.most_steps = kMostSteps;
+    if (leader_.trace().header().steps > kLogicStepsIfLarge && is_large(leader_.trace()))
+      runner_.shorten_logic(options.logic.steps = kLogicStepsIfLarge);
+    options.logic.done = [this] {
+      for (const auto& home : {homes_.leader, homes_.follower})
+        std::filesystem::remove_all(home / Run{.float64 = true}.folder());
+    };
+    return compare_traces(follower_, leader_, options);
   }
 
   [[nodiscard]] std::string advice_on_starting_alike(Cause cause) const {

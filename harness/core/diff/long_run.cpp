@@ -38,7 +38,8 @@ class LongRun {
       if (!seen_ && !cheap_) throw;
       result_.notes.push_back(fmt::format("A later check failed: {}", error.what()));
     }
-    if (carries_more_) return std::nullopt;
+    if (carries_more_) seen_.reset();
+    if (carries_more_ && !cheap_) return std::nullopt;
     conclude();
     return std::move(result_);
   }
@@ -67,9 +68,10 @@ class LongRun {
         std::min(options_->until, led.non_finite ? *led.non_finite + kStepsOfGrace : led.steps() + 1);
     const Pulses followed = round->follow(until);
     const PulseFindings cheap = judge_pulses(followed, led, options_->first, steps_in(round->windows()));
-    if (cheap.finding && cheap.finding->cause != Cause::NonFinite)
-      carries_more_ = follows_the_weights(*cheap.finding, followed, round->wander(until));
+    carries_more_ = cheap.finding && follows_the_weights(*cheap.finding, followed, round->wander(until));
+    cheap_ = cheap.non_finite;
     if (carries_more_) return;
+    if (cheap.finding && (!cheap_ || cheap.finding->step <= cheap_->step)) cheap_ = cheap.finding;
     take_pulses(followed, led, cheap);
     round->end_at(led.non_finite ? std::min(end_, *led.non_finite) : end_);
     for (const Window& window : round->windows()) {
@@ -98,10 +100,7 @@ class LongRun {
                                    followed.steps() > led.steps() ? "more" : std::to_string(followed.steps()));
     }
     end_ = std::min(steps, led.non_finite.value_or(steps) + 1);
-    if (cheap.finding) {
-      cheap_ = cheap.finding;
-      end_ = std::min(end_, cheap.finding->step + (cheap.finding->cause == Cause::NonFinite ? 1 : 0));
-    }
+    if (cheap.finding) end_ = std::min(end_, cheap.finding->step);
     parting_ = cheap.parting;
     doubts_ = cheap.jumps;
     for (const std::optional<std::int64_t>& step : {cheap.parting, led.non_finite}) {

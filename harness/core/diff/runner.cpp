@@ -51,6 +51,8 @@ StoredSource Runner::source(const Side& training, const Homes& homes, StoredSour
     nlohmann::json request = run;
     request.update(places_of(run, run.leader(), leads, homes));
     request["looks_ahead"] = options_.looks_ahead && leads && run.folder().empty();
+    if (const auto steps = run.float64 && !run.cuts && logic_steps_ ? logic_steps_ : options_.steps)
+      request["steps"] = *steps;
     record(training, request, purpose_of(run));
   };
   return StoredSource(leads ? homes.leader : homes.follower, std::move(producer));
@@ -68,7 +70,6 @@ void Runner::record(const Side& training, nlohmann::json request, const std::str
   const std::filesystem::path folder = request["trace"];
   const std::filesystem::path named = scratch_ / "named";
   request.update({{"discovers", discovers}, {"named", named}});
-  if (options_.steps) request["steps"] = *options_.steps;
   Finished finished = launch(training, request, purpose, folder);
   // The script entered lockstep.record only after it had begun to train, or it never did.
   if (discovers ? std::filesystem::remove(named) : !has_steps(folder)) {

@@ -33,6 +33,9 @@ class Runner {
   [[nodiscard]] StoredSource source(const Side& training, const Homes& homes, StoredSource* leader,
                                     std::function<bool(const Run&)> wanted);
 
+  /// From now on, the runs of `source` that are for the logic check take no more steps than this.
+  void shorten_logic(std::int64_t steps) { logic_steps_ = steps; }
+
   /// Makes a long run of a training that `source` has run before.
   void run_long(const Side& training, nlohmann::json request, const std::string& purpose);
 
@@ -55,6 +58,7 @@ class Runner {
   /// Whether the recorder looks for the model itself. That is corrected if it was the wrong guess.
   std::map<const Side*, bool> discovers_;
   std::optional<std::string> failure_ahead_;
+  std::optional<std::int64_t> logic_steps_;
   int homes_ = 0;
   int runs_ = 0;
 };

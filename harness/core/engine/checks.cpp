@@ -49,15 +49,17 @@ Judgement under_probes(CheckContext& context, const Walk& walk) {
             {.tolerances = context.tolerances, .replicas = setup.replicas, .has_trained = context.has_trained}));
 }
 
-Judgement under_drift(CheckContext& context, const char* check, bool float64) {
+Judgement under_drift(CheckContext& context, Walk walk) {
+  const bool float64 = walk.float64;
+  walk.probed = false;
   const TracePair pair = pair_of(context, float64);
   const auto read = [&](std::int64_t step) {
     return Sides{.reference = context.reference->trace_of({.float64 = float64})->read(step).taken,
                  .candidate = context.candidate->trace_of({.float64 = float64})->read(step).taken};
   };
   const auto rules = std::make_shared<DriftRules>(pair, read(-1), read(0));
-  Judgement found = drive(context, {.check = check, .float64 = float64, .probed = false},
-                          Judge(check, rules->formats(), rules,
+  Judgement found = drive(context, walk,
+                          Judge(walk.check, rules->formats(), rules,
                                 {.tolerances = context.tolerances,
                                  .replicas = context.setup.replicas,
                                  .gradients_seen = rules->sees_gradients() || !rules->sees_parameters(),
@@ -70,8 +72,14 @@ Judgement under_drift(CheckContext& context, const char* check, bool float64) {
 }
 
 Judgement check_logic(CheckContext& context) {
-  return can_probe(context, {.float64 = true}) ? under_probes(context, {.check = kLogicCheck, .float64 = true})
-                                               : under_drift(context, kLogicCheck, /*float64=*/true);
+  const Walk walk{.check = kLogicCheck, .float64 = true, .most_steps = context.logic.steps};
+  Judgement found = can_probe(context, {.float64 = true}) ? under_probes(context, walk) : under_drift(context, walk);
+  if (!found.finding && context.logic.steps < context.steps) {
+    found.omissions.push_back({Omission::Check,
+                               fmt::format("the logic from step {} on", context.start + context.logic.steps),
+                               "the model is large, so those steps were judged only in the dtype that it trains in"});
+  }
+  return found;
 }
 
 /// The first line, and the last that names an exception.
@@ -126,6 +134,13 @@ std::optional<LayerRuns> runs_with_cuts(CheckContext& context) {
   return offered ? runs : std::nullopt;
 }
 
+/// Equal bits leave nothing for the other checks of that dtype to find. Nor do equal passes in float32.
+bool leaves_nothing_to_find(const Judgement& traces) {
+  return traces.verdict == Verdict::Identical ||
+         (traces.verdict == Verdict::Equivalent && traces.same_passes && traces.precision <= Precision::Float32 &&
+          traces.resolution.value_or(INFINITY) <= tolerance::kSharp);
+}
+
 void run_each(CheckContext& context, std::vector<Judgement>& checks) {
   const auto add = [&](Judgement check) {
     // Later checks matter only if they diverge earlier, or at the same step for a better reason.
@@ -139,14 +154,14 @@ void run_each(CheckContext& context, std::vector<Judgement>& checks) {
                      has(context, context.reference, {.float64 = true});
   const bool probed = can_probe(context, {});
   if (logic) add(if_it_can(context, kLogicCheck, [&] { return check_logic(context); }));
+  context.logic.done();
 
   // In the working format, the drift rules tell a small factor from rounding where the probed rules cannot. With
   // float64 and an audit at hand, nothing needs them.
   const Trace* stored = context.candidate->trace_of({});
   if (stored != nullptr && !((logic || !context.setup.has_float64) && probed && !stored->header().audit.empty()))
-    add(under_drift(context, kTracesCheck, /*float64=*/false));
-  // Equal bits leave nothing for the other checks of that dtype to find.
-  if (context.reruns && checks.back().verdict == Verdict::Identical && !context.diverged) return;
+    add(under_drift(context, {.check = kTracesCheck}));
+  if (context.reruns && !context.diverged && leaves_nothing_to_find(checks.back())) return;
 
   if (probed) add(if_it_can(context, kEndToEndCheck, [&] { return under_probes(context, {.check = kEndToEndCheck}); }));
   const Formats& formats = context.setup.formats;

@@ -15,6 +15,12 @@ inline constexpr const char* kEndToEndCheck = "end to end";
 inline constexpr const char* kBackwardCheck = "backward pass";
 inline constexpr const char* kRepeatabilityCheck = "repeatability";
 
+/// The logic check is the largest of all, so its runs may be shorter, and need not outlast it.
+struct LogicBudget {
+  std::int64_t steps = kMostSteps;
+  std::function<void()> done = [] {};
+};
+
 /// What the checks of one comparison share. They get the two sides, and never their names.
 struct CheckContext {
   Source* reference;
@@ -31,6 +37,7 @@ struct CheckContext {
   Progress progress = [](const std::string&) {};
   /// Hears of each run that a check was left out for.
   std::function<void(Source& side, const Run&)> lacks = [](Source&, const Run&) {};
+  LogicBudget logic;
 
   bool diverged = false;                         ///< in an earlier check
   std::optional<std::int64_t> wrong_in_float64;  ///< the step at which the logic diverged

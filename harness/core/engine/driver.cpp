@@ -45,7 +45,7 @@ class Driver {
   }
 
   Judgement run() {
-    const std::int64_t steps = context_->steps;
+    const std::int64_t steps = steps_;
     for (std::int64_t index = 0; index < steps && !done(); ++index) {
       context_->progress(fmt::format("{}, step {} of {}", walk_.check, index + 1, steps));
       enter(index);
@@ -94,7 +94,7 @@ class Driver {
     ++taken_;
     const Record led = candidate_->step();
     const auto work = [&] { return reference_->follow(led); };
-    hold(index, work, [&](const Record& reference) {
+    hold(index, led, work, [&](const Record& reference) {
       judge_.step(number_of(index), {state_.record(), reference, led, probe_.record(), setup_.may_skip(index),
                                      probes_ == tolerance::kMostProbes});
       if (walk_.lowered) consider_abstaining(reference, led);
@@ -111,7 +111,7 @@ class Driver {
     const Record led = candidate_->evaluate();
     if (led.empty()) return;
     const auto work = [&] { return reference_->evaluate(); };
-    hold(index + 1, work, [&](const Record& reference) {
+    hold(index + 1, led, work, [&](const Record& reference) {
       judge_.evaluation(number_of(index),
                         {{}, of_kinds_in(reference, led), of_kinds_in(led, reference), probe_.record()});
     });
@@ -119,10 +119,11 @@ class Driver {
 
   /// Lets `judge` see the reference's `work`. In a narrow format, rounding may have flipped a decision with a large
   /// effect, such as a sample's route, that one probe misses. An error is a divergence only if no probe explains it.
-  void hold(std::int64_t index, const std::function<Record()>& work, const std::function<void(const Record&)>& judge) {
+  void hold(std::int64_t index, const Record& led, const std::function<Record()>& work,
+            const std::function<void(const Record&)>& judge) {
     const Judge before = judge_;
     for (probes_ = 1;; ++probes_) {
-      if (walk_.probed) probe(index, work);
+      if (walk_.probed && !needs_no_probe(index, led, work)) probe(index, work);
       load(index, {.lowered = walk_.lowered});
       const Record followed = work();
       const CheckContext::Overhead overhead(*context_);
@@ -137,6 +138,20 @@ class Driver {
       if (out_of_probes_) return;
       judge_ = before;
     }
+  }
+
+  /// Each probe of a script is a run of its own. Where the sides have the same bits, the reference stands in for it.
+  bool needs_no_probe(std::int64_t index, const Record& led, const std::function<Record()>& work) {
+    if (!context_->reruns || probes_ > 1) return false;
+    load(index, {.lowered = walk_.lowered});
+    const Record measured = only(work(), has_measured_noise);
+    const bool same = std::ranges::all_of(measured, [&](const auto& item) {
+      return led.find(item.first) != nullptr && same_bits(item.second, led[item.first]);
+    });
+    if (!same) return false;
+    narrow();
+    probe_.take(measured, *reference_);
+    return true;
   }
 
   /// Does the reference's `work` with other rounding, into `probe_`.
@@ -200,7 +215,7 @@ class Driver {
   /// A judgement that has a finding, with the map and the losses of a few more steps, which show how it spreads.
   Judgement with_aftermath(Judgement found) {
     aftermath_ = true;
-    const std::int64_t end = std::min(context_->steps, found.finding->step - context_->start + kAftermath);
+    const std::int64_t end = std::min(steps_, found.finding->step - context_->start + kAftermath);
     try {
       for (std::int64_t index = taken_; index < end; ++index) {
         if (index == entered_) enter(index);
@@ -216,6 +231,7 @@ class Driver {
 
   CheckContext* context_;
   Walk walk_;
+  std::int64_t steps_ = std::min(context_->steps, walk_.most_steps);
   Setup setup_;
   std::unique_ptr<Trainer> candidate_;
   std::unique_ptr<Follower> reference_;

@@ -13,6 +13,7 @@ struct Walk {
   /// of the backward pass can separate the gradients, which is far less. Where they are not, the check is skipped,
   /// unless they were before and now differ by far.
   bool lowered = false;
+  std::int64_t most_steps = kMostSteps;
 };
 
 /// Lets the candidate lead and the reference follow, and hands each step to the judge.

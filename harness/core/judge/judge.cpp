@@ -167,6 +167,8 @@ void Judge::count(std::int64_t index, const Comparisons& rows) {
     const bool gradient = row.kind == Kind::Gradient;
     gradients_ += gradient ? 1 : 0;
     identical_ = identical_ && row.gap.difference_squares == 0 && row.standing != Standing::Agrees;
+    const bool sharp = is_updated(row.kind) && row.standing == Standing::Agrees && row.allowance <= tolerance::kSharp;
+    same_passes_ = same_passes_ && (row.standing == Standing::Identical || sharp);
     reference_learns_ = reference_learns_ || (gradient && row.gap.reference_squares > 0);
     reference_moves_ =
         reference_moves_ ||
@@ -244,6 +246,7 @@ std::string Judge::why_open() const {
 Judgement Judge::judgement() const {
   Judgement result = tally_;
   result.precision = precision();
+  result.same_passes = same_passes_ && tally_.skipped_steps.empty();
   result.unjudged.assign(unjudged_.begin(), unjudged_.end());
   if (!result.finding) {
     result.reason = why_no_evidence();

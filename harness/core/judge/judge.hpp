@@ -78,6 +78,7 @@ class Judge {
   std::int64_t gradients_ = 0;
   std::int64_t unjudged_gradients_ = 0;
   bool identical_ = true;
+  bool same_passes_ = true;
   bool reference_learns_ = false;
   bool reference_moves_ = false;
   std::string invalid_;

@@ -20,6 +20,8 @@ inline constexpr double kMostUnjudged = 0.05;
 inline constexpr double kCoarsestResolution = 1;
 /// A pass with a working resolution above this is called coarse.
 inline constexpr double kCoarse = 0.1;
+/// A check that is this sharp is worth no further runs of a user's training.
+inline constexpr double kSharp = 1e-3;
 
 // The probed rules.
 

@@ -91,6 +91,7 @@ struct Judgement {
   Losses losses;
   std::string remedy;          ///< for one who compares traces: what to record next, if it is inconclusive
   bool only_open = false;      ///< it would pass, but for what is `open`, or for its `omissions`
+  bool same_passes = false;    ///< every bit agrees but those of the updates, which were judged sharply
   bool sound_updates = false;  ///< in most steps, it saw parameters of 16 bits get their updates
   std::set<std::string> open;  ///< those of `unjudged` that differ by more than rounding should leave, without proof
   std::string why_open;

@@ -12,8 +12,6 @@
 namespace lockstep {
 namespace {
 
-bool is_updated(Kind kind) { return kind == Kind::Parameter || kind == Kind::OptimizerState || kind == Kind::Ema; }
-
 /// Measures state by its increment. The result refers to `before`.
 Measure from(const Record& before) {
   return [&before](const std::string& key, const Array& reference, const Array& candidate) {

@@ -77,14 +77,15 @@ class PulseRules {
   }
 
  private:
-  void find(std::int64_t step, const std::string& tensor, Cause cause, const char* phase, std::string evidence) {
-    if (found_.finding && found_.finding->step <= step) return;
-    found_.finding = {.step = step,
-                      .tensor = tensor,
-                      .phase = phase,
-                      .cause = cause,
-                      .evidence = {std::move(evidence)},
-                      .advice = std::string(advice_for(cause))};
+  static void find(std::optional<Finding>& first, std::int64_t step, const std::string& tensor, Cause cause,
+                   const char* phase, std::string evidence) {
+    if (first && first->step <= step) return;
+    first = {.step = step,
+             .tensor = tensor,
+             .phase = phase,
+             .cause = cause,
+             .evidence = {std::move(evidence)},
+             .advice = std::string(advice_for(cause))};
   }
 
   /// Returns whether other samples would have shown at every step.
@@ -96,7 +97,7 @@ class PulseRules {
       const double gap = followed_->contains(step) ? 0 : gap_of(plain->second[step], candidate_->inputs.at(key)[step]);
       if (step >= first_ && gap > cheap::kOtherInputs * usual) {
         find(
-            step, key, Cause::InputsDiffer, "in its inputs",
+            found_.finding, step, key, Cause::InputsDiffer, "in its inputs",
             "The two sides give their models other samples at this step, and gave them the same at every step before.");
         break;
       }
@@ -120,7 +121,7 @@ class PulseRules {
 
   void judge_rates() {
     if (const std::optional<std::int64_t> step = first_other_rate(*reference_, *candidate_, first_)) {
-      find(*step, "lr", Cause::LearningRate, "in its learning rate",
+      find(found_.finding, *step, "lr", Cause::LearningRate, "in its learning rate",
            fmt::format("The candidate has {:.6g}, and the reference {:.6g}.", fmt::join(candidate_->rates[*step], ", "),
                        fmt::join(reference_->rates[*step], ", ")));
     }
@@ -131,7 +132,7 @@ class PulseRules {
       found_.unjudged.push_back({Omission::Difference, fmt::format("the steps from {} on", *step),
                                  "the reference's weights are not finite after that, which proves nothing"});
     } else if (candidate_->non_finite && *candidate_->non_finite < reference_->steps()) {
-      find(*candidate_->non_finite, "param/*", Cause::NonFinite, "in its update",
+      find(found_.non_finite, *candidate_->non_finite, "param/*", Cause::NonFinite, "in its update",
            "The candidate's weights turn NaN or infinite, and the reference's do not.");
     }
   }

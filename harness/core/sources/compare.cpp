@@ -137,7 +137,7 @@ CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, cons
   CaseResult result = run_checks({.reference = &reference,
                                   .candidate = &candidate,
                                   .setup = options.setup.value_or(setup_of(pair)),
-                                  .steps = pair.steps(),
+                                  .steps = std::min(pair.steps(), options.most_steps),
                                   .start = pair.reference.start,
                                   .in_lockstep = in_lockstep,
                                   .reruns = pair.candidate.declares.contains(declared::kRerun),
@@ -146,6 +146,7 @@ CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, cons
                                   .tolerances = options.tolerances,
                                   .progress = options.progress,
                                   .lacks = lacks,
+                                  .logic = options.logic,
                                   .notes = pair.candidate.notes});
   add_notes(pair, result);
   add_unshared(pair, {.reference = reference.trace().read(0).taken, .candidate = candidate.trace().read(0).taken},

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/core/judge/judge.hpp"
+#include "harness/core/engine/context.hpp"
 #include "harness/core/report/result.hpp"
 #include "harness/core/sources/stored.hpp"
 
@@ -12,6 +12,8 @@ struct CompareOptions {
   Progress progress = [](const std::string&) {};
   std::optional<Setup> setup;  ///< if the caller knows more than the headers say
   bool has_trained = false;    ///< earlier steps of these trainings have passed
+  std::int64_t most_steps = kMostSteps;
+  LogicBudget logic;
 };
 
 /// Judges two traces by every check that their runs allow, with a few steps of each in memory at a time. Throws

@@ -53,6 +53,10 @@ inline constexpr const char* kOtherDraw = "draw/other";
 
 /// Whether tensors of this kind outlive the step.
 bool is_state(Kind kind);
+/// Whether they follow from the gradients and the state before, by an update.
+constexpr bool is_updated(Kind kind) {
+  return kind == Kind::Parameter || kind == Kind::OptimizerState || kind == Kind::Ema;
+}
 inline bool holds_state(std::string_view key) { return is_state(kind_of(key)); }
 
 /// Whether the key names a normalisation layer's running statistics or their counter.

@@ -1,1 +1,1 @@
-"""Copies, digests and samples of tensors."""
+"""Copies, digests, samples and sums of tensors."""
