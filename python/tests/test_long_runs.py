@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import mlp, steeper
+from loops import Apply, mlp, steeper
 from sharded import on_two_ranks, train
 from support import PROGRAM, outcome, unjudged
 from torch import nn
@@ -28,6 +28,7 @@ class Epochs:
     model: object = mlp
     samples: int = 192
     epochs: int = 10
+    trained: object = range(100)
     parts: int = 1
     autocast: torch.dtype | None = None
     weights: torch.dtype = torch.float32
@@ -42,7 +43,7 @@ class Epochs:
         loader = DataLoader(torch.randn(self.samples, 8), 16, shuffle=True)
         model = self.model().to(self.weights)
         average = copy.deepcopy(model) if self.decay else None
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        optimizer = torch.optim.AdamW([each for at, each in enumerate(model.parameters()) if at in self.trained], 1e-2)
         schedule = self.schedule(optimizer) if self.schedule else None
         scaler = torch.amp.GradScaler("cpu", 2.0**17, growth_interval=4, enabled=self.autocast == torch.float16)
         for epoch in range(self.epochs):
@@ -101,6 +102,11 @@ def with_dropout():
     return mlp(nn.Dropout(0.2))
 
 
+def with_a_draw_a_call():
+    """As a layer drop has. Sides that split their batches unalike then draw different amounts."""
+    return mlp(Apply(lambda x: x + 0 * torch.rand(())))
+
+
 def with_batch_norm():
     return mlp(nn.BatchNorm1d(32))
 
@@ -116,10 +122,11 @@ def keep_a_copy(epoch, model):
 
 
 CORRECT = {
-    "other dropout before each shuffle": (Epochs(with_dropout), {"parts": 2}),
+    "other draws before each shuffle": (Epochs(with_a_draw_a_call), {"parts": 2}),
+    "parameters that no optimizer holds": (Epochs(trained=(2, 3)), {"autocast": torch.bfloat16}),
     "a rate that ends at zero": (Epochs(schedule=partial(lr_scheduler.CosineAnnealingLR, T_max=39)), {"parts": 2}),
     "a schedule held back by overflows": (
-        Epochs(schedule=partial(lr_scheduler.ExponentialLR, gamma=0.97)),
+        Epochs(schedule=partial(lr_scheduler.OneCycleLR, max_lr=1e-2, total_steps=50)),
         {"autocast": torch.float16},
     ),
     "weights of 16 bits": (Epochs(), {"weights": torch.bfloat16}),
@@ -179,6 +186,68 @@ def test_a_lasting_error_in_16_bits_is_found_and_said_to_be_perhaps_older():
 def test_a_short_batch_that_is_divided_by_the_full_size():
     result = judged(Epochs(samples=200), autocast=torch.bfloat16, loss=lambda _, each: each.sum() / 64)
     assert outcome(result) == "gradient-scale at step 12"
+
+
+def test_statistics_that_a_later_evaluation_spoils():
+    def carelessly(epoch, model):
+        with torch.no_grad():
+            model.train(epoch == 1)(torch.ones(4, 8))
+        model.train()
+
+    result = judged(Epochs(with_batch_norm, after_epoch=partial(evaluate, True)), after_epoch=carelessly)
+    assert (result["verdict"], result["first"]["step"]) == ("diverged", 24)
+
+
+def test_masks_that_repeat_from_some_step_on():
+    result = judged(Epochs(with_dropout), before_update=lambda step, *_: step >= 26 and torch.manual_seed(0))
+    assert outcome(result) == "random-stream at step 28"
+
+
+def test_a_buffer_that_turns_nan():
+    def spoil(step, model, optimizer):
+        model[2].running_var.mul_(math.nan if step == 26 else 1)
+
+    assert outcome(judged(Epochs(with_batch_norm), before_update=spoil)) == "non-finite at step 26"
+
+
+def test_a_later_training_of_other_parameters_is_no_pass():
+    def train_a_probe(epoch, model):
+        probe = nn.Linear(4, 1)
+        probe.bias.grad = torch.ones(1)
+        torch.optim.SGD(probe.parameters(), 0.1).step() if epoch == 1 else None
+
+    result = judged(Epochs(after_epoch=train_a_probe))
+    assert (result["verdict"], len(unjudged(result, "training"))) == ("inconclusive", 1)
+
+
+def fetching_ahead(parts):
+    torch.manual_seed(0)
+    model, samples = with_a_draw_a_call(), torch.randn(100, 8)
+    optimizer, batch = torch.optim.Adam(model.parameters(), 3e-3), samples[:16]
+    for _ in range(200):
+        model.zero_grad()
+        for x in batch.chunk(parts):
+            (F.mse_loss(model(x), x[:, :4].sin()) / parts).backward()
+        batch = samples[torch.randint(100, (16,))]
+        optimizer.step()
+
+
+def with_a_seldom_optimizer(parts):
+    torch.manual_seed(0)
+    model = mlp()
+    often, seldom = (torch.optim.Adam(model[at].parameters(), 3e-3) for at in (0, -1))
+    for step, batch in enumerate(torch.randn(200, 16, 8)):
+        model.zero_grad()
+        for x in batch.chunk(parts):
+            (F.mse_loss(model(x), x[:, :4].sin()) / parts).backward()
+        for optimizer in [often, seldom] if step % 3 == 0 else [often]:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("loop", [fetching_ahead, with_a_seldom_optimizer])
+def test_loops_of_other_forms_pass(loop):
+    result = lockstep.diff(partial(loop, 1), partial(loop, 2), 3, speed=False, until=120).to_dict()
+    assert (outcome(result), result["checked_steps"]) == ("pass", 120)
 
 
 def test_what_only_the_reference_changes_is_found():

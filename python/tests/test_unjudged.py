@@ -367,3 +367,18 @@ def test_a_probe_leaves_a_size_in_a_buffer_alone():
 
     result = judged(Loop(model), parts=2)
     assert (outcome(result), unjudged(result, "rerun")) == ("pass", [])
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(4, 8, batch_first=True), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.head(self.lstm(x.unflatten(1, (2, 4)))[0][:, -1])
+
+
+def test_a_recurrent_layer_that_gets_the_data_itself_runs_in_float64_and_leaves_no_patch():
+    engine = torch.autograd._engine_run_backward
+    assert outcome(judged(Loop(Recurrent), parts=2)) == "pass"
+    assert torch.autograd._engine_run_backward is engine

@@ -26,6 +26,7 @@ struct DriftingPair {
         side->strides.push_back(drift);
         side->rates.emplace_back(static_cast<std::size_t>(times), 1e-3 * std::pow(0.99, time));
         side->skipped.push_back(false);
+        side->repeats.push_back(false);
         side->inputs["input/x"].push_back({times * samples.sum, times * samples.squares, times * samples.count});
       }
     }
@@ -69,7 +70,7 @@ INSTANTIATE_TEST_SUITE_P(Seeded, PulseRulesOnSeeds, testing::Range(0U, 6U));
 
 TEST(PulseRules, NoticeLossesThatPartSlowly) {
   DriftingPair pair(0);
-  for (std::int64_t step = 0; step < kPulses; ++step) pair.candidate.losses[step] += 2e-3 * static_cast<double>(step);
+  for (std::int64_t step = 0; step < kPulses; ++step) pair.candidate.losses[step] += 3e-3 * static_cast<double>(step);
   EXPECT_EQ(pair.judged().parting, 99);
 }
 

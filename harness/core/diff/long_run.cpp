@@ -45,19 +45,21 @@ class LongRun {
   }
 
  private:
-  [[nodiscard]] std::vector<Window> survey_windows(std::int64_t steps, const StepSet& besides) const {
-    StepSet chosen = scheduled_steps(options_->first, steps);
-    chosen.insert(besides.begin(), besides.end());
-    return windows_around(chosen, 1, steps);
-  }
-
   /// Only a run shows how long the candidate is and which of its steps are of a new kind, so it may take two.
-  void lead(std::optional<Round>& round) const {
-    round.emplace(*pair_, survey_windows(options_->until, {}), options_->until, options_->cuts_in_default);
-    const std::vector<Window> wanted =
-        survey_windows(round->led().steps(), new_kinds_in(round->led(), options_->first).chosen);
-    if (!round->led().non_finite && !std::ranges::includes(steps_in(round->windows()), steps_in(wanted)))
-      round.emplace(*pair_, wanted, options_->until, options_->cuts_in_default);
+  void lead(std::optional<Round>& round) {
+    const std::int64_t until = options_->until;
+    round.emplace(*pair_, windows_around(scheduled_steps(options_->first, until), 1, until, {}).value(), until,
+                  options_->cuts_in_default);
+    const std::int64_t steps = round->led().non_finite.value_or(round->led().steps());
+    ends_late_ = round->led().ends_late;
+    StepSet chosen = scheduled_steps(options_->first, round->led().non_finite ? until : steps);
+    chosen.merge(new_kinds_in(round->led(), options_->first).chosen);
+    const std::optional<std::vector<Window>> wanted = windows_around(chosen, 1, steps, ends_late_);
+    carries_more_ = !wanted;
+    if (wanted &&
+        std::ranges::any_of(*wanted, [&](const Window& one) { return std::ranges::count(round->windows(), one) == 0; }))
+      round.emplace(*pair_, *wanted, until, options_->cuts_in_default);
+    round->keep_only(wanted.value_or(std::vector<Window>()));
   }
 
   void survey() {
@@ -68,12 +70,16 @@ class LongRun {
         std::min(options_->until, led.non_finite ? *led.non_finite + kStepsOfGrace : led.steps() + 1);
     const Pulses followed = round->follow(until);
     const PulseFindings cheap = judge_pulses(followed, led, options_->first, steps_in(round->windows()));
-    carries_more_ = cheap.finding && follows_the_weights(*cheap.finding, followed, round->wander(until));
     cheap_ = cheap.non_finite;
+    if (cheap.finding && cheap.finding->cause != Cause::RandomStream &&
+        follows_the_weights(*cheap.finding, followed, round->wander(until))) {
+      carries_more_ = true;
+    } else if (cheap.finding && (!cheap_ || cheap.finding->step <= cheap_->step)) {
+      cheap_ = cheap.finding;
+    }
     if (carries_more_) return;
-    if (cheap.finding && (!cheap_ || cheap.finding->step <= cheap_->step)) cheap_ = cheap.finding;
     take_pulses(followed, led, cheap);
-    round->end_at(led.non_finite ? std::min(end_, *led.non_finite) : end_);
+    round->end_at(end_);
     for (const Window& window : round->windows()) {
       CaseResult found = judge(*round, window, options_->depth, Depth::Layers);
       if (is_settled(found, Depth::Layers)) {
@@ -143,10 +149,11 @@ class LongRun {
   void look_closely() {
     std::ranges::copy_if(new_kinds_, std::inserter(doubts_, doubts_.end()),
                          [&](std::int64_t step) { return !is_judged(step); });
-    const std::vector<Window> windows = windows_around(doubts_, kDefaultSteps, end_);
-    if (windows.empty()) return;
-    Round round(*pair_, windows, windows.back().end, /*cuts_in_default=*/false);
-    round.follow(windows.back().end);
+    const std::optional<std::vector<Window>> windows = windows_around(doubts_, kDefaultSteps, end_, ends_late_);
+    carries_more_ = !windows && !seen_;
+    if (!windows || windows->empty()) return;
+    Round round(*pair_, *windows, windows->back().end, /*cuts_in_default=*/false);
+    round.follow(windows->back().end);
     for (const Window& window : round.windows()) {
       CaseResult found = judge(round, window, Depth::Layers, Depth::Logic);
       const bool settled = is_settled(found, Depth::Logic);
@@ -195,6 +202,7 @@ class LongRun {
   std::int64_t end_ = 0;  ///< no step from here on is worth a look
   std::optional<Finding> cheap_;
   std::optional<CaseResult> seen_;  ///< the earliest divergence of a window
+  std::vector<bool> ends_late_;
   StepSet doubts_;
   StepSet new_kinds_;
   StepSet left_kinds_;

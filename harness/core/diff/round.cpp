@@ -50,6 +50,10 @@ void Round::end_at(std::int64_t step) {
   std::erase_if(windows_, [&](const Window& window) { return window.start >= step; });
 }
 
+void Round::keep_only(const std::vector<Window>& wanted) {
+  std::erase_if(windows_, [&](const Window& window) { return std::ranges::count(wanted, window) == 0; });
+}
+
 Run Round::as_stored(const Run& run) const { return cuts_in_default_ && run.has_only_cuts() ? Run() : run; }
 
 Homes Round::homes_at(const Window& window, bool wanders) const {

@@ -35,6 +35,7 @@ class Round {
   Pulses follow(std::int64_t until);
   /// Drops the windows that begin there or later.
   void end_at(std::int64_t step);
+  void keep_only(const std::vector<Window>& wanted);
 
   /// The windows must be judged in their order. A run is made when it is first needed, for all that are left.
   CaseResult judge(const Window& window, Depth depth);

@@ -9,6 +9,7 @@ namespace {
 constexpr std::size_t kMostScheduled = 4;
 constexpr std::size_t kMostNewKinds = 4;
 constexpr std::size_t kMostOfOneAspect = 2;
+constexpr std::int64_t kLongestWindow = 16;
 /// An aspect with so many values in the first steps varies as a matter of course, as the length of a text does.
 constexpr std::size_t kVaries = 3;
 
@@ -40,12 +41,16 @@ NewKinds new_kinds_in(const Pulses& pulses, std::int64_t first) {
   return kinds;
 }
 
-std::vector<Window> windows_around(const StepSet& steps, std::int64_t length, std::int64_t end) {
+std::optional<std::vector<Window>> windows_around(const StepSet& steps, std::int64_t length, std::int64_t end,
+                                                  const std::vector<bool>& ends_late) {
   std::vector<Window> windows;
   for (const std::int64_t step : steps) {
     if (step >= end) break;
     const std::int64_t stop = std::min(end, step + 1 + (length / 2));
-    const std::int64_t start = std::max<std::int64_t>(1, stop - length);
+    std::int64_t start = std::max<std::int64_t>(1, stop - length);
+    for (; start <= std::ssize(ends_late) && ends_late[start - 1]; --start) {
+      if (start == 1 || stop - start == kLongestWindow) return std::nullopt;
+    }
     if (windows.empty() || windows.back().end < start) windows.push_back({.start = start});
     windows.back().end = stop;
   }

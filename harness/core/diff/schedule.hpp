@@ -28,8 +28,10 @@ struct NewKinds {
 };
 NewKinds new_kinds_in(const Pulses& pulses, std::int64_t first);
 
-/// A window of `length` around each step, between step 1 and `end`. Those that touch become one.
-std::vector<Window> windows_around(const StepSet& steps, std::int64_t length, std::int64_t end);
+/// A window of `length` around each step, between step 1 and `end`. Those that touch become one. None begins after a
+/// step that has ended late, so there may be none that will do.
+std::optional<std::vector<Window>> windows_around(const StepSet& steps, std::int64_t length, std::int64_t end,
+                                                  const std::vector<bool>& ends_late);
 
 StepSet steps_in(const std::vector<Window>& windows);
 

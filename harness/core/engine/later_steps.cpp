@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "harness/core/engine/working_resolution.hpp"
+
 namespace lockstep {
 namespace {
 
@@ -12,15 +14,6 @@ void add_new(const std::vector<Item>& items, std::vector<Item>& all) {
   for (const Item& item : items) {
     if (std::ranges::count(all, item) == 0) all.push_back(item);
   }
-}
-
-void add_resolution(const WorkingResolution& later, WorkingResolution& working) {
-  std::map<std::string, double> coarsest(working.tensors.begin(), working.tensors.end());
-  for (const auto& [key, resolution] : later.tensors) coarsest[key] = std::max(coarsest[key], resolution);
-  working.tensors.assign(coarsest.begin(), coarsest.end());
-  std::ranges::stable_sort(working.tensors, std::greater(), [](const auto& one) { return one.second; });
-  working.precision = std::max(working.precision, later.precision);
-  working.by_layers = working.by_layers || later.by_layers;
 }
 
 void add_tallies(const Judgement& later, std::vector<Judgement>& checks) {
@@ -55,7 +48,10 @@ void add_later_steps(CaseResult later, CaseResult& result) {
     return;
   }
   if (result.verdict == Verdict::Identical) result.verdict = later.verdict;
-  if (result.working && later.working) add_resolution(*later.working, *result.working);
+  add_later_resolution(later.working.value(), result.working.value());
+  std::erase_if(result.unjudged, [&](const Unjudged& entry) {
+    return entry.kind == Omission::Cancels && std::ranges::count(result.working->cancelling, entry.what) == 0;
+  });
   for (const Judgement& check : later.checks) add_tallies(check, result.checks);
 }
 

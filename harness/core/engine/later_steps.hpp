@@ -4,8 +4,7 @@
 
 namespace lockstep {
 
-/// Makes the result of a training's first steps speak for some later ones too. It keeps the worse verdict, and for each
-/// tensor the coarser resolution.
+/// Makes the result of a training's first steps speak for some later ones too. It keeps the worse verdict.
 void add_later_steps(CaseResult later, CaseResult& result);
 
 }  // namespace lockstep

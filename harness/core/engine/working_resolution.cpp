@@ -3,10 +3,23 @@
 #include "harness/core/engine/context.hpp"
 
 namespace lockstep {
+namespace {
+
+void list_tensors(WorkingResolution& working) {
+  working.tensors.clear();
+  working.cancelling.clear();
+  for (const auto& [key, sharpness] : working.sharpness) {
+    working.tensors.emplace_back(key, sharpness.resolution());
+    if (sharpness.cancels()) working.cancelling.push_back(key);
+  }
+  std::ranges::stable_sort(working.tensors, std::greater(), [](const auto& one) { return one.second; });
+}
+
+}  // namespace
 
 WorkingResolution working_resolution_of(const std::vector<Judgement>& checks, const Formats& formats) {
   WorkingResolution working{.precision = formats.arithmetic};
-  std::map<std::string, Sharpness> finest;
+  std::map<std::string, Sharpness>& finest = working.sharpness;
   for (const Judgement& check : checks) {
     if (check.check == kLogicCheck || check.sharpness.empty() || !(passes(check.verdict) || check.only_open)) continue;
     working.precision = std::max(working.precision, check.precision);
@@ -18,13 +31,16 @@ WorkingResolution working_resolution_of(const std::vector<Judgement>& checks, co
       working.by_layers = working.by_layers || kind_of(key) == Kind::Cut;
     }
   }
-  for (const auto& [key, sharpness] : finest) {
-    working.tensors.emplace_back(key, sharpness.resolution());
-    if (sharpness.cancels()) working.cancelling.push_back(key);
-  }
-  if (finest.empty()) working.tensors.emplace_back("grad/*", INFINITY);
-  std::ranges::stable_sort(working.tensors, std::greater(), [](const auto& one) { return one.second; });
+  if (finest.empty()) finest["grad/*"].of_scale = INFINITY;
+  list_tensors(working);
   return working;
+}
+
+void add_later_resolution(const WorkingResolution& later, WorkingResolution& working) {
+  for (const auto& [key, sharpness] : later.sharpness) working.sharpness[key].add(sharpness);
+  working.precision = std::max(working.precision, later.precision);
+  working.by_layers = working.by_layers || later.by_layers;
+  list_tensors(working);
 }
 
 }  // namespace lockstep

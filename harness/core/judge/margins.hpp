@@ -278,6 +278,8 @@ inline constexpr double kSameInputs = 1e-5;
 inline constexpr double kMostPiledUp = 1e-3;
 /// A rate near zero rounds as the larger ones before it did, so it counts as this share of the largest at least.
 inline constexpr double kLeastRate = 1e-3;
+/// A loop may go back in its stream for a step or two, as to shuffle again when it resumes.
+inline constexpr std::int64_t kRepeatsInARow = 3;
 
 // What follows decides nothing. It chooses further steps for the full checks.
 

@@ -19,6 +19,12 @@ struct Sharpness {
     if (norm > 0) of_norm = std::min(of_norm, caught * scale / norm);
   }
 
+  /// Adds the steps of another.
+  void add(const Sharpness& other) {
+    of_scale = std::max(of_scale, other.of_scale);
+    of_norm = std::min(of_norm, other.of_norm);
+  }
+
   /// Whether so little is left of its terms at every step that a share of its own norm means nothing.
   [[nodiscard]] bool cancels() const { return of_norm > tolerance::kCoarse && of_scale <= tolerance::kCoarse; }
   [[nodiscard]] double resolution() const { return cancels() ? of_scale : std::max(of_scale, of_norm); }

@@ -81,6 +81,7 @@ struct WorkingResolution {
   std::vector<std::pair<std::string, double>> tensors;  ///< each one's own figure, from the coarsest
   std::vector<std::string> coarser;                     ///< those past the limit, which `error` does not speak for
   std::vector<std::string> cancelling;                  ///< those whose figure is a share of their terms
+  std::map<std::string, Sharpness> sharpness;           ///< from which `tensors` and `cancelling` follow
 };
 
 /// What a verdict covers.

@@ -68,9 +68,17 @@ class PulseRules {
         followed_(&followed) {}
 
   PulseFindings judge() {
+    judge_streams();
     judge_inputs();
     judge_rates();
     judge_finiteness();
+    for (const Pulses* side : {candidate_, reference_}) {
+      if (!side->other_training) continue;
+      found_.unjudged.push_back({Omission::Training, "the training at " + *side->other_training,
+                                 "it trains other parameters than the judged steps do. To judge that one, put "
+                                 "lockstep.record around it"});
+      break;
+    }
     find_jumps();
     find_parting();
     return std::move(found_);
@@ -86,6 +94,16 @@ class PulseRules {
              .cause = cause,
              .evidence = {std::move(evidence)},
              .advice = std::string(advice_for(cause))};
+  }
+
+  void judge_streams() {
+    std::int64_t in_a_row = 0;
+    for (std::int64_t step = 0; step < steps_ && !reference_->repeats[step]; ++step) {
+      in_a_row = candidate_->repeats[step] ? in_a_row + 1 : 0;
+      if (in_a_row < cheap::kRepeatsInARow) continue;
+      return find(found_.finding, step + 1 - in_a_row, "draw/*", Cause::RandomStream, "in its random numbers",
+                  "From this step on, the candidate draws numbers that it has drawn before. The reference never does.");
+    }
   }
 
   /// Returns whether other samples would have shown at every step.
@@ -133,7 +151,7 @@ class PulseRules {
                                  "the reference's weights are not finite after that, which proves nothing"});
     } else if (candidate_->non_finite && *candidate_->non_finite < reference_->steps()) {
       find(found_.non_finite, *candidate_->non_finite, "param/*", Cause::NonFinite, "in its update",
-           "The candidate's weights turn NaN or infinite, and the reference's do not.");
+           "The candidate's weights or buffers turn NaN or infinite, and the reference's do not.");
     }
   }
 

@@ -7,7 +7,7 @@
 namespace lockstep {
 
 struct PulseFindings {
-  std::optional<Finding> finding;  ///< the first with other inputs or another learning rate
+  std::optional<Finding> finding;  ///< the first with repeated noise, other inputs or another learning rate
   std::optional<Finding> non_finite;
   std::set<std::int64_t> jumps;         ///< steps at which the sides suddenly move apart, which proves nothing
   std::optional<std::int64_t> parting;  ///< the step by which the mean losses have parted, which proves nothing either

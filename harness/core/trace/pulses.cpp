@@ -15,6 +15,7 @@ constexpr double kNoNumber = NAN;
 void add_rank(const nlohmann::json& own, Pulses& pulses) {
   const std::size_t step = pulses.losses.size() - 1;
   pulses.skipped.back() = pulses.skipped.back() || own.at("skipped");
+  pulses.repeats.back() = pulses.repeats.back() || own.at("repeats");
   if (!own.at("finite") && !pulses.non_finite) pulses.non_finite = step;
   for (const auto& item : own.at("inputs").items()) {
     std::vector<Pulses::Samples>& samples = pulses.inputs[item.key()];
@@ -45,6 +46,8 @@ void add_step(const std::vector<nlohmann::json>& ranks, Pulses& pulses) {
   pulses.gradients.push_back(gradient);
   pulses.strides.push_back(stride);
   pulses.skipped.push_back(false);
+  pulses.repeats.push_back(false);
+  pulses.ends_late.push_back(ranks.front().at("ends_late"));
   pulses.rates.emplace_back();
   for (const nlohmann::json& rate : ranks.front().at("rates"))
     pulses.rates.back().push_back(rate.is_null() ? kNoNumber : rate.get<double>());
@@ -72,6 +75,7 @@ Pulses Pulses::read(const std::filesystem::path& folder) {
   }
   for (auto& item : pulses.inputs) item.second.resize(pulses.losses.size());
   for (auto& item : pulses.kinds) item.second.resize(pulses.losses.size());
+  if (std::ifstream place(folder / "other-training"); place) std::getline(place, pulses.other_training.emplace());
   return pulses;
 }
 

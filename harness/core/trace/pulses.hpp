@@ -24,10 +24,13 @@ struct Pulses {
   std::vector<double> strides;    ///< how far a sample of the weights has moved since the step before
   std::vector<std::vector<double>> rates;
   std::vector<bool> skipped;
+  std::vector<bool> repeats;    ///< it drew from a state of the generators that an earlier step had drawn from
+  std::vector<bool> ends_late;  ///< only once the next step has had its passes
   std::map<std::string, std::vector<Samples>> inputs;
   /// For each way in which steps can be of another kind, such as their shapes, a number that stands for the kind.
   std::map<std::string, std::vector<std::uint32_t>> kinds;
-  std::optional<std::int64_t> non_finite;  ///< the first step that left such weights
+  std::optional<std::int64_t> non_finite;     ///< the first step that left such weights
+  std::optional<std::string> other_training;  ///< the file and line at which another optimizer has stepped
 
   [[nodiscard]] std::int64_t steps() const { return std::ssize(losses); }
 

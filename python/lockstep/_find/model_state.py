@@ -173,6 +173,21 @@ class ModelState:
             if parameter.grad is not None and id(parameter) in held:
                 _assign(self._each("grad", name, parameter.grad), scaled)
 
+    def _unheld(self) -> Tensors:
+        held = {id(each) for optimizer in self._optimizers for each in held_by(optimizer)}
+        unheld = {name: each for name, each in self.parameters.items() if each.requires_grad and id(each) not in held}
+        return {} if self.sharded else unheld
+
+    def piled_up_gradients(self) -> Tensors:
+        """Nothing may ever zero those of a parameter that no optimizer holds."""
+        return {f"piled/{name}": on_host(each.grad) for name, each in self._unheld().items() if each.grad is not None}
+
+    def load_piled_up_gradients(self, values: Tensors) -> None:
+        for name, parameter in self._unheld().items():
+            if (given := values.get(f"piled/{name}")) is not None and given.shape == parameter.shape:
+                with torch._C.DisableTorchFunction():
+                    parameter.grad = torch.empty_like(parameter).copy_(given)
+
     def stale_copies(self) -> Tensors:
         """The working copies that have stood still since the last call, though their masters round to other values."""
         stale: Tensors = {}

@@ -39,8 +39,11 @@ class Writer:
     """Each file appears whole, and trace.json lists only steps that are there, so a kill leaves a readable trace."""
 
     def __init__(self, folder: Path, steps: int, overwrite: bool, quiet: bool) -> None:
+        """With `quiet`, lockstep has chosen the folder, and whatever is in it belongs to its other runs."""
         folder.mkdir(parents=True, exist_ok=True)
-        files = sorted(folder.rglob("*"), key=lambda file: (file != folder / "trace.json", -len(file.parts)))
+        files = sorted(
+            () if quiet else folder.rglob("*"), key=lambda file: (file != folder / "trace.json", -len(file.parts))
+        )
         for file in files:
             if not (OWN_FOLDER if file.is_dir() else OWN_FILE).fullmatch(file.name):
                 stranger = file.relative_to(folder)

@@ -23,7 +23,8 @@ def norms_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Of this rank's parts: a vector for each device and dtype."""
     alike = defaultdict(list)
     for part in filter(is_plain, map(own_part, tensors)):
-        alike[part.device, part.dtype].append(part.detach())
+        if part.element_size() > 1:  # eight bits have no norm
+            alike[part.device, part.dtype].append(part.detach())
     return [torch.stack(torch._foreach_norm(parts)) for parts in alike.values()]
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from torch.optim import Optimizer
 
+from .._find.model_state import held_by
 from .._find.ranks import Ranks
 from .._link.generators import FollowingGenerators, LeadingGenerators
 from .._watch.pulse import Pulse
 from .._watch.updates import Updates
-from .other_trainings import MOST_UPDATES
+from .other_trainings import MOST_UPDATES, place_of_update
 from .recording import Recording
 from .runner import Runner
 from .setup import Settings, start_recording
@@ -35,9 +36,9 @@ class Course:
         self._recording: Recording | None = None
         self._window = ExitStack()
 
-        device = next(iter(self.state.parameters.values())).device
+        self._device = device = next(iter(self.state.parameters.values())).device
         self._ranks = ranks = Ranks(subject.model, self.state.parameters.values(), settings.distributed, all_train=True)
-        folder = Path(request.pulses)
+        self._folder = folder = Path(request.pulses)
         folder.mkdir(parents=True, exist_ok=True)
         self._pulses = undo.enter_context((folder / f"pulses-{ranks.rank}").open("wb", buffering=0))
         self._generators = (
@@ -45,8 +46,8 @@ class Course:
             if request.led_pulses is None
             else FollowingGenerators(undo, Path(request.led_pulses), ranks.rank, ranks.size, device)
         )
-        self._pulse = Pulse(self.state, settings.batch_dim)
-        self._pulse.install(undo, subject.called, self._generators.on_entering)
+        self._pulse = Pulse(self.state, settings.batch_dim, device)
+        self._pulse.install(undo, subject.called, self._generators.on_entering, self._after_call)
         self._watches = subject.watch(undo, device)
         self._watches.draws.watch(False, None)
         self._watches.draws.take()
@@ -58,8 +59,23 @@ class Course:
     def _hear_of_steps(self) -> None:
         self._watches.steps.before, self._watches.steps.after = self._before_update, self._after_update
 
-    def _count_update(self, _: Optimizer) -> None:
-        """The script may have gone on to train another model."""
+    def _in_window(self) -> bool:
+        return self._recording is not None and self._recording.has_steps_left
+
+    def _after_call(self, rows: int, has_drawn: bool) -> None:
+        if self._in_window():
+            return
+        if self._request.wanders and has_drawn:  # as another kernel for dropout might
+            torch.rand(1, device=self._device)
+        self._generators.at((self._step, rows))
+
+    def _count_update(self, optimizer: Optimizer) -> None:
+        """The script may go on to train another model, or another part of this one."""
+        judged = {id(each) for known in self._watches.steps.optimizers for each in held_by(known)}
+        if optimizer in self._watches.steps.optimizers or judged.issuperset(map(id, held_by(optimizer))):
+            return
+        if self._subject.averages is not None and not (self._folder / "other-training").exists():  # none was named
+            (self._folder / "other-training").write_text(place_of_update())
         self._foreign_updates += 1
         if self._foreign_updates > MOST_UPDATES:
             self.break_off(SystemExit(0))
@@ -73,26 +89,26 @@ class Course:
         self._leave_if_done()
 
     def _after_update(self) -> None:
-        pulse = self._pulse.take()
-        self._pulses.write(json.dumps(pulse).encode() + b"\n")
-        self._step, self._foreign_updates = self._step + 1, 0
-        if not pulse["finite"] and self._ranks.size == 1:
-            self._until = min(self._until, self._step)
         if self._recording is not None:
             self._recording.after_update()
             if self._recording.is_over:
                 self._recording = None
                 self._window.close()
+        # An optimizer's second update shows only then that a step has ended, when the next has had its passes.
+        pulse = self._pulse.take() | {"ends_late": self._watches.steps.running()}
+        self._pulses.write(json.dumps(pulse).encode() + b"\n")
+        self._step, self._foreign_updates = self._step + 1, 0
+        if not pulse["finite"] and self._ranks.size == 1:
+            self._until = min(self._until, self._step)
         self._leave_if_done()
-        with torch.no_grad():
-            self._prepare_step()
+        self._generators.at((self._step, 0))
+        if not self._in_window():
+            with torch.no_grad():
+                self._prepare_step()
+        self._pulse.before_step()
 
     def _prepare_step(self) -> None:
         step = self._step
-        with torch._C.DisableTorchFunction():
-            self._generators.before_step(step)
-        if self._recording is not None and self._recording.has_steps_left:
-            return
         if self._request.wanders and (step + 1 in self._windows or step.bit_count() == 1):
             self._request.move(self.state.weights(), step, least=WANDERING)
         if step + 1 in self._windows and self._subject.averages is not None:

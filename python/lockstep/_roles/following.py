@@ -15,11 +15,20 @@ from .._measure.digests import same_bits
 from .._measure.host import Tensors
 from .header import RESTING
 
+MOMENTA = "momenta"  # of each group that has a rate
 SHAREABLE = (*STATE, "grad/", "output/", "cut/")  # among the runs that lockstep asks for
 
 
 def _groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [group for group in optimizer.param_groups if group.get("lr") is not None]
+
+
+def momenta_of(optimizer: Optimizer) -> list[float]:
+    """Zero where no schedule cycles it."""
+    return [
+        float(0 if "max_momentum" not in group else group["betas"][0] if "betas" in group else group["momentum"])
+        for group in _groups_of(optimizer)
+    ]
 
 
 def _step_of(trace: Leader | None, step: int) -> Tensors:
@@ -51,6 +60,7 @@ class Leading:
 
     def arrive(self, record: Tensors) -> None:
         """At the first step of a recording that starts late."""
+        record |= self._state.piled_up_gradients()
 
     def average(self, step: int, record: Tensors) -> Tensors:
         """Its own, which it may then give up for the leader's."""
@@ -100,6 +110,7 @@ class Following(Leading):
         if self._keeps_arrival():
             record |= {ENTERING + key: each for key, each in self._state.state().items() if key.startswith("param/")}
         self._state.load_state(self._as_this_rank(-1))
+        self._state.load_piled_up_gradients(self._leader.step(-1))
 
     def _keeps_arrival(self) -> bool:
         """What it had of its own shows whether an average has gone wrong in the steps before."""
@@ -121,19 +132,28 @@ class Following(Leading):
         own = super().rates(step, optimizer, earlier, skipped)
         if self._request is None:
             return own
-        led, skips = self._leader.step(step)["lr"].tolist(), self._leader.header.get("skipped", [])
-        if self._request.is_long and led:
-            own = [min((abs(each - rate), each) for each in led)[1] for rate in own]
-            self._use_rates(optimizer, own)
-        elif not skipped and step not in skips and any(each < step for each in skips):
-            self._use_rates(optimizer, led[earlier:])
+        led, skips = self._leader.step(step), self._leader.header.get("skipped", [])
+        rates = led["lr"].tolist()
+        if self._request.is_long and rates:
+            places = [min((abs(each - rate), place) for place, each in enumerate(rates))[1] for rate in own]
+            self._use_settings(optimizer, led, places)
+            return [rates[place] for place in places]
+        if not skipped and step not in skips and any(each < step for each in skips):
+            self._use_settings(optimizer, led, range(earlier, len(rates)))
         return own
 
-    def _use_rates(self, optimizer: Optimizer, rates: list[float]) -> None:
-        for group, rate in zip(_groups_of(optimizer), rates, strict=False):
-            own = group["lr"]
-            self._for_the_update.callback(group.update, lr=own)
-            group["lr"] = torch.full_like(own, rate) if isinstance(own, torch.Tensor) else rate
+    def _use_settings(self, optimizer: Optimizer, led: Tensors, places: Iterable[int]) -> None:
+        """Those of the leader's groups at these places. A schedule may cycle the momentum along with the rate."""
+        for group, place in zip(_groups_of(optimizer), places, strict=False):
+            own, rate = group["lr"], float(led["lr"][place])
+            if float(own) == rate:
+                continue
+            settings: dict[str, Any] = {"lr": torch.full_like(own, rate) if isinstance(own, torch.Tensor) else rate}
+            if "max_momentum" in group and MOMENTA in led:
+                momentum = float(led[MOMENTA][place])
+                settings |= {"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum}
+            self._for_the_update.callback(group.update, {name: group[name] for name in settings})
+            group.update(settings)
 
     def gradients(self, step: int, optimizer: Optimizer, own: Tensors, scale: float) -> Tensors:
         """From equal gradients the updates must be equal too, and Adam no longer magnifies their rounding."""

@@ -21,7 +21,7 @@ from .._watch.clipping import Clipping
 from .._watch.evaluation import Evaluation, is_due
 from .._watch.passes import Passes
 from .._watch.stages import through_stages, without_twins
-from .following import Leading
+from .following import MOMENTA, Leading, momenta_of
 from .header import Header
 from .rerun import Rerun
 
@@ -46,6 +46,7 @@ class Recording:
         self._index = 0 if is_window else -self.plan.start  # in the trace, of the step being taken
         self._gradients: Tensors = {}
         self._rates: list[float] = []
+        self._momenta: list[float] = []
         self._skipped = False
         self._left: list[tuple[str, int]] | None = None  # the sums of the state, until the next step is entered
         self._entering: Tensors = {}
@@ -89,6 +90,7 @@ class Recording:
         own = self.state.gradients(optimizer, float(scale))
         self._gradients |= own
         self._skipped |= bool(skipped)
+        self._momenta += momenta_of(optimizer) if self.request is not None else []
         self._rates += self.role.rates(self._index, optimizer, len(self._rates), self._skipped)
         if not self._skipped:
             given = self.role.gradients(self._index, optimizer, own, float(scale))
@@ -197,6 +199,8 @@ class Recording:
         self.header.add_step(self._index, ranks, omitted, self._skipped)
         record["loss"] = torch.tensor(sum(sum(seen.losses) for seen in ranks) / max(len(ranks), 1), dtype=torch.float64)
         record["lr"] = torch.tensor(self._rates, dtype=torch.float64)
+        if self._momenta:
+            record[MOMENTA] = torch.tensor(self._momenta, dtype=torch.float64)
         if norm is not None:
             record["grad_norm"] = torch.tensor(norm, dtype=torch.float64)
         record |= self._gradients
@@ -207,7 +211,7 @@ class Recording:
         if self.rerun is not None:
             self.rerun.after_update(self._index, record)
         record |= self._entering
-        self._gradients, self._rates, self._skipped, self._entering = {}, [], False, {}
+        self._gradients, self._rates, self._momenta, self._skipped, self._entering = {}, [], [], False, {}
         return record
 
     def _close(self, record: Tensors) -> None:

@@ -43,7 +43,9 @@ class Runner(ExitStack):
             self._beat(Path(request.beat))
         self.discovery: Discovery | None = None
         self.captures = Captures(self) if request.float64 or request.lowered else None
-        self.widening = Widening(self, request, self.captures) if request.float64 and self.captures else None
+        self.widening: Widening | None = None
+        if request.float64 and self.captures:  # its patches come late, and must yet outlast those of the recording
+            self.widening = Widening(self.enter_context(ExitStack()), request, self.captures)
         if request.timing is not None:
             Timing(self, request)
             return self

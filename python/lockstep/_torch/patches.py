@@ -42,6 +42,7 @@ class Patch(Enum):
     FSDP_REDUCE_DTYPE = _FSDP_POLICY, "reduce_dtype"
     FSDP_OUTPUT_DTYPE = _FSDP_POLICY, "output_dtype"
     SCALER_ENABLED = "torch.amp:GradScaler", "_enabled"
+    RNN_INPUT_CHECK = "torch.nn:RNNBase", "check_input", "self", "input"
     SCRIPT_FUNCTION_CALL = "torch._C:ScriptFunction", "__call__"
     SCRIPT_METHOD_CALL = "torch._C:ScriptMethod", "__call__"
 

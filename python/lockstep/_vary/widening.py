@@ -82,6 +82,13 @@ class Widening:
     def _stay_wide(self) -> None:
         # Nothing overflows now, and the scaler's own kernels want float32.
         Patch.SCALER_ENABLED.apply(self._undo, property(lambda _: False, lambda *_: None))
+        check = Patch.RNN_INPUT_CHECK.current
+
+        def check_wide(rnn: Any, input: torch.Tensor, *args: Any) -> None:
+            """It refuses a narrow input before any operator could widen that."""
+            check(rnn, input.to(rnn.weight_ih_l0.dtype), *args)
+
+        Patch.RNN_INPUT_CHECK.apply(self._undo, check_wide)
         # Between two graphs, Dynamo would compile the mode by itself, once for each operator.
         set_code_exec_strategy(
             _StayWide.__torch_function__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
