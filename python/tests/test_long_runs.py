@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import pickle
 import subprocess
 import time
 from dataclasses import dataclass, replace
@@ -117,6 +118,10 @@ def evaluate(mode_afterwards, epoch, model):
     model.train(mode_afterwards)
 
 
+def pickle_it_whole(step, model, optimizer):
+    pickle.loads(pickle.dumps(model))(torch.ones(4, 8))
+
+
 def keep_a_copy(epoch, model):
     vars(model)["best"] = copy.deepcopy(model.state_dict())
 
@@ -132,6 +137,7 @@ CORRECT = {
     "weights of 16 bits": (Epochs(), {"weights": torch.bfloat16}),
     "an average": (Epochs(decay=lambda _: 0.9), {"autocast": torch.bfloat16}),
     "a copy of the best weights": (Epochs(after_epoch=keep_a_copy), {"autocast": torch.bfloat16}),
+    "a model that is pickled": (Epochs(with_batch_norm, before_update=pickle_it_whole), {"parts": 2}),
     "evaluations": (Epochs(with_batch_norm, after_epoch=partial(evaluate, True)), {"parts": 2}),
 }
 

@@ -20,14 +20,21 @@ def eager(function: Function) -> Function:
     return cast(Function, _disable_dynamo(functools.partial(function) if inspect.ismethod(function) else function))
 
 
+class _ModuleHook:
+    def __init__(self, hook: Callable[..., Any] | None = None) -> None:
+        self._hook = hook
+
+    def __call__(self, *args: Any) -> Any:
+        return None if torch.compiler.is_compiling() or self._hook is None else self._hook(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ModuleHook, ()
+
+
 def outside_graphs(hook: Function) -> Function:
-    """A hook that does nothing where it would be traced, and so leaves compiled code whole."""
-    in_eager = eager(hook)
-
-    def call(*args: Any) -> Any:
-        return None if torch.compiler.is_compiling() else in_eager(*args)
-
-    return cast(Function, call)
+    """A module's hook that does nothing where it would be traced, and so leaves compiled code whole. Nor does it do
+    anything in a copy of the module, which a script may pickle."""
+    return cast(Function, _ModuleHook(eager(hook)))
 
 
 def infers_shapes() -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,12 +19,26 @@ def local_batch_norms(model: nn.Module) -> list[_BatchNorm]:
     return [each for each in model.modules() if isinstance(each, _BatchNorm) and not isinstance(each, nn.SyncBatchNorm)]
 
 
+@dataclass
+class _Forward:
+    """A copy of the layer gets its own method back."""
+
+    layer: _BatchNorm
+    stand_in: Callable[[torch.Tensor], torch.Tensor]
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        return self.stand_in(input)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.layer, "forward")
+
+
 class BatchNormByMicroBatch:
     def __init__(self, undo: ExitStack, model: nn.Module) -> None:
         # The rows of each of the leader's micro-batches, in its order, and whether it was on the first replica.
         self._groups: list[tuple[torch.Tensor, bool]] = []
         for layer in local_batch_norms(model):
-            replace(undo, layer, "forward", self._stand_in(layer, layer.forward))
+            replace(undo, layer, "forward", _Forward(layer, self._stand_in(layer, layer.forward)))
 
     def begin(self, batch: LeaderBatch, places: torch.Tensor) -> None:
         order = places.argsort()
