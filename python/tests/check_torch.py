@@ -44,7 +44,11 @@ def patches_past_the_table(source):
     of_torch = {each.asname or each.name for node in imports if node.module.startswith("torch") for each in node.names}
     for node in ast.walk(tree):
         place = {"replace": 1, "setattr": 0}.get(ast.unparse(node.func)) if isinstance(node, ast.Call) else None
-        if place is not None and ast.unparse(node.args[place]).partition(".")[0] in {"torch", *of_torch}:
+        if (
+            place is not None
+            and len(node.args) > 2
+            and ast.unparse(node.args[place]).partition(".")[0] in {"torch", *of_torch}
+        ):
             yield ast.unparse(node)
 
 

@@ -230,7 +230,7 @@ def test_a_timed_run_must_be_the_training_that_was_judged(trouble, expected):
             (loss * (torch.nan if trouble == "nan" and step == 7 else 1)).backward()
             optimizer.step()
 
-    result = lockstep.diff(partial(train, None), partial(train, trouble)).to_dict()
+    result = lockstep.diff(partial(train, None), partial(train, trouble), 5).to_dict()
     assert expected in outcome(result)
     assert "speed" not in result
 

@@ -83,8 +83,8 @@ FileGuard::~FileGuard() {
 
 void FileGuard::start_watchdog() {
   std::array<int, 2> ends{-1, -1};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0 || (watchdog_ = fork()) < 0)
-    throw std::system_error(errno, std::generic_category(), "could not start a process");
+  if (pipe2(ends.data(), O_CLOEXEC) == 0) watchdog_ = fork();
+  if (watchdog_ < 0) throw std::system_error(errno, std::generic_category(), "could not start a process");
   if (watchdog_ > 0) {
     close(ends[0]);
     lifeline_ = ends[1];

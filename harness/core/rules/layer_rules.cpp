@@ -221,7 +221,7 @@ class LayerComparison {
   /// That of the whole tensor, unless it agrees and one of its blocks diverges.
   LayerRow worst_row_of(const LayerTensor& tensor, const LayerError& sums, double tolerated) {
     const Context context = context_of(tensor, sums);
-    const LayerRow whole = row_of(tensor, {}, sums, context, tolerated);
+    LayerRow whole = row_of(tensor, {}, sums, context, tolerated);
     if (whole.state != State::Agrees || whole.depth.error <= tolerated) return whole;
     for (const Slice slice : slices_of(tensor, sums.elements)) {
       const LayerError part = measure_whole(tensor.micro_batches, slice);
