@@ -180,9 +180,9 @@ set_up() {
 # The folder of the Python environment in which the recorder is tested. conda-forge's torchvision decides its version.
 test_python() {
   if conda_client >/dev/null; then
-    installed python from_conda 'pytorch=2.13.0=cpu_mkl*' torchvision transformers timm safetensors pytest
+    installed python from_conda 'pytorch=2.13.0=cpu_mkl*' torchvision transformers accelerate timm safetensors pytest
   else
-    installed python from_pypi "torch==$pypi_version" torchvision transformers timm safetensors pytest
+    installed python from_pypi "torch==$pypi_version" torchvision transformers accelerate timm safetensors pytest
   fi
 }
 

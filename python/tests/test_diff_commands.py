@@ -55,7 +55,7 @@ def left_behind(folder):
     [
         ("ensemble", "loop", "fixed", "missing-gradient"),
         ("flow", "plain", "fixed", "missing-gradient"),
-        pytest.param("vgg16", "plain", "parallel", "missing-gradient", marks=pytest.mark.slow),
+        ("vgg16", "plain", "parallel", "missing-gradient"),
         ("accumulate", "plain", "fixed", "forward-differs"),
     ],
 )

@@ -65,5 +65,6 @@ class Shares:
             own = share.micro_batch
             own.replica += number * share.has_own_buffers
             own.tensors = {key: tensor[share.rows] for key, tensor in whole.tensors.items()}
-            own.omitted, own.draws = whole.omitted, whole.draws * (number == 0)
+            own.omitted = whole.omitted
+            own.draws, own.digests = (whole.draws, whole.digests) if number == 0 else ([], [])
         return [each.micro_batch for each in shares]
