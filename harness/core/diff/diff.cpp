@@ -8,7 +8,6 @@
 #include "harness/core/diff/timing.hpp"
 #include "harness/core/diff/warnings.hpp"
 #include "harness/core/engine/account.hpp"
-#include "harness/core/judge/margins.hpp"
 #include "harness/core/system/wording.hpp"
 
 namespace lockstep {
@@ -39,13 +38,9 @@ bool is_large(const Trace& trace) {
   return bytes > kLargeStepBytes;
 }
 
-/// Later steps are spared their layers if the first were about as sharp without them.
 Depth depth_needed_by(const CaseResult& first) {
-  const auto traces = std::ranges::find(first.checks, kTracesCheck, &Judgement::check);
   const auto layers = std::ranges::find(first.checks, kLayersCheck, &Judgement::check);
-  const bool enough = traces != first.checks.end() &&
-                      traces->resolution.value_or(INFINITY) <= std::max(tolerance::kSharp, first.working.value().error);
-  return enough || layers == first.checks.end() || !passes(layers->verdict) ? Depth::Traces : Depth::Layers;
+  return layers != first.checks.end() && passes(layers->verdict) ? Depth::Layers : Depth::Traces;
 }
 
 class Diff {

@@ -8,7 +8,7 @@ namespace lockstep {
 struct LongRunOptions {
   std::int64_t first = 0;  ///< the steps before this one have passed
   std::int64_t until = 0;
-  Depth depth = Depth::Traces;  ///< that those needed for their resolution
+  Depth depth = Depth::Traces;  ///< that those were judged to
   bool cuts_in_default = false;
   Demands demands;
 };
