@@ -76,15 +76,19 @@ set_tests_properties(Build.NeedsNoSymbolOfGloo PROPERTIES LABELS unit PASS_REGUL
 add_test(NAME Ranks.SpanTwoNetworkNamespaces COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/cli/two_hosts" $<TARGET_FILE:lockstep>)
 set_tests_properties(Ranks.SpanTwoNetworkNamespaces PROPERTIES LABELS command SKIP_RETURN_CODE 77 TIMEOUT 300)
 
+lockstep_layer(held_sums held OBJECT USES lockstep_rules)
+add_executable(held_sums)
+target_link_libraries(held_sums PRIVATE lockstep_held_sums)
+
 set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
 set(pytest "${python_tests}/run" -m pytest -p no:cacheprovider)
 foreach(file recorder traces runner diff diff_trainings diff_commands long_runs unjudged users_things bisect version_2 layers real_models
-             cuda_reenacted cuda cuda_graphs cuda_diff)
+             turns reductions cuda_reenacted cuda cuda_graphs cuda_diff cuda_turns)
   add_test(NAME Python.${file} COMMAND ${pytest} -m "not slow" "${python_tests}/test_${file}.py")
   set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
 endforeach()
-set_tests_properties(Python.cuda Python.cuda_graphs Python.cuda_diff PROPERTIES LABELS "python;gpu")
+set_tests_properties(Python.cuda Python.cuda_graphs Python.cuda_diff Python.cuda_turns PROPERTIES LABELS "python;gpu")
 
 # Only for the linters to know them. ci/fuzz and ci/test-package build and run them.
 lockstep_layer(fuzzer fuzz OBJECT USES lockstep_sources lockstep_page)

@@ -6,10 +6,12 @@
 #include "bench/throughput.hpp"
 #include "harness/torch/gpu/gpu.hpp"
 #include "harness/torch/run/environment.hpp"
+#include "harness/torch/run/live_source.hpp"
 #include "harness/torch/run/peak_memory.hpp"
 #include "harness/torch/run/ranks.hpp"
 #include "harness/torch/train/operator_watch.hpp"
 #include "tests/simulated/checks.hpp"
+#include "tests/simulated_gpu/devices.hpp"
 
 namespace lockstep {
 namespace {
@@ -20,6 +22,18 @@ TEST(OnGpus, AConstantLeftOnTheCpuIsAnError) {
   const TrainingConfig config =
       small_config_on_gpu("accumulate", [](const at::Tensor& y) { return y * at::ones({8}, y.scalar_type()); });
   EXPECT_SAYS(outcome_of(check_config(config)), "Expected all tensors to be on the same device");
+}
+
+TEST(OnGpus, TheRecordOfAStepCostsAFewWaits) {
+  const auto candidate = [](const TrainingConfig& variant) { return Case().candidate(variant); };
+  LiveSource source(config_on_gpu("transformer/accumulate"), candidate, no_progress);
+  const std::unique_ptr<Trainer> leader = source.lead({.cuts = true});
+  const std::unique_ptr<Follower> follower = source.follow({.cuts = true});
+  follower->load(leader->enter(), 0, {});
+  const std::int64_t before = simulated::waits();
+  const Record led = leader->step();
+  const Record followed = follower->follow(led);
+  EXPECT_LT(simulated::waits() - before, std::ssize(led) / 4);
 }
 
 TEST(OnGpus, AShardLeftOnTheFirstDeviceIsAnError) {

@@ -111,6 +111,11 @@ const c10::impl::DeviceGuardImplRegistrar kGuardIsRegistered(at::kCUDA, kGuard);
 
 }  // namespace
 
+std::atomic<std::int64_t>& waits() {
+  static std::atomic<std::int64_t> count = 0;
+  return count;
+}
+
 c10::DeviceIndex device_count() {
   static const int kCount = std::min(number_from("LOCKSTEP_SIMULATED_GPUS").value_or(2), kMostDevices);
   return static_cast<c10::DeviceIndex>(kCount);

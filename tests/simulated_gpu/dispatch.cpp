@@ -40,7 +40,10 @@ class DeviceCall {
 
   torch::jit::Stack run() {
     if (source_) check_placement();
-    if (waits_for_the_host()) refuse_while_capturing(op_.schema().name());
+    if (waits_for_the_host()) {
+      refuse_while_capturing(op_.schema().name());
+      ++waits();
+    }
     torch::jit::Stack results = submit(launch());
     for (const auto& [tensor, twin] : twins_) catch_up(tensor, twin);
     for (std::size_t i = 0; i < results.size(); ++i) {

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "harness/core/diff/timing.hpp"
+#include "harness/core/diff/stopwatch.hpp"
 
 namespace lockstep {
 namespace {
@@ -28,20 +28,24 @@ Trial try_training(const Side& good, const Side& commit, const DiffOptions& opti
 }
 
 Trial SpeedTrials::operator()(const Side& good, const Side& commit) {
-  Runner runner(
-      {.steps = options_.steps, .seed = options_.seed, .timeout = options_.timeout, .starting = options_.starting});
-  const auto time = [&](const Side& side) { return seconds_of_a_step(runner, side, options_.steps.value_or(0)); };
+  Runner runner({.steps = options_.steps,
+                 .seed = options_.seed,
+                 .timeout = options_.timeout,
+                 .takes_turns = true,
+                 .starting = options_.starting});
   const int needed = bar_ ? kLead : kFirstLead;
   std::vector<double> rates;
   std::vector<double> speedups;
   int lead = 0;
   try {
     while (std::abs(lead) < needed && speedups.size() < kMostRounds) {
-      const bool good_first = speedups.size() % 2 == 1;
-      const double first = time(good_first ? good : commit);
-      const double second = time(good_first ? commit : good);
-      rates.push_back(1 / (good_first ? second : first));
-      speedups.push_back(good_first ? first / second : second / first);
+      const Race round =
+          race(runner, good, commit,
+               {.steps = options_.steps.value_or(0), .in_turns = true, .orders = {speedups.size() % 2 == 1}});
+      if (round.candidate.empty()) throw std::runtime_error("a training of one step cannot be timed");
+      // A busy machine only ever adds time, so these are the lower quartiles.
+      rates.push_back(1 / Spread::of(round.candidate).low);
+      speedups.push_back(Spread::of(round.reference).low * rates.back());
       lead += speedups.back() < bar_.value_or(kFirstBar) ? 1 : -1;
     }
   } catch (const std::exception& error) {

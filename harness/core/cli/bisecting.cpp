@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
+
 #include "harness/core/bisect/trials.hpp"
 #include "harness/core/cli/judging.hpp"
-#include "harness/core/diff/timing.hpp"
+#include "harness/core/diff/runner.hpp"
 #include "harness/core/engine/waivers.hpp"
 #include "harness/core/report/json.hpp"
 #include "harness/core/report/junit.hpp"
@@ -80,7 +82,8 @@ class Bisection {
     if (command_->speed) {
       Runner runner(
           {.steps = options_.steps, .seed = options_.seed, .timeout = options_.timeout, .starting = options_.starting});
-      seconds_of_a_step(runner, good_side_, 0);
+      if (runner.time(good_side_, 2, 1).at("ends").size() < 2)
+        throw std::runtime_error(good_side_.label + " takes one step, which cannot be timed");
       return;
     }
     Trial trial = try_training(good_side_, good_side_, options_);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <chrono>
+#include <nlohmann/json.hpp>
 
 #include "harness/core/diff/long_run.hpp"
 #include "harness/core/diff/timing.hpp"
@@ -28,14 +29,13 @@ bool starts_apart(const CaseResult& result) {
 
 /// Where no step can be skipped, so many are judged in a row without being asked.
 constexpr std::int64_t kMostInARow = 100;
-/// With a larger step than this, the logic is judged at the first weights and the displaced ones, and no further.
-constexpr std::size_t kLargeStepBytes = 256'000'000;
+/// The logic of a large model is judged at the first weights and the displaced ones, and no further.
 constexpr std::int64_t kLogicStepsIfLarge = 2;
 
 bool is_large(const Trace& trace) {
   std::size_t bytes = 0;
   for (const auto& item : trace.read(0).taken) bytes += item.second.bytes();
-  return bytes > kLargeStepBytes;
+  return std::cmp_greater(bytes, kLargeStepBytes);
 }
 
 Depth depth_needed_by(const CaseResult& first) {
@@ -45,13 +45,14 @@ Depth depth_needed_by(const CaseResult& first) {
 
 class Diff {
  public:
-  Diff(const Side& reference, const Side& candidate, const DiffOptions& options)
+  Diff(const Side& reference, const Side& candidate, const DiffOptions& options, bool takes_turns)
       : options_(&options),
         runner_({.steps = options.steps,
                  .seed = options.seed,
                  .strict = options.compare.strict,
                  .looks_ahead = options.looks_ahead,
                  .timeout = options.timeout,
+                 .takes_turns = takes_turns,
                  .starting = options.starting,
                  .progress = options.compare.progress}),
         pair_{.runner = &runner_, .reference = &reference, .candidate = &candidate, .compare = options.compare},
@@ -61,18 +62,22 @@ class Diff {
       throw_if_interrupted();
       options_->compare.progress(doing);
     };
+    pair_.takes_turns = !runner_.company().is_empty();
   }
 
   /// Nothing, if it must begin again and judge all its steps in a row.
   std::optional<CaseResult> run() {
     const bool in_a_row = options_->steps && options_->until <= kMostInARow;
     if (goes_on() && !can_skip_steps() && in_a_row) return std::nullopt;
-    std::vector<std::string> warnings = warnings_from(leader_.trace());
-    if (has_ranks_apart(leader_.trace()) && has_ranks_apart(follower_.trace())) {
+    if (!pair_.takes_turns) warnings_.read_up_to(kMostSteps, leader_.trace());
+    const bool unfolds = have_ranks_apart();
+    if (unfolds) {
       pair_.unfolded = leader_.trace().header().setup.replicas;
       for (StoredSource* side : {&leader_, &follower_}) side->unfold(pair_.unfolded);
     }
     CaseResult result = judge();
+    if (have_ranks_apart() != unfolds) throw Crowded{};  // NOLINT(bugprone-std-exception-baseclass): see Crowded
+    std::vector<std::string> warnings = warnings_.of(leader_.trace().header());
     if (passes(result.verdict)) require_equal_lengths(result);
     if (const std::optional<std::string>& output = runner_.failure_ahead()) {
       const std::string text = output->substr(0, output->find_last_not_of('\n') + 1);
@@ -90,7 +95,8 @@ class Diff {
       close_account(demands, result);
     }
     if (passes(result.verdict) && options_->timed) {
-      add_speed(runner_, *pair_.reference, *pair_.candidate, leader_.trace().header(), result);
+      add_speed(runner_, *pair_.reference, *pair_.candidate, leader_.trace().header(),
+                runner_.company().is_allowed() && can_skip_steps(), result);
       close_account(demands, result);
     }
     if (!result.finding) result.warnings = std::move(warnings);
@@ -99,6 +105,7 @@ class Diff {
   }
 
  private:
+  bool have_ranks_apart() { return has_ranks_apart(leader_.trace()) && has_ranks_apart(follower_.trace()); }
   std::int64_t first_steps() { return leader_.trace().header().start + leader_.trace().header().steps; }
   bool goes_on() {
     return options_->until > first_steps() && leader_.trace().header().steps == leader_.trace().header().asked;
@@ -137,15 +144,22 @@ class Diff {
   CaseResult judge() {
     CompareOptions options = pair_.compare;
     options.most_steps = 1;
+    const auto reach = [this](std::int64_t index) {
+      warnings_.read_up_to(index, leader_.trace());
+      return true;
+    };
+    if (pair_.takes_turns) options.turns = {.reach = reach, .release = [] {}};
     if (CaseResult result = compare_traces(follower_, leader_, options); starts_apart(result)) {
       result.finding->advice = advice_on_starting_alike(result.finding->cause);
       return result;
     }
     reruns_ = true;
     options.most_steps = kMostSteps;
-    if (leader_.trace().header().steps > kLogicStepsIfLarge && is_large(leader_.trace()))
+    if (options.turns) options.turns->release = [this] { runner_.company().release(); };
+    if (leader_.trace().header().asked > kLogicStepsIfLarge && is_large(leader_.trace()))
       runner_.shorten_logic(options.logic.steps = kLogicStepsIfLarge);
     options.logic.done = [this] {
+      if (!runner_.company().is_alive(homes_.leader / "")) runner_.company().release();
       for (const auto& home : {homes_.leader, homes_.follower})
         std::filesystem::remove_all(home / Run{.float64 = true}.folder());
     };
@@ -170,8 +184,10 @@ class Diff {
     const Header& led = leader_.trace().header();
     std::int64_t steps = follower_.trace().header().steps;
     if (steps == led.steps && led.steps < led.asked) {
-      const auto alone = [](const Run&) { return false; };
-      steps = runner_.source(*pair_.reference, runner_.new_homes(), nullptr, alone).trace().header().steps;
+      StoredSource alone =
+          runner_.source(*pair_.reference, runner_.new_homes(), nullptr, [](const Run&) { return false; });
+      runner_.company().release();
+      for (steps = 0; alone.trace().has_step(steps);) ++steps;
     }
     if (steps == led.steps) return;
     withdraw(result, Verdict::Inconclusive,
@@ -188,6 +204,7 @@ class Diff {
 
   const DiffOptions* options_;
   bool reruns_ = false;  ///< not until the first run of each side has shown that they start alike
+  Warnings warnings_;
   Runner runner_;
   TrainingPair pair_;
   Homes homes_ = runner_.new_homes();
@@ -195,10 +212,23 @@ class Diff {
   StoredSource follower_;
 };
 
-CaseResult diff_of_all_steps(const Side& reference, const Side& candidate, DiffOptions options) {
-  if (std::optional<CaseResult> result = Diff(reference, candidate, options).run()) return *std::move(result);
+CaseResult diff_of_all_steps(const Side& reference, const Side& candidate, DiffOptions options, bool takes_turns) {
+  if (std::optional<CaseResult> result = Diff(reference, candidate, options, takes_turns).run())
+    return *std::move(result);
   options.steps = std::exchange(options.until, 0);
-  return Diff(reference, candidate, options).run().value();
+  return Diff(reference, candidate, options, takes_turns).run().value();
+}
+
+/// Functions share one process, so they cannot be alive at once.
+CaseResult diff_as_fits(const Side& reference, const Side& candidate, const DiffOptions& options) {
+  try {
+    return diff_of_all_steps(reference, candidate, options, reference.is_command && candidate.is_command);
+  } catch (const Crowded&) {
+    options.starting("the runs cannot be judged side by side, so they go one after the other, by way of the disk");
+    // If it fails by itself, the user need not wait for the candidate's trace to hear so.
+    Runner({.seed = options.seed, .timeout = options.timeout, .starting = options.starting}).time(reference, 1, 1, "");
+    return diff_of_all_steps(reference, candidate, options, /*takes_turns=*/false);
+  }
 }
 
 }  // namespace
@@ -207,7 +237,7 @@ CaseResult diff_trainings(const Side& reference, const Side& candidate, const Di
   const auto began = std::chrono::steady_clock::now();
   CaseResult result;
   try {
-    result = diff_of_all_steps(reference, candidate, options);
+    result = diff_as_fits(reference, candidate, options);
   } catch (const std::exception& error) {
     result = {.verdict = Verdict::Error, .reason = error.what()};
   }

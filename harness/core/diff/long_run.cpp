@@ -56,10 +56,8 @@ class LongRun {
     chosen.merge(new_kinds_in(round->led(), options_->first).chosen);
     const std::optional<std::vector<Window>> wanted = windows_around(chosen, 1, steps, ends_late_);
     carries_more_ = !wanted;
-    if (wanted &&
-        std::ranges::any_of(*wanted, [&](const Window& one) { return std::ranges::count(round->windows(), one) == 0; }))
-      round.emplace(*pair_, *wanted, until, options_->cuts_in_default);
-    round->keep_only(wanted.value_or(std::vector<Window>()));
+    if (!round->take(wanted.value_or(std::vector<Window>())))
+      round.emplace(*pair_, wanted.value(), until, options_->cuts_in_default);
   }
 
   void survey() {
@@ -153,7 +151,6 @@ class LongRun {
     carries_more_ = !windows && !seen_;
     if (!windows || windows->empty()) return;
     Round round(*pair_, *windows, windows->back().end, /*cuts_in_default=*/false);
-    round.follow(windows->back().end);
     for (const Window& window : round.windows()) {
       CaseResult found = judge(round, window, Depth::Layers, Depth::Logic);
       const bool settled = is_settled(found, Depth::Logic);

@@ -12,6 +12,7 @@ struct TrainingPair {
   const Side* reference;
   const Side* candidate;
   CompareOptions compare;
+  bool takes_turns = false;   ///< the runs are large, and hold their tensors
   std::int64_t unfolded = 1;  ///< as in Trace::unfold
 };
 
@@ -19,6 +20,7 @@ struct TrainingPair {
 enum class Depth : std::uint8_t { Traces, Layers, Logic };
 
 /// Long runs of both sides that record the same windows. Between those, each side trains by itself.
+/// Large ones first go through all the steps without a window, and then again in turns, as the windows are judged.
 /// python/lockstep/_roles/course.py is the other end.
 class Round {
  public:
@@ -31,11 +33,12 @@ class Round {
 
   [[nodiscard]] const Pulses& led() const { return led_; }
   [[nodiscard]] const std::vector<Window>& windows() const { return windows_; }
-  /// Runs the reference. It comes before all that follows.
+  /// Runs the reference.
   Pulses follow(std::int64_t until);
   /// Drops the windows that begin there or later.
   void end_at(std::int64_t step);
-  void keep_only(const std::vector<Window>& wanted);
+  /// Whether it can judge these, which then are its only windows.
+  bool take(const std::vector<Window>& wanted);
 
   /// The windows must be judged in their order. A run is made when it is first needed, for all that are left.
   CaseResult judge(const Window& window, Depth depth);
@@ -47,11 +50,18 @@ class Round {
   bool carries_more(const Window& window);
 
  private:
+  /// Whose run it is. A wanderer is the reference, with its weights pushed off their course.
+  enum class Who : std::uint8_t { Candidate, Reference, Wanderer };
+
   [[nodiscard]] Run as_stored(const Run& run) const;
-  [[nodiscard]] Homes homes_at(const Window& window, bool wanders = false) const;
-  [[nodiscard]] std::filesystem::path pulses_of(const Run& run, bool leads, bool wanders = false) const;
+  [[nodiscard]] Homes homes_at(const Window& window, Who who = Who::Reference) const;
+  [[nodiscard]] std::filesystem::path pulses_of(const Run& run, Who who) const;
+  /// Of the run that records the windows.
+  [[nodiscard]] std::filesystem::path name_of(const Run& run, Who who) const;
   /// It records the windows that begin at `from` or later, and before `until`.
-  void launch(const Run& run, bool leads, std::int64_t from, std::int64_t until, bool wanders = false);
+  void launch(const Run& run, Who who, std::int64_t from, std::int64_t until);
+  /// The default run, from the first step on.
+  void survey(Who who, std::int64_t until) { launch({}, who, pair_->takes_turns ? until : 0, until); }
   StoredSource source(const Window& window, StoredSource* leader, Depth depth);
 
   const TrainingPair* pair_;

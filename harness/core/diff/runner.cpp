@@ -2,23 +2,19 @@
 
 #include <fmt/format.h>
 
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "harness/core/diff/recorder.hpp"
-#include "harness/core/diff/vigil.hpp"
-#include "harness/core/system/wording.hpp"
+#include "harness/core/system/sockets.hpp"
 #include "harness/core/trace/layout.hpp"
 #include "harness/core/trace/pulses.hpp"
 
 namespace lockstep {
 namespace {
 
-std::runtime_error never_trained(const Side& training, const Finished& run) {
-  return std::runtime_error(fmt::format(
-      "{} ended without a step of a torch.optim.Optimizer. It must run Python on this machine, without -I, -E or -S, "
-      "or C++ that calls lockstep::Recorder::step, and keep the environment that it is given.{}{}",
-      training.label, run.output.empty() ? "" : " The end of its output:\n", last_words(run.output)));
-}
+constexpr const char* kHugePages = "THP_MEM_ALLOC_ENABLE";
+constexpr const char* kHoldVariable = "LOCKSTEP_HOLD_FROM";
 
 bool has_steps(const std::filesystem::path& folder) {
   return std::filesystem::exists(folder / layout::kHeader) && Trace(folder).header().steps > 0;
@@ -30,8 +26,22 @@ bool is_complete(const std::filesystem::path& folder) {
   return header.steps == header.asked;
 }
 
-/// With less room than this, a run may not even have been able to say why it failed.
-constexpr std::uintmax_t kFullBytes = 65'536;
+nlohmann::json timing_request(const std::filesystem::path& file, std::int64_t steps, std::int64_t judged) {
+  nlohmann::json request = Run();
+  request.update({{"timing", file}, {"steps", steps}, {"judged", judged}});
+  return request;
+}
+
+/// A leader with so many bytes a step holds its tensors, unless the user says otherwise.
+std::int64_t hold_from() {
+  const char* given = std::getenv(kHoldVariable);
+  if (given == nullptr) return kLargeStepBytes;
+  std::int64_t bytes = -1;
+  const std::string_view text = given;
+  if (std::from_chars(text.begin(), text.end(), bytes).ptr != text.end() || bytes < 0)
+    throw std::runtime_error(fmt::format("{} is '{}', and must be a whole number of bytes", kHoldVariable, text));
+  return bytes;
+}
 
 }  // namespace
 
@@ -53,89 +63,129 @@ StoredSource Runner::source(const Side& training, const Homes& homes, StoredSour
     request["looks_ahead"] = options_.looks_ahead && leads && run.folder().empty();
     if (const auto steps = run.float64 && !run.cuts && logic_steps_ ? logic_steps_ : options_.steps)
       request["steps"] = *steps;
-    record(training, request, purpose_of(run));
+    const std::filesystem::path folder = request["trace"];
+    Part part{.name = folder,
+              .traces = {folder},
+              .is_default = run.folder().empty(),
+              .finishes = run.folder().empty(),
+              .is_guest = run.variation.probe > 1};
+    if (request.contains("follow")) part.leader = request["follow"].get<std::string>();
+    record(training, request, purpose_of(run), part);
   };
-  return StoredSource(leads ? homes.leader : homes.follower, std::move(producer));
+  const std::filesystem::path home = leads ? homes.leader : homes.follower;
+  const auto name_of = [home](const Run& run) { return home / run.folder(); };
+  producer.reach = [=, this](const Run& run, std::int64_t step) { company_.reach(name_of(run), step); };
+  producer.rewind = [=, this](const Run& run) { company_.rewind(name_of(run), 0); };
+  return StoredSource(home, std::move(producer));
 }
 
-void Runner::run_long(const Side& training, nlohmann::json request, const std::string& purpose) {
+std::runtime_error Runner::never_trained(const Side& training) const {
+  return std::runtime_error(fmt::format(
+      "{} ended without a step of a torch.optim.Optimizer. It must run Python on this machine, without -I, -E or -S, "
+      "or C++ that calls lockstep::Recorder::step, and keep the environment that it is given.{}{}",
+      training.label, output_.empty() ? "" : " The end of its output:\n", last_words(output_)));
+}
+
+void Runner::run_long(const Side& training, nlohmann::json request, const std::string& purpose,
+                      std::optional<Part> part) {
   const std::filesystem::path pulses = request["pulses"];
   request.update({{"discovers", discovers_.at(&training)}, {"named", scratch_ / "named"}});
-  const Finished finished = launch(training, request, purpose, pulses);
-  if (!std::filesystem::exists(pulses)) throw never_trained(training, finished);
+  launch(training, request, purpose, pulses, std::move(part));
+  if (!std::filesystem::exists(pulses)) throw never_trained(training);
 }
 
-void Runner::record(const Side& training, nlohmann::json request, const std::string& purpose) {
+void Runner::record(const Side& training, nlohmann::json request, const std::string& purpose, const Part& part) {
   bool& discovers = discovers_.try_emplace(&training, options_.steps.has_value()).first->second;
   const std::filesystem::path folder = request["trace"];
   const std::filesystem::path named = scratch_ / "named";
   request.update({{"discovers", discovers}, {"named", named}});
-  Finished finished = launch(training, request, purpose, folder);
+  launch(training, request, purpose, folder, part);
   // The script entered lockstep.record only after it had begun to train, or it never did.
   if (discovers ? std::filesystem::remove(named) : !has_steps(folder)) {
     std::filesystem::remove_all(folder);
     request["discovers"] = discovers = !discovers;
-    finished = launch(training, request, purpose, folder);
+    launch(training, request, purpose, folder, part);
   }
-  if (!has_steps(folder)) throw never_trained(training, finished);
+  if (!has_steps(folder)) throw never_trained(training);
 }
 
-nlohmann::json Runner::time(const Side& training, std::int64_t steps, std::int64_t judged) {
-  constexpr std::uintmax_t kMostBytes = 100'000'000;
+nlohmann::json Runner::time(const Side& training, std::int64_t steps, std::int64_t judged, const std::string& purpose) {
   const std::filesystem::path file = scratch_ / fmt::format("timing-{}.json", runs_);
-  nlohmann::json request = Run();
-  request.update({{"timing", file}, {"steps", steps}, {"judged", judged}});
-  const Finished finished = launch(training, request, ", for its speed", file);
+  launch(training, timing_request(file, steps, judged), purpose, file, std::nullopt);
+  return timing_of(training, file);
+}
+
+std::filesystem::path Runner::join_timed(const Side& training, std::int64_t steps, std::int64_t judged,
+                                         const std::optional<std::filesystem::path>& after) {
+  const std::filesystem::path file = scratch_ / fmt::format("timing-{}.json", runs_);
+  launch(training, timing_request(file, steps, judged), kForSpeed, file,
+         Part{.name = file, .leader = after, .is_timed = true});
+  return file;
+}
+
+nlohmann::json Runner::timing_of(const Side& training, const std::filesystem::path& name) const {
+  constexpr std::uintmax_t kMostBytes = 100'000'000;
   const nlohmann::json timing =
-      nlohmann::json::parse(std::filesystem::exists(file) ? read_file(file, kMostBytes) : "{}");
-  if (timing.value("ends", nlohmann::json()).empty()) throw never_trained(training, finished);
+      nlohmann::json::parse(std::filesystem::exists(name) ? read_file(name, kMostBytes) : "{}");
+  if (timing.value("ends", nlohmann::json()).empty()) throw never_trained(training);
   return timing;
 }
 
-Finished Runner::launch(const Side& training, nlohmann::json request, const std::string& purpose,
-                        const std::filesystem::path& begun) {
+void Runner::launch(const Side& training, const nlohmann::json& request, const std::string& purpose,
+                    const std::filesystem::path& begun, std::optional<Part> part) {
+  const auto conclude = [this, begun, looks_ahead = request.value("looks_ahead", false)](Start& ended) {
+    output_ = ended.finished().output;
+    // What goes wrong after the judged steps, while it looks ahead, is no failure of those.
+    if (!looks_ahead || !is_complete(begun)) return ended.require_success();
+    if (ended.finished().status != 0) failure_ahead_ = output_;
+  };
+  if (part) {
+    part->conclude = conclude;
+    return company_.join(*std::move(part), [&](Turn first, bool takes_turns) {
+      return start(training, request, purpose, begun, takes_turns ? std::optional(first) : std::nullopt);
+    });
+  }
+  company_.release();
+  const std::unique_ptr<Start> alone = start(training, request, purpose, begun, std::nullopt);
+  alone->go({});
+  conclude(*alone);
+}
+
+std::unique_ptr<Start> Runner::start(const Side& training, nlohmann::json request, const std::string& purpose,
+                                     const std::filesystem::path& begun, std::optional<Turn> first) {
   throw_if_interrupted();
   const std::string name = fmt::format("run {}: {}{}", ++runs_, training.label, purpose);
   options_.starting(name);
-  const std::string recorder = scratch_ / "python";
-  const std::string done = scratch_ / fmt::format("done-{}", runs_);
-  request.update({{"done", done}, {"strict", options_.strict}});
+  const std::filesystem::path room = scratch_ / fmt::format("run-{}", runs_);
+  std::filesystem::create_directory(room);
+  request.update({{"done", room / "done"}, {"strict", options_.strict}});
   if (options_.seed) request["seed"] = *options_.seed;
-  const std::string beat = scratch_ / fmt::format("beat-{}", runs_);
-  if (options_.timeout) request["beat"] = beat;
-  Vigil vigil({.run = name,
-               .progress = options_.progress,
-               .announce = options_.starting,
-               .pulses = Pulses::file_of(begun, 0),
-               .until = request.value<std::int64_t>("until", 0),
-               .beat = beat,
-               .timeout = options_.timeout});
+  if (options_.timeout) request["beat"] = room / "beat";
+  if (first) request.update({{"room", room}, {"hold_from", hold_from()}});
+  const std::string recorder = scratch_ / "python";
   const char* path = std::getenv("PYTHONPATH");
-  const Finished finished =
-      guard_.run(training.launch,
-                 {.variables = {{"LOCKSTEP_RUN", request.dump()},
-                                {"LOCKSTEP_RECORDER", recorder},
-                                {"PYTHONPATH", path != nullptr && *path != 0 ? recorder + ":" + path : recorder}},
-                  .log = scratch_ / "output",
-                  .done = done,
-                  .is_overdue = [&vigil] { return vigil.look(); }},
-                 begun, training.is_command);
-  // What goes wrong after the judged steps, while it looks ahead, is no failure of those.
-  if (request.value("looks_ahead", false) && is_complete(begun)) {
-    if (finished.status != 0) failure_ahead_ = finished.output;
-    return finished;
-  }
-  const std::string who = training.label + purpose + (purpose.empty() ? "" : ",");
-  if (finished.status != 0 && vigil.has_stalled()) {
-    throw std::runtime_error(fmt::format("{} took no step for {}, which is the --timeout. The end of its output:\n{}",
-                                         who, so_many(options_.timeout.value_or(0), "second"),
-                                         last_words(finished.output)));
-  }
-  if (finished.status != 0 && std::filesystem::space(recorder).available < kFullBytes)
-    throw Exhausted(
-        fmt::format("{} is full; set TMPDIR to a larger disk", std::filesystem::temp_directory_path().string()));
-  require_success(finished, who);
-  return finished;
+  Named<std::string> variables{{"LOCKSTEP_RUN", request.dump()},
+                               {"LOCKSTEP_RECORDER", recorder},
+                               {"PYTHONPATH", path != nullptr && *path != 0 ? recorder + ":" + path : recorder}};
+  // Unless torchrun is told a port, it takes this one, and not the one that its leader's has.
+  if (first && first->led != Turn::kEnd) variables.set("PET_MASTER_PORT", std::to_string(free_port()));
+  // Large tensors then get huge pages, which take far less time to touch first. Timed runs are left as they ship.
+  if (first && !request.contains("timing") && std::getenv(kHugePages) == nullptr) variables.set(kHugePages, "1");
+  return std::make_unique<Start>(
+      guard_,
+      Start::Options{.side = &training,
+                     .who = training.label + purpose + (purpose.empty() ? "" : ","),
+                     .job = {.variables = std::move(variables), .log = room / "output", .done = room / "done"},
+                     .begun = begun,
+                     .room = room,
+                     .vigil = {.run = name,
+                               .progress = options_.progress,
+                               .announce = options_.starting,
+                               .pulses = Pulses::file_of(begun, 0),
+                               .until = request.value<std::int64_t>("until", 0),
+                               .beat = room / "beat",
+                               .timeout = options_.timeout}},
+      first.value_or(Turn()));
 }
 
 }  // namespace lockstep

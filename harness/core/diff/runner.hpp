@@ -2,13 +2,16 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "harness/core/diff/company.hpp"
 #include "harness/core/diff/reruns.hpp"
 #include "harness/core/diff/side.hpp"
-#include "harness/core/guard/file_guard.hpp"
 #include "harness/core/sources/stored.hpp"
 #include "harness/core/system/files.hpp"
 
 namespace lockstep {
+
+/// With more than this in a step, a model counts as large.
+inline constexpr std::int64_t kLargeStepBytes = 256'000'000;
 
 /// What holds for every run of a diff.
 struct RunnerOptions {
@@ -17,6 +20,7 @@ struct RunnerOptions {
   bool strict = false;
   bool looks_ahead = false;  ///< a leader's first run goes on for a moment, to see whether another training follows
   std::optional<std::int64_t> timeout;  ///< the seconds that a run may go without a step
+  bool takes_turns = false;  ///< large runs stay alive and hold their tensors, in place of writing them to disk
   Progress starting;
   Progress progress = [](const std::string&) {};
 };
@@ -36,20 +40,33 @@ class Runner {
   /// From now on, the runs of `source` that are for the logic check take no more steps than this.
   void shorten_logic(std::int64_t steps) { logic_steps_ = steps; }
 
-  /// Makes a long run of a training that `source` has run before.
-  void run_long(const Side& training, nlohmann::json request, const std::string& purpose);
+  /// Makes a long run of a training that `source` has run before. With `part`, it may take turns.
+  void run_long(const Side& training, nlohmann::json request, const std::string& purpose, std::optional<Part> part);
 
-  /// Runs it unwatched, and returns the timing that the recorder wrote. The weights are sampled after `judged` updates.
-  nlohmann::json time(const Side& training, std::int64_t steps, std::int64_t judged);
+  Company& company() { return company_; }
+
+  /// Runs it unwatched for so many steps, and returns the timing that the recorder wrote. The weights are sampled after
+  /// `judged` updates.
+  nlohmann::json time(const Side& training, std::int64_t steps, std::int64_t judged,
+                      const std::string& purpose = kForSpeed);
+  /// The same as one of the company, whose name this returns. If it takes turns, it goes as far as it is asked to.
+  std::filesystem::path join_timed(const Side& training, std::int64_t steps, std::int64_t judged,
+                                   const std::optional<std::filesystem::path>& after);
+  [[nodiscard]] nlohmann::json timing_of(const Side& training, const std::filesystem::path& name) const;
 
   /// The output of a leader that failed after its judged steps, if one did.
   [[nodiscard]] const std::optional<std::string>& failure_ahead() const { return failure_ahead_; }
 
  private:
-  void record(const Side& training, nlohmann::json request, const std::string& purpose);
-  /// Whatever the run does to the user's files is undone. Training has begun once the path `begun` exists.
-  Finished launch(const Side& training, nlohmann::json request, const std::string& purpose,
-                  const std::filesystem::path& begun);
+  static constexpr const char* kForSpeed = ", for its speed";
+
+  void record(const Side& training, nlohmann::json request, const std::string& purpose, const Part& part);
+  /// Returns when it waits for its next turn, or has ended. Training has begun once the path `begun` exists.
+  void launch(const Side& training, const nlohmann::json& request, const std::string& purpose,
+              const std::filesystem::path& begun, std::optional<Part> part);
+  std::unique_ptr<Start> start(const Side& training, nlohmann::json request, const std::string& purpose,
+                               const std::filesystem::path& begun, std::optional<Turn> first);
+  [[nodiscard]] std::runtime_error never_trained(const Side& training) const;
 
   HeldSignals signals_;
   RunnerOptions options_;
@@ -61,6 +78,8 @@ class Runner {
   std::optional<std::int64_t> logic_steps_;
   int homes_ = 0;
   int runs_ = 0;
+  std::string output_;  ///< of the last run that has ended
+  Company company_{options_.takes_turns};
 };
 
 }  // namespace lockstep

@@ -18,12 +18,14 @@ double distance_between(const Sample& one, const Sample& other) {
 }
 
 /// Empty unless the watched run lies further from both timed ones than those do from each other.
-std::string why_other_weights(const std::vector<TimedPair>& pairs, const Header& watched, CaseResult& result) {
+std::string why_other_weights(const nlohmann::json& timed, const Header& watched,
+                              const std::function<nlohmann::json()>& again, CaseResult& result) {
   const std::string* text = watched.env.find("weights");
   if (text == nullptr) return "";
   const Sample own = nlohmann::json::parse(*text);
-  const Sample first = pairs.front().candidate.value("weights", Sample());
-  const Sample second = pairs.back().candidate.value("weights", Sample());
+  const Sample first = timed.value("weights", Sample());
+  if (first == own) return "";
+  const Sample second = again().value("weights", Sample());
   const double spread = distance_between(first, second);
   if (spread > 0)
     result.notes.emplace_back("Two runs of the candidate end at other weights, so it does not repeat bit for bit.");
@@ -36,7 +38,8 @@ std::string why_other_weights(const std::vector<TimedPair>& pairs, const Header&
 
 }  // namespace
 
-void judge_unwatched(const std::vector<TimedPair>& pairs, const Header& watched, CaseResult& result) {
+void judge_unwatched(const std::vector<TimedPair>& pairs, const Header& watched,
+                     const std::function<nlohmann::json()>& again, CaseResult& result) {
   const auto add = [&](const char* side, const std::string& why) {
     const Unjudged entry{Omission::Timing, fmt::format("the timed {}", side), why};
     if (std::ranges::count(result.unjudged, entry) == 0) result.unjudged.push_back(entry);
@@ -73,7 +76,8 @@ void judge_unwatched(const std::vector<TimedPair>& pairs, const Header& watched,
   const bool replaced = std::ranges::any_of(watched.unjudged, [](const Unjudged& entry) {
     return entry.kind == Omission::Generator || entry.kind == Omission::Attention;
   });
-  if (const std::string why = why_other_weights(pairs, watched, result); !why.empty() && !replaced)
+  if (const std::string why = why_other_weights(pairs.front().candidate, watched, again, result);
+      !why.empty() && !replaced)
     add("candidate", why);
 }
 

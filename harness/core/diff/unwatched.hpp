@@ -14,7 +14,8 @@ struct TimedPair {
 };
 
 /// The speed is that of the training that was judged only if the timed runs stay finite, go as far, and come to the
-/// weights of the `watched` candidate. Takes two pairs.
-void judge_unwatched(const std::vector<TimedPair>& pairs, const Header& watched, CaseResult& result);
+/// weights of the `watched` candidate. `again` gives another timed run of the candidate.
+void judge_unwatched(const std::vector<TimedPair>& pairs, const Header& watched,
+                     const std::function<nlohmann::json()>& again, CaseResult& result);
 
 }  // namespace lockstep

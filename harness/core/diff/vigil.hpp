@@ -25,6 +25,8 @@ class Vigil {
 
   /// To be called often. Returns `has_stalled`.
   bool look();
+  /// The time for which it waited for its turn is no stall.
+  void resume() { beaten_ = Clock::now(); }
   [[nodiscard]] bool has_stalled() const { return stalled_; }
 
  private:

@@ -33,7 +33,8 @@ TracePair pair_of(const CheckContext& context, bool float64) {
           .strict = context.strict};
 }
 
-Judgement under_probes(CheckContext& context, const Walk& walk) {
+std::unique_ptr<Drive> under_probes(CheckContext& context, const Walk& walk) {
+  context.candidate->rewind({.float64 = walk.float64});
   const Setup& setup = context.setup;
   Formats formats = setup.formats;
   if (walk.float64) formats.storage = Precision::Float64;
@@ -49,8 +50,10 @@ Judgement under_probes(CheckContext& context, const Walk& walk) {
             {.tolerances = context.tolerances, .replicas = setup.replicas, .has_trained = context.has_trained}));
 }
 
-Judgement under_drift(CheckContext& context, Walk walk) {
+/// `steer` may take the drive through its steps.
+Judgement under_drift(CheckContext& context, Walk walk, const std::function<void(Drive&)>& steer = [](Drive&) {}) {
   const bool float64 = walk.float64;
+  context.candidate->rewind({.float64 = float64});
   walk.probed = false;
   const TracePair pair = pair_of(context, float64);
   const auto read = [&](std::int64_t step) {
@@ -58,13 +61,16 @@ Judgement under_drift(CheckContext& context, Walk walk) {
                  .candidate = context.candidate->trace_of({.float64 = float64})->read(step).taken};
   };
   const auto rules = std::make_shared<DriftRules>(pair, read(-1), read(0));
-  Judgement found = drive(context, walk,
-                          Judge(walk.check, rules->formats(), rules,
-                                {.tolerances = context.tolerances,
-                                 .replicas = context.setup.replicas,
-                                 .gradients_seen = rules->sees_gradients() || !rules->sees_parameters(),
-                                 .updates_seen = rules->sees_parameters(),
-                                 .has_trained = context.has_trained}));
+  const std::unique_ptr<Drive> driven =
+      drive(context, walk,
+            Judge(walk.check, rules->formats(), rules,
+                  {.tolerances = context.tolerances,
+                   .replicas = context.setup.replicas,
+                   .gradients_seen = rules->sees_gradients() || !rules->sees_parameters(),
+                   .updates_seen = rules->sees_parameters(),
+                   .has_trained = context.has_trained}));
+  steer(*driven);
+  Judgement found = driven->finish();
   if (!rules->sees_gradients())
     found.omissions.push_back(
         {Omission::Tensors, "grad/*", "neither trace has one, so the resolution is that of the updates"});
@@ -73,7 +79,8 @@ Judgement under_drift(CheckContext& context, Walk walk) {
 
 Judgement check_logic(CheckContext& context) {
   const Walk walk{.check = kLogicCheck, .float64 = true, .most_steps = context.logic.steps};
-  Judgement found = can_probe(context, {.float64 = true}) ? under_probes(context, walk) : under_drift(context, walk);
+  Judgement found =
+      can_probe(context, {.float64 = true}) ? under_probes(context, walk)->finish() : under_drift(context, walk);
   if (!found.finding && context.logic.steps < context.steps) {
     found.omissions.push_back({Omission::Check,
                                fmt::format("the logic from step {} on", context.start + context.logic.steps),
@@ -100,6 +107,9 @@ Judgement if_it_can(const CheckContext& context, const char* check, const std::f
     Judgement found = work();
     if (found.verdict != Verdict::Inconclusive || found.only_open) return found;
     why = found.reason;
+  } catch (const Crowded& crowded) {
+    if (crowded.all) throw;
+    return if_it_can(context, check, work);
   } catch (const Exhausted&) {
     throw;
   } catch (const std::runtime_error& error) {
@@ -141,32 +151,70 @@ bool leaves_nothing_to_find(const Judgement& traces) {
           traces.resolution.value_or(INFINITY) <= tolerance::kSharp);
 }
 
+/// Judges the traces, and lets the check end to end see each step too while it is there. That stays undone if it
+/// seems needless after the first step, or would need more runs than the checks in float64 may yet show to be needed.
+Judgement traces_in_turns(CheckContext& context, bool probed, std::optional<Judgement>& end_to_end) {
+  return under_drift(context, {.check = kTracesCheck}, [&](Drive& traces) {
+    std::unique_ptr<Drive> beside;
+    std::int64_t index = 0;
+    for (; index < context.steps && !context.diverged; ++index) {
+      if (!context.turns.value().reach(index)) context.steps = index;
+      if (index == context.steps || !traces.advance()) break;
+      const Judgement found = traces.so_far();
+      context.diverged = found.finding.has_value();
+      if (context.diverged) context.steps = index + 1;
+      try {
+        if (index == 0 && probed && !leaves_nothing_to_find(found))
+          beside = under_probes(context, {.check = kEndToEndCheck, .doubts = false});
+        if (beside && beside->advance() && beside->has_given_up()) beside.reset();
+      } catch (const Exhausted&) {
+        throw;
+      } catch (const std::runtime_error&) {
+        beside.reset();
+      }
+    }
+    if (beside) end_to_end = beside->finish();
+  });
+}
+
 void run_each(CheckContext& context, std::vector<Judgement>& checks) {
-  const auto add = [&](Judgement check) {
+  const auto note = [&](const Judgement& check) {
     // Later checks matter only if they diverge earlier, or at the same step for a better reason.
     if (check.finding)
       context.steps = std::clamp<std::int64_t>(check.finding->step - context.start + 1, 1, context.steps);
     if (check.finding && check.precision == Precision::Float64) context.wrong_in_float64 = check.finding->step;
     context.diverged = context.diverged || check.finding;
-    checks.push_back(std::move(check));
   };
+  const auto add = [&](Judgement check) { note(checks.emplace_back(std::move(check))); };
   const bool logic = context.setup.has_float64 && has(context, context.candidate, {.float64 = true}) &&
                      has(context, context.reference, {.float64 = true});
   const bool probed = can_probe(context, {});
-  if (logic) add(if_it_can(context, kLogicCheck, [&] { return check_logic(context); }));
+  std::optional<Judgement> end_to_end;
+  if (context.turns) {
+    add(traces_in_turns(context, probed, end_to_end));
+    if (end_to_end) note(*end_to_end);
+    if (logic) context.turns->release();
+  }
+  if (logic)
+    note(*checks.insert(checks.begin(), if_it_can(context, kLogicCheck, [&] { return check_logic(context); })));
   context.logic.done();
 
   // In the working format, the drift rules tell a small factor from rounding where the probed rules cannot. With
   // float64 and an audit at hand, nothing needs them.
   const Trace* stored = context.candidate->trace_of({});
-  if (stored != nullptr && !((logic || !context.setup.has_float64) && probed && !stored->header().audit.empty()))
+  if (!context.turns && stored != nullptr &&
+      !((logic || !context.setup.has_float64) && probed && !stored->header().audit.empty()))
     add(under_drift(context, {.check = kTracesCheck}));
   if (context.reruns && !context.diverged && leaves_nothing_to_find(checks.back())) return;
 
-  if (probed) add(if_it_can(context, kEndToEndCheck, [&] { return under_probes(context, {.check = kEndToEndCheck}); }));
+  if (probed) {
+    add(if_it_can(context, kEndToEndCheck, [&] {
+      return end_to_end ? *end_to_end : under_probes(context, {.check = kEndToEndCheck})->finish();
+    }));
+  }
   const Formats& formats = context.setup.formats;
   if (probed && formats.arithmetic > formats.storage && can_probe(context, {.variation = {.lowered = true}})) {
-    add(under_probes(context, {.check = kBackwardCheck, .lowered = true}));
+    add(under_probes(context, {.check = kBackwardCheck, .lowered = true})->finish());
     settle_open_gradients(checks[checks.size() - 2], checks.back(), context);
   }
   if (std::optional<Judgement> audit = context.candidate->audit(context.steps)) add(*std::move(audit));
@@ -182,10 +230,12 @@ void run_each(CheckContext& context, std::vector<Judgement>& checks) {
 }  // namespace
 
 CaseResult run_checks(CheckContext context) {
-  const std::int64_t steps = context.steps;
+  std::int64_t steps = context.steps;
   std::vector<Judgement> checks;
   try {
     run_each(context, checks);
+    if (context.turns) context.turns->release();
+    if (!context.diverged) steps = context.steps;
   } catch (const std::exception& error) {
     if (!context.diverged) throw;
     const std::string_view message = error.what();

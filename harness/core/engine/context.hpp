@@ -21,6 +21,14 @@ struct LogicBudget {
   std::function<void()> done = [] {};
 };
 
+/// For default runs that stay alive and take turns, so that each walk through their steps but the first costs a start.
+struct Turns {
+  /// Whether both have a step, which shows only when they get there.
+  std::function<bool(std::int64_t index)> reach;
+  /// No check needs the runs that are alive any more.
+  std::function<void()> release;
+};
+
 /// What the checks of one comparison share. They get the two sides, and never their names.
 struct CheckContext {
   Source* reference;
@@ -38,6 +46,7 @@ struct CheckContext {
   /// Hears of each run that a check was left out for.
   std::function<void(Source& side, const Run&)> lacks = [](Source&, const Run&) {};
   LogicBudget logic;
+  std::optional<Turns> turns;
 
   bool diverged = false;                         ///< in an earlier check
   std::optional<std::int64_t> wrong_in_float64;  ///< the step at which the logic diverged

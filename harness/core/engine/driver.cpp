@@ -32,7 +32,7 @@ Record of_kinds_in(const Record& record, const Record& other) {
   return only(record, [&](const std::string& key) { return kinds.contains(kind_of(key)); });
 }
 
-class Driver {
+class Driver final : public Drive {
  public:
   Driver(CheckContext& context, const Walk& walk, Judge judge)
       : context_(&context),
@@ -44,13 +44,21 @@ class Driver {
     if (walk.float64) setup_.formats.storage = Precision::Float64;
   }
 
-  Judgement run() {
-    const std::int64_t steps = steps_;
-    for (std::int64_t index = 0; index < steps && !done(); ++index) {
-      context_->progress(fmt::format("{}, step {} of {}", walk_.check, index + 1, steps));
-      enter(index);
-      if (!done()) take(index);
-      if (!done() && !walk_.lowered && evaluates_after(index, steps)) evaluate(index);
+  bool advance() override {
+    const std::int64_t index = taken_;
+    if (index >= steps_ || done()) return false;
+    context_->progress(fmt::format("{}, step {} of {}", walk_.check, index + 1, steps_));
+    enter(index);
+    if (!done()) take(index);
+    if (!done() && !walk_.lowered && evaluates_after(index, steps_)) evaluate(index);
+    return true;
+  }
+
+  [[nodiscard]] Judgement so_far() const override { return judge_.judgement(); }
+  [[nodiscard]] bool has_given_up() const override { return out_of_probes_; }
+
+  Judgement finish() override {
+    while (taken_ < context_->steps && advance()) {
     }
     note_narrowing();
     const Judgement found = judgement();
@@ -134,7 +142,8 @@ class Driver {
       if (!finding || !has_measured_noise(finding->tensor) || probes_ == tolerance::kMostProbes) return;
       // Each probe of a script is a run of its own, and the judge has weighed a missing gradient already.
       if (setup_.own_loop && finding->cause == Cause::MissingGradient) return;
-      out_of_probes_ = !context_->reference->offers({.float64 = walk_.float64, .variation = {.probe = probes_ + 1}});
+      out_of_probes_ = !walk_.doubts ||
+                       !context_->reference->offers({.float64 = walk_.float64, .variation = {.probe = probes_ + 1}});
       if (out_of_probes_) return;
       judge_ = before;
     }
@@ -250,8 +259,8 @@ class Driver {
 
 }  // namespace
 
-Judgement drive(CheckContext& context, const Walk& walk, Judge judge) {
-  return Driver(context, walk, std::move(judge)).run();
+std::unique_ptr<Drive> drive(CheckContext& context, const Walk& walk, Judge judge) {
+  return std::make_unique<Driver>(context, walk, std::move(judge));
 }
 
 }  // namespace lockstep

@@ -60,7 +60,7 @@ class LayerWalk {
         own_(context.reference->follow(runs.own)),
         judge_(format) {
     if (const Trace* led = context.candidate->trace_of({.cuts = true}); led != nullptr && context.setup.own_loop)
-      pair_ = {context.reference->trace_of(runs.truth)->header(), led->header(), context.strict};
+      pair_.emplace(TracePair{context.reference->trace_of(runs.truth)->header(), led->header(), context.strict});
   }
 
   Judgement run() {
@@ -209,6 +209,7 @@ std::optional<LayerRuns> layer_runs(const Formats& candidate, Precision referenc
 }
 
 Judgement check_layers(CheckContext& context, const LayerRuns& runs, Precision format) {
+  context.candidate->rewind({.cuts = true});
   return LayerWalk(context, runs, format).run();
 }
 

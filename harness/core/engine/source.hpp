@@ -66,6 +66,9 @@ class Source {
 
   /// Null unless the run is stored, as the drift rules need it to be.
   virtual const Trace* trace_of(const Run& /*run*/) { return nullptr; }
+  /// Comes before each walk through the steps of a leader and its followers. Runs that stay alive have only their
+  /// latest step, so they may have to start again.
+  virtual void rewind(const Run& /*leader*/) {}
   /// Holds its kernels to float64 for so many steps, if it can.
   virtual std::optional<Judgement> audit(std::int64_t /*steps*/) { return std::nullopt; }
   /// Why two runs of one seed need not have the same bits; empty if they must.

@@ -4,13 +4,12 @@
 #include <fmt/format.h>
 #include <poll.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
 #include <climits>
-#include <fstream>
-#include <future>
+
+#include "harness/core/system/sockets.hpp"
 
 namespace lockstep {
 namespace {
@@ -28,44 +27,16 @@ fs::path new_folder_for_copies() {
   return fs::canonical(path);
 }
 
-int listen_in(const fs::path& folder) {
-  // A socket's path is limited to 107 bytes, so it goes by way of the folder's descriptor.
-  const int place = open(folder.c_str(), O_PATH | O_CLOEXEC);
-  sockaddr_un address{.sun_family = AF_UNIX};
-  fmt::format_to(std::begin(address.sun_path), "/proc/self/fd/{}/{}", place, kSocketName);
-  const int listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-  const bool listens =
-      bind(listener, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0 && listen(listener, SOMAXCONN) == 0;
-  const int problem = errno;
-  close(place);
-  if (!listens) throw std::system_error(problem, std::generic_category(), "could not listen in " + folder.string());
-  return listener;
-}
-
 bool has_input(int descriptor) {
   pollfd wanted{.fd = descriptor, .events = POLLIN};
   return poll(&wanted, 1, 10) > 0 && (wanted.revents & POLLIN) != 0;
 }
 
-/// Kills each process that was started with this entry in its environment. Returns whether there was one.
-bool kill_marked(const std::string& entry) {
-  bool found = false;
-  for (const fs::directory_entry& process : fs::directory_iterator("/proc")) {
-    const pid_t id =
-        std::atoi(process.path().filename().c_str());  // NOLINT(bugprone-unchecked-string-to-number-conversion)
-    std::ifstream environment(process.path() / "environ");
-    for (std::string variable; id > 0 && std::getline(environment, variable, '\0');)
-      found = (variable == entry && kill(id, SIGKILL) == 0) || found;
-  }
-  return found;
-}
-
 }  // namespace
 
-FileGuard::FileGuard(const fs::path& scratch)
-    : scratch_(fs::canonical(scratch)), copies_(new_folder_for_copies()), journal_(copies_) {
+FileGuard::FileGuard(const fs::path& scratch) : scratch_(fs::canonical(scratch)), copies_(new_folder_for_copies()) {
   start_watchdog();
-  socket_ = listen_in(scratch_);
+  socket_ = listen_in(scratch_, kSocketName);
   server_ = std::jthread([this](const std::stop_token& stop) {
     while (!stop.stop_requested()) serve_socket();
   });
@@ -96,8 +67,12 @@ void FileGuard::start_watchdog() {
   for (char none = 0; read(ends[0], &none, 1) != 0;) {
   }
   try {
-    while (kill_marked(fmt::format("{}={}", kSocketVariable, (scratch_ / kSocketName).string()))) usleep(10'000);
-    journal_.restore(/*trained=*/true);
+    while (signal_marked(fmt::format("{}={}", kSocketVariable, (scratch_ / kSocketName).string()), SIGKILL))
+      usleep(10'000);
+    std::vector<Journal> journals;
+    for (const fs::directory_entry& folder : fs::directory_iterator(copies_)) journals.emplace_back(folder, locks_);
+    std::ranges::stable_sort(journals, {}, &Journal::is_aside);
+    for (Journal& journal : journals) journal.restore(/*trained=*/true);
     fs::remove_all(scratch_);
     fs::remove(copies_);
   } catch (const std::exception& error) {
@@ -113,11 +88,12 @@ bool FileGuard::permits(const Intent& intent) {
     return folder.starts_with(scratch_.string() + "/");
   };
   const std::scoped_lock lock(mutex_);
-  if (begun_.empty() || (is_own(intent.path) && (intent.to.empty() || is_own(intent.to)))) return true;
+  if (in_turn_ == nullptr || (is_own(intent.path) && (intent.to.empty() || is_own(intent.to)))) return true;
   try {
-    const bool early = !fs::exists(begun_);
-    intent.to.empty() ? journal_.keep(intent.path, intent.change, early)
-                      : journal_.keep_moved(intent.path, intent.to, early);
+    const bool early = !fs::exists(in_turn_->begun_);
+    Journal& journal = in_turn_->journal_;
+    intent.to.empty() ? journal.keep(intent.path, intent.change, early)
+                      : journal.keep_moved(intent.path, intent.to, early);
     return true;
   } catch (const std::exception& error) {
     failure_ = error.what();
@@ -154,31 +130,72 @@ Finished FileGuard::run_held(const std::function<Finished(Job)>& launch, Job job
   return finished.get();
 }
 
-Finished FileGuard::run(const std::function<Finished(Job)>& launch, Job job, const fs::path& begun,
-                        bool starts_processes) {
-  job.variables.set(kSocketVariable, scratch_ / kSocketName);
-  const auto restore = [&] {
-    const std::scoped_lock lock(mutex_);
-    try {
-      journal_.restore(fs::exists(std::exchange(begun_, {})));
-    } catch (const std::runtime_error& error) {
-      throw Exhausted(error.what());
-    }
-  };
-  {
-    const std::scoped_lock lock(mutex_);
-    begun_ = begun;
-  }
-  Finished finished{};
-  try {
-    finished = starts_processes ? run_held(launch, job) : launch(job);
-  } catch (...) {
+FileGuard::Run::Run(FileGuard& guard, const std::function<Finished(Job)>& launch, Job job, fs::path begun,
+                    bool starts_processes)
+    : guard_(&guard), begun_(std::move(begun)), journal_(guard.copies_ / std::to_string(++guard.runs_), guard.locks_) {
+  ++guard.alive_;
+  if (!try_to_take_turn()) {
     restore();
-    throw;
+    throw Crowded{};  // NOLINT(bugprone-std-exception-baseclass): see Crowded
   }
+  job.variables.set(kSocketVariable, guard.scratch_ / kSocketName);
+  job.is_overdue = [this] { return stopped_.load(); };
+  finished_ = std::async(std::launch::async, [&guard, launch, job = std::move(job), starts_processes] {
+    return starts_processes ? guard.run_held(launch, job) : launch(job);
+  });
+}
+
+FileGuard::Run::~Run() {
+  if (!finished_.valid()) return;
+  stop();
+  finished_.wait();
+  try {
+    restore();
+  } catch (const std::exception& error) {
+    std::fputs(fmt::format("error: {}\n", error.what()).c_str(), stderr);
+  }
+}
+
+bool FileGuard::Run::try_to_take_turn() {
+  const std::scoped_lock lock(guard_->mutex_);
+  Run* const other = std::exchange(guard_->in_turn_, this);
+  if (other == this) return true;
+  bool apart = true;
+  try {
+    if (other != nullptr) other->journal_.set_aside();
+  } catch (const std::runtime_error&) {
+    apart = false;
+  }
+  return journal_.bring_back() && apart;
+}
+
+void FileGuard::Run::take_turn() {
+  if (!try_to_take_turn()) throw Crowded{};  // NOLINT(bugprone-std-exception-baseclass): see Crowded
+}
+
+bool FileGuard::Run::has_ended() const {
+  return !finished_.valid() || finished_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+void FileGuard::Run::restore() {
+  try_to_take_turn();
+  const std::scoped_lock lock(guard_->mutex_);
+  guard_->in_turn_ = nullptr;
+  const bool is_last = --guard_->alive_ == 0;
+  try {
+    journal_.restore(fs::exists(begun_));
+  } catch (const std::runtime_error& error) {
+    throw Exhausted(error.what());
+  }
+  if (is_last) guard_->locks_.release_all();
+}
+
+Finished FileGuard::Run::finish() {
+  std::future<Finished> finished = std::move(finished_);
+  finished.wait();
   restore();
-  if (!failure_.empty()) throw Exhausted(std::exchange(failure_, "") + ". Is there room in TMPDIR?");
-  return finished;
+  if (!guard_->failure_.empty()) throw Exhausted(std::exchange(guard_->failure_, "") + ". Is there room in TMPDIR?");
+  return finished.get();
 }
 
 }  // namespace lockstep

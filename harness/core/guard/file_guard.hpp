@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <future>
 #include <mutex>
 #include <thread>
 
@@ -19,10 +21,37 @@ class FileGuard {
   FileGuard& operator=(const FileGuard&) = delete;
   ~FileGuard();
 
-  /// Carries out one run. Training counts as begun once the path `begun` exists. With `starts_processes`, the run does
-  /// nothing in this process but that, and gets a thread of its own. Throws Exhausted if a file could not be kept.
-  Finished run(const std::function<Finished(Job)>& launch, Job job, const std::filesystem::path& begun,
-               bool starts_processes);
+  /// One run, in a thread of its own. Several may be alive, of which one has the turn: the files are as that has left
+  /// them, and any change counts as its own.
+  class Run {
+   public:
+    /// It has the turn. Training counts as begun once the path `begun` exists. With `starts_processes`, the run does
+    /// nothing in this process but that.
+    Run(FileGuard& guard, const std::function<Finished(Job)>& launch, Job job, std::filesystem::path begun,
+        bool starts_processes);
+    Run(const Run&) = delete;
+    Run& operator=(const Run&) = delete;
+    ~Run();
+
+    /// Throws Crowded if the files of two runs cannot be kept apart.
+    void take_turn();
+    [[nodiscard]] bool has_ended() const;
+    void stop() { stopped_ = true; }
+    /// Waits for its end, and undoes its changes. Throws Exhausted if a file could not be kept or put back.
+    Finished finish();
+
+   private:
+    friend FileGuard;
+
+    bool try_to_take_turn();
+    void restore();
+
+    FileGuard* guard_;
+    std::filesystem::path begun_;
+    Journal journal_;
+    std::atomic<bool> stopped_ = false;
+    std::future<Finished> finished_;
+  };
 
  private:
   bool permits(const Intent& intent);
@@ -32,9 +61,11 @@ class FileGuard {
 
   std::filesystem::path scratch_;
   std::filesystem::path copies_;  ///< outside the scratch folder, since they must outlast a failure to put them back
-  Journal journal_;
+  PathLocks locks_;
   std::mutex mutex_;
-  std::filesystem::path begun_;  ///< empty between the runs
+  Run* in_turn_ = nullptr;
+  int runs_ = 0;
+  int alive_ = 0;
   std::string failure_;
   int socket_ = -1;
   int lifeline_ = -1;

@@ -10,6 +10,7 @@
 #include <chrono>
 #include <fstream>
 #include <ranges>
+#include <set>
 #include <thread>
 
 #include "harness/core/system/job.hpp"
@@ -20,6 +21,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kIndex = "index";
+constexpr const char* kAside = "aside";
 constexpr std::uintmax_t kDownloadBytes = 1'000'000;
 constexpr std::chrono::minutes kLongestWait(10);
 constexpr int kMostLinks = 40;
@@ -122,22 +124,50 @@ void put_back(const fs::path& path, const Entry& entry) {
   utimensat(AT_FDCWD, path.c_str(), times.data(), 0);
 }
 
+/// The new files that were made before training, if they are as large as a download.
+std::set<fs::path> downloads_in(const std::map<fs::path, Entry>& entries) {
+  std::set<fs::path> early;
+  std::uintmax_t bytes = 0;
+  for (const auto& [path, entry] : entries) {
+    const Status now = status_of(path);
+    if (entry.was.mode != 0 || !entry.early || now.mode == 0 || S_ISDIR(now.mode)) continue;
+    early.insert(path);
+    bytes += S_ISREG(now.mode) ? now.bytes : 0;
+  }
+  return bytes >= kDownloadBytes ? early : std::set<fs::path>();
+}
+
+/// As mkdtemp and mkstemp make it. No other run knows its name, and a thread of a waiting one may need it.
+bool is_private(const fs::path& path) {
+  std::error_code unreachable;
+  return (status_of(path).mode & (S_IRWXG | S_IRWXO)) == 0 &&
+         fs::equivalent(path.parent_path(), fs::temp_directory_path(), unreachable);
+}
+
 }  // namespace
 
-Journal::Journal(fs::path folder) : folder_(std::move(folder)), locks_(open("/dev/null", O_RDWR | O_CLOEXEC)) {}
+PathLocks::PathLocks() : descriptor_(open("/dev/null", O_RDWR | O_CLOEXEC)) {}
 
-Journal::~Journal() { close(locks_); }
+PathLocks::~PathLocks() { close(descriptor_); }
 
-/// Another diff would take this one's changes for the user's file. Each path has one byte of /dev/null as its lock,
-/// which needs no file that could be left behind.
-void Journal::lock(const fs::path& path) const {
+void PathLocks::release_all() const {
+  struct flock all{.l_type = F_UNLCK};
+  fcntl(descriptor_, F_OFD_SETLK, &all);
+}
+
+/// Each path has one byte of /dev/null as its lock, which needs no file that could be left behind.
+void PathLocks::lock(const fs::path& path) const {
   struct flock byte{.l_type = F_WRLCK, .l_start = static_cast<off_t>(fs::hash_value(path) >> 2), .l_len = 1};
   const auto end = std::chrono::steady_clock::now() + kLongestWait;
-  while (fcntl(locks_, F_OFD_SETLK, &byte) != 0 && errno == EAGAIN) {
+  while (fcntl(descriptor_, F_OFD_SETLK, &byte) != 0 && errno == EAGAIN) {
     if (is_interrupted() || std::chrono::steady_clock::now() > end)
       throw std::runtime_error("the training of another diff is changing it");
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
+}
+
+Journal::Journal(fs::path folder, const PathLocks& locks) : folder_(std::move(folder)), locks_(&locks) {
+  fs::create_directory(folder_);
 }
 
 void Journal::keep_one(const fs::path& path, bool early) {
@@ -145,7 +175,7 @@ void Journal::keep_one(const fs::path& path, bool early) {
   if (is_exempt(path) || (known != kept_.end() && (early || !known->second))) return;
   const fs::path copy = folder_ / std::to_string(kept_.size());
   try {
-    lock(path);
+    locks_->lock(path);
     const Status was = status_of(path);
     if (was.mode != 0 && !S_ISREG(was.mode) && !S_ISDIR(was.mode) && !S_ISLNK(was.mode)) return;
     if (known == kept_.end() && was.mode != 0 && !S_ISDIR(was.mode))
@@ -191,18 +221,62 @@ void Journal::keep_moved(const fs::path& from, const fs::path& to, bool early) {
   }
 }
 
-void Journal::restore(bool trained) {
+/// A file is moved and not copied, so that whoever has it open goes on with the same. It stays in its file system.
+void Journal::set_aside() {
   const std::map<fs::path, Entry> entries = read_index(folder_);
-  std::uintmax_t early_bytes = 0;
+  const std::set<fs::path> downloads = downloads_in(entries);
+  std::ofstream moves(folder_ / kAside);
+  fs::path settled;  // with all that is within it
   for (const auto& [path, entry] : entries) {
-    if (const Status now = status_of(path); entry.was.mode == 0 && entry.early && S_ISREG(now.mode))
-      early_bytes += now.bytes;
+    const Status now = status_of(path);
+    const auto download = downloads.lower_bound(path);
+    if (now == entry.was || (S_ISDIR(now.mode) && S_ISDIR(entry.was.mode)) ||
+        (!settled.empty() && is_within(path, settled)) || (download != downloads.end() && is_within(*download, path)))
+      continue;
+    if (entry.was.mode == 0) settled = path;
+    if (entry.was.mode == 0 && is_private(path)) continue;
+    const std::string name = fmt::format(".lockstep-{}-{}-{}", getpid(), folder_.filename().string(),
+                                         std::distance(entries.begin(), entries.find(path)));
+    std::error_code failure;
+    for (const fs::path& place : {folder_, path.parent_path()}) {
+      const fs::path aside = now.mode == 0 ? fs::path() : place / name;
+      if (!(moves << path << ' ' << aside << '\n').flush())
+        throw std::system_error(errno, std::generic_category(), "could not write to " + folder_.string());
+      if (now.mode != 0) fs::rename(path, aside, failure);
+      if (!failure) break;
+    }
+    if (failure) throw std::system_error(failure, "could not move " + path.string());
+    if (entry.was.mode != 0) put_back(path, entry);
   }
+}
+
+bool Journal::is_aside() const { return fs::exists(folder_ / kAside); }
+
+bool Journal::bring_back() {
+  std::vector<std::pair<fs::path, fs::path>> moves;
+  std::ifstream listed(folder_ / kAside);
+  for (fs::path path, aside; listed >> path >> aside;) moves.emplace_back(path, aside);
+  bool all = true;
+  for (const auto& [path, aside] : moves | std::views::reverse) {
+    if (!aside.empty() && status_of(aside).mode == 0) continue;  // it was noted, and then not moved there
+    std::error_code failure;
+    fs::remove(path, failure);
+    if (!aside.empty()) fs::rename(aside, path, failure);
+    all = all && !failure;
+    if (!aside.empty()) fs::remove_all(aside, failure);
+  }
+  fs::remove(folder_ / kAside);
+  return all;
+}
+
+void Journal::restore(bool trained) {
+  bring_back();
+  const std::map<fs::path, Entry> entries = read_index(folder_);
+  const std::set<fs::path> downloads = downloads_in(entries);
   // New files go first, which makes room. A folder goes only if it is empty by then.
   for (const auto& [path, entry] : entries | std::views::reverse) {
-    const bool stays = !trained || (entry.early && early_bytes >= kDownloadBytes && !S_ISDIR(status_of(path).mode));
     std::error_code gone_or_in_use;
-    if (entry.was.mode == 0 && !stays) fs::remove(path, gone_or_in_use);
+    if (entry.was.mode == 0 && trained && !downloads.contains(path)) fs::remove(path, gone_or_in_use);
   }
   std::string failures;
   for (const auto& [path, entry] : entries) {
@@ -214,10 +288,7 @@ void Journal::restore(bool trained) {
   }
   if (!failures.empty()) throw std::runtime_error("could not put back what the training changed:" + failures);
   fs::remove(folder_ / kIndex);
-  for (const fs::directory_entry& copy : fs::directory_iterator(folder_)) fs::remove(copy);
-  kept_.clear();
-  struct flock all{.l_type = F_UNLCK};
-  fcntl(locks_, F_OFD_SETLK, &all);
+  fs::remove_all(folder_);
 }
 
 }  // namespace lockstep

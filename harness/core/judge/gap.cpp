@@ -2,13 +2,14 @@
 
 #include "harness/core/judge/margins.hpp"
 #include "harness/core/judge/vector_units.hpp"
+#include "harness/core/trace/held.hpp"
 
 namespace lockstep {
 namespace {
 
 template <class T>
 const T* elements(const Array& array) {
-  return static_cast<const T*>(array.data.get());
+  return static_cast<const T*>(array.values());
 }
 
 template <class T, bool kFromOrigin>
@@ -105,7 +106,21 @@ Gap& Gap::operator+=(const Gap& other) {
   return *this;
 }
 
+Gap gap_in(const std::vector<double>& numbers, std::size_t begin) {
+  const auto count = [&](std::size_t place) { return static_cast<std::size_t>(numbers.at(begin + place)); };
+  return {.reference_squares = numbers.at(begin),
+          .candidate_squares = numbers.at(begin + 1),
+          .difference_squares = numbers.at(begin + 2),
+          .along = numbers.at(begin + 3),
+          .origin_squares = numbers.at(begin + 4),
+          .elements = count(5),
+          .non_finite_in_reference = count(6),
+          .non_finite_in_candidate = count(7),
+          .nan_on_both_sides = count(8)};
+}
+
 Gap measure(const Array& reference, const Array& candidate, const Array* origin) {
+  if (const Operands all{&reference, &candidate, origin}; are_held(all)) return gap_in(reduce("gap", all));
   return measure(reference, candidate, origin, {.begin = 0, .count = reference.size()});
 }
 

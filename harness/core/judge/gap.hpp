@@ -40,6 +40,10 @@ struct Range {
   std::size_t count;
 };
 
+/// One that a reduction gave, from that place on.
+Gap gap_in(const std::vector<double>& numbers, std::size_t begin = 0);
+inline constexpr std::size_t kNumbersInGap = 9;
+
 /// With an `origin`, r and c are the increments from it. All shapes must be equal.
 Gap measure(const Array& reference, const Array& candidate, const Array* origin = nullptr);
 Gap measure(const Array& reference, const Array& candidate, const Array* origin, Range range);

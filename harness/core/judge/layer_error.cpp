@@ -1,9 +1,11 @@
 #include "harness/core/judge/layer_error.hpp"
 
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "harness/core/judge/gap.hpp"
 #include "harness/core/judge/vector_units.hpp"
+#include "harness/core/trace/held.hpp"
 
 namespace lockstep {
 namespace {
@@ -12,9 +14,9 @@ double element_of(const Triple::Side& side, std::size_t index) { return side.val
 
 template <class Truth>
 [[gnu::always_inline]] inline LayerError measure_finite(const Triple& triple, Range range) {
-  const Truth* truth = static_cast<const Truth*>(triple.truth.values->data.get()) + range.begin;
-  const float* own = static_cast<const float*>(triple.own.values->data.get()) + range.begin;
-  const float* candidate = static_cast<const float*>(triple.candidate.values->data.get()) + range.begin;
+  const Truth* truth = static_cast<const Truth*>(triple.truth.values->values()) + range.begin;
+  const float* own = static_cast<const float*>(triple.own.values->values()) + range.begin;
+  const float* candidate = static_cast<const float*>(triple.candidate.values->values()) + range.begin;
   const double of_truth = triple.truth.factor;
   const double of_own = triple.own.factor;
   const double of_candidate = triple.candidate.factor;
@@ -85,6 +87,47 @@ void for_each_row(const Triple& triple, Slice slice, const auto& visit) {
     visit(Range{(row * length) + columns.begin, columns.count});
 }
 
+Operands operands_of(const Triple& triple) { return {triple.truth.values, triple.own.values, triple.candidate.values}; }
+
+std::vector<LayerError> reduce_errors(const char* reduction, const Triple& triple, Slice slice,
+                                      nlohmann::json arguments) {
+  constexpr std::size_t kNumbers = 7;
+  arguments.update({{"factors", {triple.truth.factor, triple.own.factor, triple.candidate.factor}},
+                    {"length", row_length(triple.truth.values->shape)},
+                    {"of", slice.of},
+                    {"of_rows", slice.of_rows}});
+  const std::vector<double> numbers = reduce(reduction, operands_of(triple), std::move(arguments));
+  std::vector<LayerError> errors;
+  for (std::size_t begin = 0; begin + kNumbers <= numbers.size(); begin += kNumbers) {
+    const double* sums = &numbers[begin];
+    errors.push_back({sums[0], sums[1], sums[2], sums[3], sums[4], static_cast<std::size_t>(sums[5]), sums[6]});
+  }
+  return errors;
+}
+
+struct Furthest {
+  double distance = -1;
+  std::size_t place = 0;
+  double expected = 0;
+  double value = 0;
+};
+
+Furthest furthest_in(const Triple& triple) {
+  if (const Operands both{triple.truth.values, triple.candidate.values}; are_held(both)) {
+    const std::vector<double> found =
+        reduce("worst_element", both, {{"factors", {triple.truth.factor, triple.candidate.factor}}});
+    return {found.at(0), static_cast<std::size_t>(found.at(1)), found.at(2), found.at(3)};
+  }
+  Furthest furthest;
+  for (std::size_t i = 0, size = triple.truth.values->size(); i < size; ++i) {
+    const double expected = element_of(triple.truth, i);
+    const double value = element_of(triple.candidate, i);
+    const double distance = std::isfinite(value) ? std::abs(value - expected) : INFINITY;
+    if (std::isfinite(expected) && distance > furthest.distance) furthest = {distance, i, expected, value};
+  }
+  return furthest;
+}
+
 }  // namespace
 
 LayerError& LayerError::operator+=(const LayerError& other) {
@@ -107,7 +150,9 @@ LayerError total_of(std::span<const LayerError> parts) {
 LayerError measure_whole(std::span<const Triple> micro_batches, Slice slice) {
   LayerError sums;
   for (const Triple& triple : micro_batches) {
-    if (slice.of == 1) {
+    if (are_held(operands_of(triple))) {
+      sums += reduce_errors("layer_blocks", triple, slice, nlohmann::json::object()).at(slice.place);
+    } else if (slice.of == 1) {
       sums += measure_range(triple, {0, triple.truth.values->size()});
     } else {
       for_each_row(triple, slice, [&](Range range) { sums += measure_range(triple, range); });
@@ -118,8 +163,13 @@ LayerError measure_whole(std::span<const Triple> micro_batches, Slice slice) {
 
 std::vector<LayerError> measure_rows(std::span<const Triple> micro_batches, Slice slice) {
   std::vector<LayerError> rows;
-  for (const Triple& triple : micro_batches)
-    for_each_row(triple, slice, [&](Range range) { rows.push_back(measure_range(triple, range)); });
+  for (const Triple& triple : micro_batches) {
+    if (are_held(operands_of(triple))) {
+      std::ranges::copy(reduce_errors("layer_rows", triple, slice, {{"place", slice.place}}), std::back_inserter(rows));
+    } else {
+      for_each_row(triple, slice, [&](Range range) { rows.push_back(measure_range(triple, range)); });
+    }
+  }
   return rows;
 }
 
@@ -129,15 +179,10 @@ Location::Element worst_element(std::span<const Triple> micro_batches) {
   std::int64_t earlier = 0;
   for (const Triple& triple : micro_batches) {
     const std::vector<std::int64_t>& shape = triple.truth.values->shape;
-    const std::size_t size = triple.truth.values->size();
-    for (std::size_t i = 0; i < size; ++i) {
-      const double expected = element_of(triple.truth, i);
-      const double value = element_of(triple.candidate, i);
-      const double distance = std::isfinite(value) ? std::abs(value - expected) : INFINITY;
-      if (!std::isfinite(expected) || distance <= furthest) continue;
-      furthest = distance;
-      worst = {.index = shape, .value = value, .expected = expected};
-      auto rest = static_cast<std::int64_t>(i);
+    if (const Furthest found = furthest_in(triple); found.distance > furthest) {
+      furthest = found.distance;
+      worst = {.index = shape, .value = found.value, .expected = found.expected};
+      auto rest = static_cast<std::int64_t>(found.place);
       for (std::size_t axis = shape.size(); axis-- > 0; rest /= shape[axis]) worst.index[axis] = rest % shape[axis];
       if (!shape.empty()) worst.index[0] += earlier;
     }

@@ -70,9 +70,10 @@ Array rows_at(Array array, const std::vector<std::size_t>& places) {
   const std::size_t each = array.bytes() / places.size();
   const std::shared_ptr<char[]> copy(new char[array.bytes()]);
   for (std::size_t row = 0; row < places.size() && each > 0; ++row) {
-    std::memcpy(copy.get() + (row * each), static_cast<const char*>(array.data.get()) + (places[row] * each), each);
+    std::memcpy(copy.get() + (row * each), static_cast<const char*>(array.values()) + (places[row] * each), each);
   }
   array.data = copy;
+  array.held.reset();
   return array;
 }
 
@@ -130,7 +131,7 @@ bool averages_a_buffer(const std::string& key, const Record& record) {
   return kind_of(key) == Kind::Ema && record.find("buffer/" + Key::parse(key.substr(0, key.find('#'))).name) != nullptr;
 }
 
-Sides aligned(const Sides& stored, const Header& reference, const Header& candidate) {
+Sides shared_by(const Sides& stored, const Header& reference, const Header& candidate) {
   const auto kept = [&](const Record& record) {
     Record shared;
     for (auto [key, array] : record) {
@@ -173,8 +174,13 @@ Sides aligned(const Sides& stored, const Header& reference, const Header& candid
       sides.reference["lr"].shape != sides.candidate["lr"].shape) {
     for (Record* side : {&sides.reference, &sides.candidate}) side->set("lr", distinct((*side)["lr"]));
   }
+  return sides;
+}
+
+Sides aligned(const Sides& stored, const Header& reference, const Header& candidate) {
+  Sides sides = shared_by(stored, reference, candidate);
   if (reference.declares.contains(declared::kAnyRowOrder) || candidate.declares.contains(declared::kAnyRowOrder)) {
-    if (const auto places = places_of(sides)) {
+    if (const auto places = places_of(sides); places && !std::ranges::is_sorted(*places)) {
       for (const auto& [key, array] : Record(sides.candidate)) {
         if (kind_of(key) <= Kind::Output && has_rows(array, places->size()))
           sides.candidate.set(key, rows_at(array, *places));

@@ -6,8 +6,9 @@
 
 namespace lockstep {
 
-/// Keeps the keys that both writers looked for, with equal rates counted once. If either header allows it, the
-/// candidate's samples are put into the reference's order.
+/// Keeps the keys that both writers looked for, with equal rates counted once.
+Sides shared_by(const Sides& stored, const Header& reference, const Header& candidate);
+/// The same. If either header allows it, the candidate's samples are put into the reference's order too.
 Sides aligned(const Sides& stored, const Header& reference, const Header& candidate);
 
 /// Whether the key is of the EMA, and stands for one of that record's buffers.

@@ -86,7 +86,7 @@ std::optional<std::string> DriftRules::Repeats::first_in(const Record& record) {
 }
 
 DriftRules::DriftRules(TracePair pair, const Sides& initial, const Sides& first)
-    : pair_(std::move(pair)),
+    : pair_(pair),
       before_(align(initial)),
       formats_(formats_of(pair_, first)),
       // Initial weights may differ as far as their coarsest format rounds. Master weights may be made from their
@@ -103,7 +103,7 @@ DriftRules::DriftRules(TracePair pair, const Sides& initial, const Sides& first)
                 .few_samples = pair_.declares(declared::kFewSamples),
                 .computed_inputs = pair_.declares(declared::kRerun)},
                before_) {
-  const Sides shared = align(first);
+  const Sides shared = shared_by(first, pair_.reference, pair_.candidate);
   gradients_ = has(shared.reference, Kind::Gradient) || has(shared.candidate, Kind::Gradient);
   parameters_ = has(shared.reference, Kind::Parameter);
 }

@@ -18,7 +18,7 @@ class OwnLoopRules final : public ProbedRules {
   /// `early_rounding` is asked about a step of the trace in which float64 shows a difference. It says how far each
   /// tensor is moved by what was rounded before it was widened.
   OwnLoopRules(TracePair pair, std::function<Distances(std::int64_t)> early_rounding)
-      : pair_(std::move(pair)), early_rounding_(std::move(early_rounding)) {}
+      : pair_(pair), early_rounding_(std::move(early_rounding)) {}
 
   Comparisons start(const Record& reference, const Record& candidate, Formats formats) override;
   Compared step(std::int64_t index, const Step& step, Formats formats) override;

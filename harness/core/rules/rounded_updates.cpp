@@ -2,27 +2,36 @@
 
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
+
 #include "harness/core/judge/margins.hpp"
 #include "harness/core/system/wording.hpp"
+#include "harness/core/trace/held.hpp"
 
 namespace lockstep {
 namespace {
 
-/// Sums over elements, in which the truth is the increment.
-struct Increments {
-  LayerError errors;
-  double spacing_squares = 0;
-  double scatter = 0;  ///< the variance of `candidate_along` under random rounding
-  bool moved = false;
-};
+int least_exponent(Precision format) { return format == Precision::Float16 ? -14 : -126; }
 
 /// The distance between two numbers of the format, at this size.
 double spacing_at(double value, Precision format) {
-  const int least = format == Precision::Float16 ? -14 : -126;
+  const int least = least_exponent(format);
   return std::ldexp(eps(format), value == 0 ? least : std::max(std::ilogb(value), least));
 }
 
+}  // namespace
+
 Increments measure_increments(const Array* before, const Array& truth, const Array& own, const Array& candidate) {
+  if (const Operands all{&truth, &own, &candidate, before}; are_held(all)) {
+    const std::vector<double> sums =
+        reduce("rounded_update", all,
+               {{"eps", eps(candidate.precision())}, {"least_exponent", least_exponent(candidate.precision())}});
+    return {
+        .errors = {sums.at(0), sums.at(1), sums.at(2), sums.at(3), sums.at(4), static_cast<std::size_t>(sums.at(5))},
+        .spacing_squares = sums.at(6),
+        .scatter = sums.at(7),
+        .moved = sums.at(8) > 0};
+  }
   Increments sums;
   const std::size_t size = truth.size();
   for (std::size_t i = 0; i < size; ++i) {
@@ -40,6 +49,8 @@ Increments measure_increments(const Array* before, const Array& truth, const Arr
   }
   return sums;
 }
+
+namespace {
 
 std::optional<Finding> wrong_update(const std::string& key, const Increments& sums, Precision format) {
   const double step = std::sqrt(sums.errors.truth_squares);

@@ -6,6 +6,16 @@
 
 namespace lockstep {
 
+/// Sums over elements, in which the truth is the increment.
+struct Increments {
+  LayerError errors;
+  double spacing_squares = 0;
+  double scatter = 0;  ///< the variance of `candidate_along` under random rounding
+  bool moved = false;
+};
+
+Increments measure_increments(const Array* before, const Array& truth, const Array& own, const Array& candidate);
+
 /// What became of the updates of the state that is held in 16 bits.
 struct RoundedUpdates {
   std::optional<Finding> finding;

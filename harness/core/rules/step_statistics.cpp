@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "harness/core/judge/margins.hpp"
 #include "harness/core/judge/vector_units.hpp"
+#include "harness/core/trace/held.hpp"
 #include "harness/core/trace/key.hpp"
 
 namespace lockstep {
@@ -60,7 +62,7 @@ class Block {
  public:
   Block(const Array& array, Range range) {
     if (array.type == (sizeof(T) == 4 ? Array::Type::Float32 : Array::Type::Float64)) {
-      values = static_cast<const T*>(array.data.get()) + range.begin;
+      values = static_cast<const T*>(array.values()) + range.begin;
       return;
     }
     for (std::size_t i = 0; i < range.count; ++i) copy_.push_back(static_cast<T>(array.element(range.begin + i)));
@@ -89,9 +91,9 @@ template <class T>
       const T size = ((std::abs(r) + std::abs(c)) / 2) + std::numeric_limits<T>::min();
       const T gap = std::abs(c - r) / size;
       share[i] += static_cast<T>(tolerance::drift::kFeedMargin) * gap;
-      squares += gap * gap;
+      squares += std::isnan(gap) ? 0 : gap * gap;
     }
-    if (bundle.pairs[feed].key->starts_with("grad/") && std::isfinite(squares)) update.gradient_gap_squares += squares;
+    if (bundle.pairs[feed].key->starts_with("grad/")) update.gradient_gap_squares += squares;
   }
 
   const std::array<Block<T>, 4> blocks{
@@ -139,6 +141,37 @@ template <class T>
     if (!finite) update.whole += one;
     if (exceeds(i)) update.excess += one;
   }
+}
+
+/// Those of the parameter before its update come first.
+Operands operands_of(const Bundle& bundle) {
+  Operands all;
+  if (bundle.before) all = {bundle.before->reference, bundle.before->candidate};
+  for (const Pair& pair : bundle.pairs) all.insert(all.end(), {pair.reference, pair.candidate});
+  return all;
+}
+
+Task measure_held(const Bundle& bundle) {
+  Task task{.bundle = &bundle};
+  if (!bundle.before) {
+    task.gaps = {measure(*bundle.pairs[0].reference, *bundle.pairs[0].candidate)};
+    return task;
+  }
+  const auto gradient =
+      std::ranges::find_if(bundle.pairs, [](const Pair& pair) { return pair.key->starts_with("grad/"); });
+  const std::vector<double> numbers =
+      reduce("movement", operands_of(bundle),
+             {{"wide", bundle.storage == Precision::Float64},
+              {"of_increment", tolerance::of_increment(bundle.storage)},
+              {"of_value", tolerance::of_value(bundle.storage)},
+              {"feed_margin", tolerance::drift::kFeedMargin},
+              {"gradient", gradient != bundle.pairs.end() ? gradient - bundle.pairs.begin() + 1 : 0}});
+  task.update = {.whole = gap_in(numbers),
+                 .excess = gap_in(numbers, kNumbersInGap),
+                 .gradient_gap_squares = numbers.at(2 * kNumbersInGap)};
+  for (std::size_t i = 0; i < bundle.pairs.size(); ++i)
+    task.gaps.push_back(gap_in(numbers, ((2 + i) * kNumbersInGap) + 1));
+  return task;
 }
 
 void run(Task& task) {
@@ -195,8 +228,15 @@ int cores() {
 StepStatistics measure_step(const Sides& before, const Sides& after, Precision storage) {
   const std::vector<Bundle> bundles = bundles_of(before, after, storage);
   std::vector<Task> tasks;
+  std::vector<Task> held;
   std::size_t elements = 0;
   for (const Bundle& bundle : bundles) {
+    const Operands operands = operands_of(bundle);
+    if (are_held(operands)) {
+      held.push_back(measure_held(bundle));
+      continue;
+    }
+    for (const Array* array : operands) std::ignore = array->values();  // here, where a failure can be thrown
     const std::size_t size = bundle.pairs[0].reference->size();
     elements += size;
     for (std::size_t begin = 0; begin == 0 || begin < size; begin += kTask) {
@@ -216,6 +256,7 @@ StepStatistics measure_step(const Sides& before, const Sides& after, Precision s
 
   // In a fixed order, so that the sums do not depend on the number of cores.
   StepStatistics found;
+  std::ranges::move(held, std::back_inserter(tasks));
   for (const Task& task : tasks) {
     const Bundle& bundle = *task.bundle;
     for (std::size_t i = 0; i < bundle.pairs.size(); ++i) found.gaps[*bundle.pairs[i].key] += task.gaps[i];
@@ -234,6 +275,8 @@ std::optional<Gap> increments(const std::string& key, const Sides& before, const
   const std::optional<Pair> from = pair_of(key, before);
   const std::optional<Pair> to = pair_of(key, after);
   if (!from || !to || from->reference->shape != to->reference->shape) return std::nullopt;
+  if (const Operands all{from->reference, from->candidate, to->reference, to->candidate}; are_held(all))
+    return gap_in(reduce("increments", all));
   Gap gap;
   for (std::size_t i = 0, size = to->reference->size(); i < size; ++i) {
     const double origin = from->reference->element(i);

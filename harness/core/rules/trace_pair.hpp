@@ -8,11 +8,11 @@
 
 namespace lockstep {
 
-/// What two traces say of themselves.
+/// What two traces say of themselves. One that is still being written says more with each step.
 struct TracePair {
-  Header reference;
-  Header candidate;
-  bool strict = false;  ///< a declared difference counts as a divergence
+  const Header& reference;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
+  const Header& candidate;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
+  bool strict = false;      ///< a declared difference counts as a divergence
 
   [[nodiscard]] std::int64_t steps() const { return std::min(reference.steps, candidate.steps); }
   [[nodiscard]] bool follows() const { return reference.follows || candidate.follows; }

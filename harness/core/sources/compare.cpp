@@ -10,6 +10,7 @@
 #include "harness/core/rules/alignment.hpp"
 #include "harness/core/rules/trace_pair.hpp"
 #include "harness/core/sources/pairing.hpp"
+#include "harness/core/system/process.hpp"
 #include "harness/core/system/wording.hpp"
 
 namespace lockstep {
@@ -41,7 +42,7 @@ void add_notes(const TracePair& pair, CaseResult& result) {
 }
 
 /// Lists the tensors that the two traces do not share. `first` is the first step of each.
-void add_unshared(const TracePair& pair, const Sides& first, CaseResult& result) {
+void add_unshared(const TracePair& pair, const Sides& first, bool is_whole, CaseResult& result) {
   std::set<std::string> listed;
   const auto add = [&](std::string_view what, const char* why, Omission kind = Omission::Tensors) {
     if (listed.emplace(what).second) result.unjudged.push_back({kind, std::string(what), why});
@@ -49,7 +50,7 @@ void add_unshared(const TracePair& pair, const Sides& first, CaseResult& result)
   constexpr const char* kOneSided = "not in both traces alike, and so not compared";
   if (pair.declares(declared::kAdoptedInputs))
     add("the inputs and the initial state", "the follower took the leader's");
-  if (pair.reference.steps != pair.candidate.steps)
+  if (is_whole && pair.reference.steps != pair.candidate.steps)
     add(fmt::format("the steps from {} on", pair.reference.start + pair.steps()), "only one trace has them");
   const auto sides_with = [&](Kind kind) {
     return (pair.reference.records.contains(kind) ? 1 : 0) + (pair.candidate.records.contains(kind) ? 1 : 0);
@@ -78,7 +79,7 @@ void add_unshared(const TracePair& pair, const Sides& first, CaseResult& result)
     if (!header->only.empty())
       add(fmt::format("whatever does not match {}", fmt::join(header->only, " or ")), kOneSided);
   }
-  const Sides shared = aligned(first, pair.reference, pair.candidate);
+  const Sides shared = shared_by(first, pair.reference, pair.candidate);
   for (const auto& [stored, kept] :
        {std::pair{&first.reference, &shared.reference}, {&first.candidate, &shared.candidate}}) {
     for (const auto& [key, array] : *stored) {
@@ -123,6 +124,26 @@ bool should_hold(const TracePair& pair, const Run& run) {
          (!run.cuts || pair.candidate.declares.contains(declared::kHasCuts));
 }
 
+/// What the rules are chosen by. A run that is still alive has told only of its steps so far.
+auto nature_of(const Header& header) {
+  const std::array facts{declared::kSmooth, declared::kFewSamples, declared::kLocalBatchNorm, declared::kOwnNoise};
+  std::vector<bool> declares;
+  for (const char* fact : facts) declares.push_back(header.declares.contains(fact));
+  return std::pair{header.precision, declares};
+}
+
+std::int64_t steps_meant(const Header& header, bool alive) {
+  return alive && !header.closed ? header.asked : header.steps;
+}
+
+std::optional<Turns> turns_of(const CompareOptions& options, const Trace& reference, const Trace& candidate) {
+  if (!options.turns) return std::nullopt;
+  const auto reach = [&](std::int64_t index) {
+    return candidate.has_step(index) && reference.has_step(index) && options.turns->reach(index);
+  };
+  return Turns{.reach = reach, .release = options.turns->release};
+}
+
 }  // namespace
 
 CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, const CompareOptions& options) {
@@ -134,10 +155,13 @@ CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, cons
   const auto lacks = [&](Source& side, const Run& run) {
     if (missing.empty() && in_lockstep && should_hold(pair, run)) missing = side.trace_of({})->folder() / run.folder();
   };
+  const bool alive = options.turns.has_value();
+  const std::int64_t steps = std::min(steps_meant(pair.reference, alive), steps_meant(pair.candidate, alive));
+  const std::pair natures{nature_of(pair.reference), nature_of(pair.candidate)};
   CaseResult result = run_checks({.reference = &reference,
                                   .candidate = &candidate,
                                   .setup = options.setup.value_or(setup_of(pair)),
-                                  .steps = std::min(pair.steps(), options.most_steps),
+                                  .steps = std::min(steps, options.most_steps),
                                   .start = pair.reference.start,
                                   .in_lockstep = in_lockstep,
                                   .reruns = pair.candidate.declares.contains(declared::kRerun),
@@ -147,10 +171,15 @@ CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, cons
                                   .progress = options.progress,
                                   .lacks = lacks,
                                   .logic = options.logic,
+                                  .turns = turns_of(options, reference.trace(), candidate.trace()),
                                   .notes = pair.candidate.notes});
+  const Sides first{.reference = reference.trace().read(0).taken, .candidate = candidate.trace().read(0).taken};
+  if (natures != std::pair{nature_of(pair.reference), nature_of(pair.candidate)})
+    throw Crowded{};  // NOLINT(bugprone-std-exception-baseclass): see Crowded
+  // The runs are left where they parted.
+  const bool is_whole = !alive || !result.finding;
   add_notes(pair, result);
-  add_unshared(pair, {.reference = reference.trace().read(0).taken, .candidate = candidate.trace().read(0).taken},
-               result);
+  add_unshared(pair, first, is_whole, result);
   for (const Header* header : {&pair.candidate, &pair.reference}) {
     for (const Unjudged& entry : header->unjudged) {
       if (std::ranges::count(result.unjudged, entry) == 0) result.unjudged.push_back(entry);
@@ -162,7 +191,9 @@ CaseResult compare_traces(StoredSource& reference, StoredSource& candidate, cons
              fmt::format("{} is missing, so a check was not made. Copy the whole trace, or record it again.",
                          missing.string()));
   }
-  for (StoredSource* side : {&reference, &candidate}) mark_unfinished(side->trace(), result);
+  for (StoredSource* side : {&reference, &candidate}) {
+    if (is_whole) mark_unfinished(side->trace(), result);
+  }
   result.seconds = result.overhead_seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
   return result;

@@ -14,6 +14,8 @@ struct CompareOptions {
   bool has_trained = false;    ///< earlier steps of these trainings have passed
   std::int64_t most_steps = kMostSteps;
   LogicBudget logic;
+  /// If the default runs stay alive. Its `reach` only hears of each step that both have.
+  std::optional<Turns> turns;
 };
 
 /// Judges two traces by every check that their runs allow, with a few steps of each in memory at a time. Throws

@@ -48,7 +48,7 @@ class Playback final : public Follower {
 
  private:
   const TraceStep& file(std::int64_t step) {
-    if (step >= trace_->header().steps) {
+    if (read_ != std::pair{trace_, step} && !trace_->has_step(step)) {
       throw std::runtime_error(fmt::format("{} has only {}, fewer than the run that it belongs to",
                                            trace_->folder().string(), so_many(trace_->header().steps, "step")));
     }
@@ -102,13 +102,25 @@ bool StoredSource::offers(const Run& run) const {
   throw std::runtime_error(fmt::format("{} is not closed, though the trace around it is", folder_of(run).string()));
 }
 
+void StoredSource::write(const Run& run, const Trace* leader) {
+  if (!producer_.write || holds(run)) return;
+  if (leader != nullptr) std::ignore = leader->has_step(-1);  // it may have to start again too
+  producer_.write(run, folder_of(run), leader);
+}
+
 Trace* StoredSource::trace_of(const Run& run) {
   const std::string name = run.folder();
   if (producer_.cuts_in_default && run.has_only_cuts()) return trace_of({});
   if (traces_.contains(name)) return &traces_.at(name);
   const Trace* leader = producer_.leader_of(*this, run);
-  if (producer_.write && !holds(run)) producer_.write(run, folder_of(run), leader);
+  write(run, leader);
   Trace& trace = traces_.try_emplace(name, folder_of(run)).first->second;
+  if (producer_.write) {
+    trace.keep_up([this, run, leader](std::int64_t step) {
+      write(run, leader);
+      producer_.reach(run, step);
+    });
+  }
   trace.unfold(unfolded_);
   if (leader != nullptr) {
     trace.borrow_from(*leader);

@@ -19,6 +19,10 @@ struct Producer {
   std::function<const Trace*(StoredSource& own, const Run&)> leader_of = [](StoredSource&, const Run&) {
     return nullptr;
   };
+  /// For runs that stay alive: returns once that has recorded a step, or has ended.
+  std::function<void(const Run&, std::int64_t step)> reach = [](const Run&, std::int64_t) {};
+  /// As Source::rewind. Whatever must be written anew has no trace.json afterwards.
+  std::function<void(const Run&)> rewind = [](const Run&) {};
   bool cuts_in_default = false;  ///< the default run has cuts, and so stands for the plain run with cuts too
 };
 
@@ -41,11 +45,14 @@ class StoredSource final : public Source {
   std::unique_ptr<Trainer> lead(const Run& run) override { return follow(run); }
   std::unique_ptr<Follower> follow(const Run& run) override;
   Trace* trace_of(const Run& run) override;
+  void rewind(const Run& run) override { producer_.rewind(run); }
   std::optional<Judgement> audit(std::int64_t steps) override;
   [[nodiscard]] std::string why_unrepeatable() const override;
 
  private:
   [[nodiscard]] std::filesystem::path folder_of(const Run& run) const;
+  /// Unless it is there.
+  void write(const Run& run, const Trace* leader);
 
   std::filesystem::path folder_;
   Producer producer_;

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <chrono>
 #include <fstream>
+#include <map>
+#include <mutex>
 #include <sstream>
 #include <thread>
 
@@ -15,6 +17,16 @@ namespace lockstep {
 namespace {
 
 volatile std::sig_atomic_t held_signal = 0;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
+
+constexpr const char* kJobVariable = "LOCKSTEP_JOB";
+
+bool has_mark(pid_t process, const std::string& mark) {
+  std::ifstream environment("/proc/" + std::to_string(process) + "/environ");
+  for (std::string variable; std::getline(environment, variable, '\0');) {
+    if (variable == mark) return true;
+  }
+  return false;
+}
 
 std::vector<pid_t> children() {
   std::vector<pid_t> found;
@@ -32,28 +44,56 @@ std::vector<pid_t> children() {
 }
 
 /// Launchers put their workers into sessions of their own, so no one signal reaches them all. Orphans come to this
-/// process instead, a generation at a time.
+/// process instead, a generation at a time. Several jobs may be alive, whose processes are known by their environment.
 class Reaper {
  public:
-  Reaper() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+  Reaper(const Job& job, int output, int input) {
+    const std::scoped_lock lock(jobs().mutex);
+    if (jobs().shells.empty()) jobs().strangers = children();
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    Named<std::string> variables = job.variables;
+    variables.set(kJobVariable, job.log);
+    shell_ = start_process({"sh", "-c", job.command}, variables, Errors::Captured, output, input);
+    jobs().shells[shell_] = mark_of(job);
+  }
   Reaper(const Reaper&) = delete;
   Reaper& operator=(const Reaper&) = delete;
   ~Reaper() {
-    for (std::vector<pid_t> left; !(left = new_children()).empty();) {
+    const std::scoped_lock lock(jobs().mutex);
+    jobs().shells.erase(shell_);
+    for (std::vector<pid_t> left; !(left = own_children()).empty();) {
       for (const pid_t child : left) kill(child, SIGKILL);
       for (const pid_t child : left) wait_for_child(child);
     }
-    prctl(PR_SET_CHILD_SUBREAPER, 0);
+    prctl(PR_SET_CHILD_SUBREAPER, jobs().shells.empty() ? 0 : 1);
   }
 
+  [[nodiscard]] pid_t shell() const { return shell_; }
+
  private:
-  [[nodiscard]] std::vector<pid_t> new_children() const {
+  struct Jobs {
+    std::mutex mutex;
+    std::map<pid_t, std::string> shells;  ///< with their marks
+    std::vector<pid_t> strangers;         ///< a test suite may have children of its own
+  };
+
+  static Jobs& jobs() {
+    static Jobs alive;
+    return alive;
+  }
+
+  static std::vector<pid_t> own_children() {
     std::vector<pid_t> found = children();
-    std::erase_if(found, [this](pid_t child) { return std::ranges::count(earlier_, child) > 0; });
+    std::erase_if(found, [](pid_t child) {
+      return std::ranges::count(jobs().strangers, child) > 0 ||
+             std::ranges::any_of(jobs().shells, [&](const auto& other) {
+               return other.first == child || has_mark(child, other.second);
+             });
+    });
     return found;
   }
 
-  std::vector<pid_t> earlier_ = children();  ///< a test suite may have some of its own
+  pid_t shell_;
 };
 
 std::string end_of(const std::filesystem::path& log) {
@@ -86,14 +126,25 @@ void throw_if_interrupted() {
   if (held_signal != 0) throw Interrupted{held_signal};  // NOLINT(bugprone-std-exception-baseclass): see Interrupted
 }
 
+std::string mark_of(const Job& job) { return std::string(kJobVariable).append("=").append(job.log); }
+
+bool signal_marked(const std::string& mark, int signal) {
+  bool found = false;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
+    const pid_t process =
+        std::atoi(entry.path().filename().c_str());  // NOLINT(bugprone-unchecked-string-to-number-conversion)
+    found = (process > 0 && has_mark(process, mark) && kill(process, signal) == 0) || found;
+  }
+  return found;
+}
+
 Finished run_job(const Job& job) {
-  const Reaper reaper;
   const int input = open("/dev/null", O_RDONLY | O_CLOEXEC);
   const int output = open(job.log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
-  const pid_t shell = start_process({"sh", "-c", job.command}, job.variables, Errors::Captured, output, input);
+  const Reaper reaper(job, output, input);
   close(input);
   std::optional<int> status;
-  while (!std::filesystem::exists(job.done) && !(status = wait_for_child(shell, WNOHANG))) {
+  while (!std::filesystem::exists(job.done) && !(status = wait_for_child(reaper.shell(), WNOHANG))) {
     throw_if_interrupted();
     if (job.is_overdue()) return {.status = 1, .output = end_of(job.log)};
     std::this_thread::sleep_for(std::chrono::milliseconds(10));

@@ -3,7 +3,9 @@
 #include <fmt/chrono.h>
 
 #include <ctime>
+#include <filesystem>
 #include <fstream>
+#include <optional>
 #include <thread>
 
 namespace lockstep {
@@ -25,7 +27,32 @@ std::string processor() {
                      fact("cpu family", "CPU architecture"), fact("model", "CPU part"));
 }
 
+/// The number after a word of a file, or its first. Nothing if there is none.
+std::optional<std::int64_t> number_in(const std::filesystem::path& file, std::string_view after = "") {
+  std::ifstream stream(file);
+  for (std::string word; !after.empty() && stream >> word && word != after;) {
+  }
+  std::int64_t number = 0;
+  return stream >> number ? std::optional(number) : std::nullopt;
+}
+
 }  // namespace
+
+std::int64_t available_memory() {
+  constexpr std::int64_t kPlenty = std::int64_t{1} << 40;
+  std::int64_t available = 1024 * number_in("/proc/meminfo", "MemAvailable:").value_or(kPlenty);
+  std::ifstream groups("/proc/self/cgroup");
+  std::string line;
+  while (std::getline(groups, line) && !line.starts_with("0::")) {
+  }
+  std::filesystem::path group = "/sys/fs/cgroup";
+  for (const std::filesystem::path& part : std::filesystem::path(line.starts_with("0::") ? line.substr(3) : "/")) {
+    group /= part.relative_path();
+    if (const std::optional<std::int64_t> most = number_in(group / "memory.max"))
+      available = std::min(available, *most - number_in(group / "memory.stat", "anon").value_or(0));
+  }
+  return available;
+}
 
 Named<std::string> describe_machine() {
   return {{"machine", fmt::format("{}, {} cores", processor(), std::thread::hardware_concurrency())},

@@ -77,12 +77,16 @@ std::string last_words(const std::string& output) {
   return output.substr(output.size() - std::min(output.size(), kMostBytes));
 }
 
-void require_success(const Finished& run, const std::string& who) {
+bool tells_of_exhaustion(const std::string& output) {
   static const std::regex kExhausted(
       "No space left|quota exceeded|File too large|[Oo]ut of memory|MemoryError|t allocate memory|bad_alloc");
+  return std::regex_search(output, kExhausted);
+}
+
+void require_success(const Finished& run, const std::string& who) {
   if (run.status == 0) return;
   const std::string message = who + " ended with status " + std::to_string(run.status) + ":\n" + last_words(run.output);
-  if (run.status == 128 + SIGKILL || std::regex_search(message, kExhausted)) throw Exhausted(message);
+  if (run.status == 128 + SIGKILL || tells_of_exhaustion(message)) throw Exhausted(message);
   throw std::runtime_error(message);
 }
 

@@ -21,6 +21,15 @@ struct Exhausted : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Runs that were alive at once got in each other's way, so they must be made one after the other. It is no
+/// std::exception, so that no check takes it for a failed run.
+struct Crowded {
+  bool all = true;  ///< and not only those of one check, which can simply be made again
+};
+
+/// Whether a program's output says that it ran out of memory or disk.
+bool tells_of_exhaustion(const std::string& output);
+
 enum class Errors : std::uint8_t { Captured, Shown };
 
 /// The child writes to the descriptor `output`, which is closed here. Without an `input`, it reads this process's.

@@ -15,6 +15,7 @@ inline constexpr std::string_view kEntering = "entering/";
 // The fields of a file's metadata.
 inline constexpr const char* kUnchanged = "unchanged";
 inline constexpr const char* kAsLeader = "as_leader";
+inline constexpr const char* kHeld = "held";
 inline constexpr const char* kFingerprint = "fingerprint";
 inline constexpr const char* kLeader = "leader";
 

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "harness/core/system/wording.hpp"
+#include "harness/core/trace/held.hpp"
 #include "harness/core/trace/json_text.hpp"
 #include "harness/core/trace/layout.hpp"
 #include "harness/core/trace/safetensors.hpp"
@@ -60,6 +61,20 @@ Record with_each_rank(const Record& record, std::int64_t ranks) {
   return all;
 }
 
+/// Of a tensor that a run holds, the file has only the dtype.
+void add_places(const nlohmann::json& places, Record& stored) {
+  for (const auto& [key, place] : places.items()) {
+    if (stored.find(key) == nullptr) continue;
+    Array array = stored[key];
+    array.shape = place.at(2).get<std::vector<std::int64_t>>();
+    const auto held = std::make_shared<Held>();
+    held->room = place.at(0);
+    held->number = place.at(1);
+    array.held = held;
+    stored.set(key, std::move(array));
+  }
+}
+
 }  // namespace
 
 Trace::Trace(fs::path folder) : folder_(std::move(folder)), header_(read_header(folder_)) {
@@ -74,6 +89,14 @@ Trace::Trace(fs::path folder) : folder_(std::move(folder)), header_(read_header(
     places_.try_emplace(name, places_.size());
     places_.try_emplace(module_of(name), places_.size());
   }
+}
+
+bool Trace::has_step(std::int64_t step) const {
+  if (await_) {
+    await_(step);
+    header_ = read_header(folder_);
+  }
+  return step < header_.steps;
 }
 
 Record Trace::stored_in(std::int64_t step) const {
@@ -98,8 +121,12 @@ Record Trace::stored_in(std::int64_t step) const {
                                             [&](const std::string& key) { return place.second.contains(key); });
       for (const auto& [theirs, own] : place.second) stored.set(own, there[theirs]);
     }
+    if (metadata.contains(layout::kHeld)) {
+      if (!await_) throw std::runtime_error("the run that held it has ended");
+      add_places(parse_object(metadata[layout::kHeld]), stored);
+    }
     if (!metadata.contains(layout::kAsLeader)) return stored;
-    if (leader_ == nullptr || leader_->header_.steps <= step)
+    if (leader_ == nullptr || !leader_->has_step(step))
       throw std::runtime_error("compare it with the trace that it followed");
     const Record led = leader_->read(step).taken;
     for (const std::string& key : nlohmann::json::parse(metadata[layout::kAsLeader]).get<std::vector<std::string>>())
@@ -112,6 +139,7 @@ Record Trace::stored_in(std::int64_t step) const {
 }
 
 TraceStep Trace::read(std::int64_t step) const {
+  std::ignore = has_step(step);
   const Record stored = stored_in(step);
   const auto evaluates = [&](const std::string& key) {
     return header_.version > 1 && (key.starts_with("eval/") || key.starts_with("export/"));

@@ -30,6 +30,12 @@ class Trace {
   [[nodiscard]] const Header& header() const { return header_; }
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
+  /// For a trace that a run may still be writing, and whose large tensors that may hold. `await` returns once the
+  /// file of a step is there, or never will be.
+  void keep_up(std::function<void(std::int64_t step)> await) { await_ = std::move(await); }
+  /// This brings the header up to date.
+  [[nodiscard]] bool has_step(std::int64_t step) const;
+
   /// The file of a step, or for −1 the initial state: its trace keys, unwrapped and in forward order.
   [[nodiscard]] TraceStep read(std::int64_t step) const;
   /// Throws unless the step's file is whole, and reads none of its data.
@@ -48,7 +54,8 @@ class Trace {
   [[nodiscard]] Record in_forward_order(const Record& stored, std::int64_t step) const;
 
   std::filesystem::path folder_;
-  Header header_;
+  mutable Header header_;
+  std::function<void(std::int64_t)> await_;
   std::unordered_map<std::string, std::size_t> places_;  ///< in forward order, of parameters and their modules
   const Trace* leader_ = nullptr;
   std::int64_t unfolded_ = 1;

@@ -9,6 +9,7 @@
 #include "harness/torch/train/formats.hpp"
 #include "harness/torch/train/jitter.hpp"
 #include "harness/torch/train/operator_watch.hpp"
+#include "harness/torch/train/transfers.hpp"
 
 namespace lockstep {
 namespace {
@@ -115,12 +116,16 @@ double error_of_integers(const Call& call, const Triple& result) {
   return right ? 0 : std::numeric_limits<double>::infinity();
 }
 
+/// Of the kernel's error, of what the probe has moved, and of the exact result.
+std::vector<at::Tensor> lengths_in(const Triple& result) {
+  return {(result.actual.to(at::kDouble) - result.exact).norm(), (result.probed - result.exact).norm(),
+          result.exact.norm()};
+}
+
 /// A distance of `excused` is not counted.
-double error_of_floats(Triple result, Precision precision, double excused) {
+double error_of_floats(Triple result, std::vector<double> lengths, Precision precision, double excused) {
   const bool half = result.actual.scalar_type() == at::kHalf;
-  result.actual = result.actual.to(at::kDouble);
-  const auto length = [](const at::Tensor& tensor) { return tensor.norm().item<double>(); };
-  if (!std::isfinite(length(result.actual - result.exact) + length(result.probed))) {
+  if (!std::isfinite(lengths[0] + lengths[1])) {
     // Where float16 comes near its limit, a partial sum may pass it. What NaN spreads to differs between kernels.
     const double limit = half ? 65'504.0 / 16 : std::numeric_limits<float>::max();
     const bool overflows = !(result.exact.nan_to_num(INFINITY).abs() < limit).all().item<bool>();
@@ -130,12 +135,13 @@ double error_of_floats(Triple result, Precision precision, double excused) {
     }
     const at::Tensor judged = finite & result.exact.isfinite() & result.probed.isfinite();
     for (at::Tensor* each : {&result.actual, &result.exact, &result.probed}) *each = each->masked_select(judged);
+    lengths = numbers_in(lengths_in(result));
   }
   const double underflow = (half ? 0x1p-24 : 0x1p-126) * std::sqrt(static_cast<double>(result.exact.numel()));
-  const double distance = length(result.actual - result.exact) - underflow - excused;
+  const double distance = lengths[0] - underflow - excused;
   if (distance <= 0) return 0;
-  const double sensitivity = length(result.probed - result.exact) / tolerance::kKernelJitter;
-  return distance / (eps(precision) * (length(result.exact) + sensitivity));
+  const double sensitivity = lengths[1] / tolerance::kKernelJitter;
+  return distance / (eps(precision) * (lengths[2] + sensitivity));
 }
 
 /// How far a fused Adam's bias correction can move the parameters. No probe shows it, as the rounding is within.
@@ -190,12 +196,18 @@ bool is_input_under_out(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IV
   return false;
 }
 
+/// One tensor that a call has returned, or has among its arguments.
+struct Outcome {
+  std::size_t place;  ///< among the arguments and then the results
+  std::size_t index;  ///< within a list
+  Triple result;
+  at::Tensor before;  ///< of an argument
+};
+
 /// `after` and `returned` are the kernel's results; `exact` and `probed` hold the same two, end to end.
-Accuracy worst_result(const Call& call, c10::ArrayRef<c10::IValue> after, c10::ArrayRef<c10::IValue> returned,
-                      const Values& exact, const Values& probed) {
-  const std::vector<at::Tensor> inputs = tensors_in(call.arguments);
-  const Precision precision = std::max(coarsest(inputs), coarsest(tensors_in(returned)));
-  Accuracy worst;
+std::vector<Outcome> outcomes_of(const Call& call, c10::ArrayRef<c10::IValue> after,
+                                 c10::ArrayRef<c10::IValue> returned, const Values& exact, const Values& probed) {
+  std::vector<Outcome> outcomes;
   for (std::size_t place = 0; place < exact.size(); ++place) {
     const bool argument = place < after.size();
     const std::vector<at::Tensor> actuals = tensors_in(argument ? after[place] : returned[place - after.size()]);
@@ -214,21 +226,61 @@ Accuracy worst_result(const Call& call, c10::ArrayRef<c10::IValue> after, c10::A
       }
       // The rerun has separate copies of a tensor that is both an input and `out`.
       if (argument && is_input_under_out(call.op.schema(), after, place)) continue;
-      if (argument && befores[i].equal(result.actual) && befores[i].to(result.exact.scalar_type()).equal(result.exact))
-        continue;
-      const Precision format = uses_tf32(call, result.actual) ? std::max(precision, Precision::Tf32) : precision;
-      const double excused = argument && place == 0 ? bias_correction_error(call, befores[i], result.exact) : 0;
-      const double error = floats ? error_of_floats(result, format, excused) : error_of_integers(call, result);
-      double bound = tolerance::kernel(format, terms_of(call, inputs, result.actual, argument));
-      if (is_norm(call) && inputs.at(i).is_cpu())
-        bound += tolerance::absorbed(
-            format, static_cast<double>(inputs[i].numel()) / static_cast<double>(result.actual.numel()));
-      if (error / bound <= worst.error / worst.bound) continue;
-      worst = {.result = argument ? fmt::format("argument '{}'", call.op.schema().arguments()[place].name())
-                                  : fmt::format("result {}", place - after.size()),
-               .error = error,
-               .bound = bound};
+      outcomes.push_back({place, i, result, argument ? befores[i] : at::Tensor()});
     }
+  }
+  return outcomes;
+}
+
+/// Without the arguments that neither the kernel nor the rerun has changed.
+std::vector<Outcome> changed_among(std::vector<Outcome> outcomes) {
+  const auto same = [](const at::Tensor& one, const at::Tensor& other) {
+    return one.is_cpu() ? at::scalar_tensor(one.equal(other), at::kBool) : one.eq(other).all();
+  };
+  std::vector<at::Tensor> unchanged;
+  for (const auto& [place, index, result, before] : outcomes) {
+    unchanged.push_back(before.defined() && before.sizes() == result.actual.sizes()
+                            ? same(before, result.actual) & same(before.to(result.exact.scalar_type()), result.exact)
+                            : at::scalar_tensor(false, at::kBool));
+  }
+  const std::vector<double> flags = numbers_in(unchanged);
+  std::vector<Outcome> changed;
+  for (std::size_t i = 0; i < outcomes.size(); ++i) {
+    if (flags[i] == 0) changed.push_back(std::move(outcomes[i]));
+  }
+  return changed;
+}
+
+/// It waits for a device twice, however many tensors the call has.
+Accuracy worst_result(const Call& call, c10::ArrayRef<c10::IValue> after, c10::ArrayRef<c10::IValue> returned,
+                      const Values& exact, const Values& probed) {
+  const std::vector<at::Tensor> inputs = tensors_in(call.arguments);
+  const Precision precision = std::max(coarsest(inputs), coarsest(tensors_in(returned)));
+  const std::vector<Outcome> outcomes = changed_among(outcomes_of(call, after, returned, exact, probed));
+  std::vector<at::Tensor> wanted;
+  for (const Outcome& each : outcomes) {
+    if (each.result.actual.is_floating_point()) std::ranges::copy(lengths_in(each.result), std::back_inserter(wanted));
+  }
+  const std::vector<double> lengths = numbers_in(wanted);
+  auto next = lengths.begin();
+  Accuracy worst;
+  for (const auto& [place, index, result, before] : outcomes) {
+    const bool argument = before.defined();
+    const bool floats = result.actual.is_floating_point();
+    const Precision format = uses_tf32(call, result.actual) ? std::max(precision, Precision::Tf32) : precision;
+    const double excused = argument && place == 0 ? bias_correction_error(call, before, result.exact) : 0;
+    const double error =
+        floats ? error_of_floats(result, {next, next + 3}, format, excused) : error_of_integers(call, result);
+    next += floats ? 3 : 0;
+    double bound = tolerance::kernel(format, terms_of(call, inputs, result.actual, argument));
+    if (is_norm(call) && inputs.at(index).is_cpu())
+      bound += tolerance::absorbed(
+          format, static_cast<double>(inputs[index].numel()) / static_cast<double>(result.actual.numel()));
+    if (error / bound <= worst.error / worst.bound) continue;
+    worst = {.result = argument ? fmt::format("argument '{}'", call.op.schema().arguments()[place].name())
+                                : fmt::format("result {}", place - after.size()),
+             .error = error,
+             .bound = bound};
   }
   return worst;
 }

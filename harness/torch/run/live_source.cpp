@@ -56,6 +56,7 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
  public:
   LiveFollower(const TrainingConfig& config, const Run& run, LiveSource::Watch watch)
       : Live(config, run, /*strict=*/false, /*watched=*/false, registry().reference),
+        device_(config.device),
         seed_(config.seed),
         watch_(config.storage == Precision::Float64 && !run.cuts ? watch : LiveSource::Watch::None),
         cuts_(run.cuts),
@@ -69,7 +70,7 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
     const auto rounds_updates = [](const auto& item) { return item.second.precision() >= Precision::Float16; };
     passes_only_ = !update_moves_buffers_ && (cuts_ ? std::ranges::none_of(state, rounds_updates) : probing_);
     const auto needed = [&](const std::string& key) { return !passes_only_ || kind_of(key) != Kind::OptimizerState; };
-    training().load(as_tensors_like(only(state, needed), model_), step,
+    training().load(taken_from(only(state, needed)), step,
                     {.inputs = [jitter](const at::Tensor& input) { return jitter->applied_to(input); },
                      .lowered = variation.lowered,
                      .loss_scale = variation.loss_scale * (variation.lowered ? kLossScale : 1),
@@ -87,7 +88,7 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
       return (!passes_only_ && (key.starts_with("grad/") || key.find("/evaluation-") != std::string::npos)) ||
              key.starts_with("cut/");
     };
-    const Tensors given = as_tensors_like(only(leader, needed), model_);
+    const Tensors given = taken_from(only(leader, needed));
     const Tensors own = run([&] { return training().follow(given); });
     if (!probing_) return as_record(own);
     Tensors measured;  // the rest need not leave its device
@@ -98,6 +99,18 @@ class LiveFollower final : public Live<Follower, ReferenceTraining> {
   }
 
  private:
+  /// Counts and other whole numbers are read on the host.
+  [[nodiscard]] Tensors taken_from(const Record& record) const {
+    Tensors tensors = as_tensors_like(record, model_);
+    Tensors wanted;
+    for (const auto& [key, tensor] : tensors) {
+      if (tensor.is_floating_point() && tensor.dim() > 0) wanted.set(key, tensor);
+    }
+    tensors.merge(on_device(wanted, device_));
+    return tensors;
+  }
+
+  at::Device device_;
   std::int64_t seed_;
   LiveSource::Watch watch_;
   bool cuts_;

@@ -9,6 +9,7 @@
 #include "harness/core/trace/cut.hpp"
 #include "harness/torch/train/interceptor.hpp"
 #include "harness/torch/train/operator_watch.hpp"
+#include "harness/torch/train/transfers.hpp"
 
 namespace lockstep {
 namespace {
@@ -24,9 +25,10 @@ std::string_view family_of(std::string_view name) {
   return is_among(name, {"linear", "addmm", "mm", "bmm", "baddbmm"}) ? "matmul" : name;
 }
 
-at::Tensor on_host(const at::Tensor& tensor, std::optional<std::int64_t> members) {
+at::Tensor copy_for(const CutVisitor& visitor, const at::Tensor& tensor, std::optional<std::int64_t> members = {}) {
   const at::Tensor values = members ? tensor.detach().movedim(*members, 0) : tensor.detach();
-  return at::empty(values.sizes(), at::kFloat).copy_(values);
+  const bool stays = visitor.takes_any_device() && values.numel() <= kMostElementsTogether;
+  return at::empty(values.sizes(), at::dtype(at::kFloat).device(stays ? values.device() : at::kCPU)).copy_(values);
 }
 
 /// One version of one tensor. It has several names if it is one layer's output and the next one's input.
@@ -53,7 +55,7 @@ struct CutFinder::Pass : std::enable_shared_from_this<Pass> {
   at::Tensor visit_gradient(Site& site, const at::Tensor& gradient) const {
     if (!gradient.defined() || gradient.layout() != at::kStrided) return gradient;
     const Unintercepted unseen;
-    const at::Tensor values = on_host(gradient, site.members);
+    const at::Tensor values = copy_for(*visitor, gradient, site.members);
     if (loss_scale != 1) values.div_(loss_scale);
     const std::string count = site.gradients++ == 0 ? "" : std::to_string(site.gradients);
     at::Tensor given;
@@ -211,7 +213,7 @@ class CutFinder::Watch {
       site = std::make_shared<Site>(Site{.tensor = decltype(Site::tensor)(tensor.getIntrusivePtr()),
                                          .version = tensor._version(),
                                          .members = members});
-      if (!pass->finished) site->values = on_host(tensor, members);
+      if (!pass->finished) site->values = copy_for(*pass->visitor, tensor, members);
       if (tensor.requires_grad())
         tensor.register_hook(
             [pass, site](const at::Tensor& gradient) { return pass->visit_gradient(*site, gradient); });
@@ -291,7 +293,8 @@ void CutFinder::watch_partial_sums(const Tensors& parameters, bool stacks) {
         if (!pass || !pass->finished || !gradient.defined() || gradient.layout() != at::kStrided) return;
         const Unintercepted unseen;
         const at::Tensor rows = gradient.detach().reshape({stacks ? gradient.size(0) : 1, -1});
-        pass->visitor->visit(key, rows.to(at::kFloat).norm(2, 1).cpu() / std::abs(pass->loss_scale), stacks);
+        pass->visitor->visit(key, copy_for(*pass->visitor, rows.to(at::kFloat).norm(2, 1)) / std::abs(pass->loss_scale),
+                             stacks);
       });
     }
     *latest = Watch::running->weak_from_this();

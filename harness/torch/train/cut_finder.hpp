@@ -17,13 +17,15 @@ class CutVisitor {
   CutVisitor& operator=(const CutVisitor&) = delete;
   virtual ~CutVisitor() = default;
 
-  /// `values` is a float32 copy on the host, without any loss scale. Under vmap, `stacked`, it has a row for each
+  /// `values` is a float32 copy, without any loss scale. Under vmap, `stacked`, it has a row for each
   /// member. Returns what the pass is to go on with, or an undefined tensor for its own.
   virtual at::Tensor visit(const std::string& name, const at::Tensor& values, bool stacked) = 0;
   /// An operator of the forward pass that takes floating-point numbers.
   virtual void called(std::string_view /*name*/) {}
   /// A follower must not write to a tensor that the pass has not made itself.
   [[nodiscard]] virtual bool writes() const { return false; }
+  /// Whether small `values` may stay on their device, so that nothing waits for that. Otherwise all are on the host.
+  [[nodiscard]] virtual bool takes_any_device() const { return false; }
 };
 
 /// Under vmap, the tensor behind a batched one, and the axis of its members.

@@ -17,8 +17,9 @@ std::string part_for(const at::Tensor& samples) { return std::to_string(samples[
 
 class CutKeeper final : public CutVisitor {
  public:
+  /// The samples are on the host.
   explicit CutKeeper(const at::Tensor& samples) : part_(part_for(samples)) {
-    kept.set(cut::key_of(cut::kSamples, part_), samples.cpu().clone());
+    kept.set(cut::key_of(cut::kSamples, part_), samples.clone());
   }
 
   at::Tensor visit(const std::string& name, const at::Tensor& values, bool stacked) override {
@@ -28,6 +29,8 @@ class CutKeeper final : public CutVisitor {
       kept.set(cut::key_of(fmt::format("{}{}", member, name.substr(name.find('.'))), part_), values[member]);
     return {};
   }
+
+  [[nodiscard]] bool takes_any_device() const override { return true; }
 
   Tensors kept;
 
@@ -39,7 +42,7 @@ class CutLeader final : public WatchedLoop {
  public:
   explicit CutLeader(std::unique_ptr<Loop> watched) : WatchedLoop(std::move(watched)), finder_(loop().unbatch) {
     loop().forward.wrap([this](const auto& forward, const MicroBatch& micro_batch) {
-      const auto keeper = std::make_shared<CutKeeper>(micro_batch.batch["sample"]);
+      const auto keeper = std::make_shared<CutKeeper>(micro_batch.batch["sample"].cpu());
       bool whole = micro_batch.last && loop().config.replicas == 1;
       {
         const std::scoped_lock lock(mutex_);
@@ -131,7 +134,8 @@ class CutFollower::Visitor final : public CutVisitor {
 
     std::vector<at::Tensor> led;
     for (const std::string& part : parts_) {
-      if (const at::Tensor* found = shared_->leader.find(cut::key_of(name, part))) led.push_back(*found);
+      if (const at::Tensor* found = shared_->leader.find(cut::key_of(name, part)))
+        led.push_back(found->to(values.device()));
     }
     const auto axis = !led.empty() && led.size() == parts_.size() ? joining_axis(led, values.sizes()) : std::nullopt;
     if (!axis) return {};
@@ -148,6 +152,7 @@ class CutFollower::Visitor final : public CutVisitor {
   }
 
   [[nodiscard]] bool writes() const override { return true; }
+  [[nodiscard]] bool takes_any_device() const override { return true; }
 
  private:
   std::shared_ptr<Shared> shared_;

@@ -6,6 +6,7 @@
 
 #include "harness/core/trace/key.hpp"
 #include "harness/torch/train/formats.hpp"
+#include "harness/torch/train/transfers.hpp"
 
 namespace lockstep {
 namespace {
@@ -34,7 +35,13 @@ Array as_array(const at::Tensor& tensor) {
 
 }  // namespace
 
-Record as_record(const Tensors& tensors) { return tensors.map(as_array); }
+Record as_record(const Tensors& tensors) { return on_device(tensors, at::kCPU).map(as_array); }
+
+Tensors on_device(const Tensors& tensors, at::Device device) {
+  const std::vector<at::Tensor> moved = moved_together(tensors.values(), device);
+  std::size_t place = 0;
+  return tensors.map([&](const at::Tensor&) { return moved[place++]; });
+}
 
 Tensors as_tensors(const Record& record) {
   return record.map([](const Array& array) {

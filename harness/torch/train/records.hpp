@@ -11,6 +11,9 @@ namespace lockstep {
 /// The tensors as the judge reads them. Contiguous CPU tensors in one of its types are shared, not copied.
 Record as_record(const Tensors& tensors);
 
+/// As moved_together.
+Tensors on_device(const Tensors& tensors, at::Device device);
+
 /// The reverse, on the CPU and without a copy. They must not be written to.
 Tensors as_tensors(const Record& record);
 

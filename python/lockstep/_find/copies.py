@@ -11,6 +11,7 @@ from torch import nn
 
 from .._link.files import unwrapped
 from .._measure.host import Tensors, sample_of
+from .._measure.sums import is_plain
 from .._torch.sharding import own_part
 from .census import AVERAGES, MODULE, instances
 from .model_state import Model, buffers_of, tensors_of
@@ -36,15 +37,9 @@ def outermost(modules: list[nn.Module]) -> list[nn.Module]:
 
 
 def _is_dense(value: Any) -> bool:
-    return (
-        isinstance(value, torch.Tensor)
-        and type(own_part(value)) in (torch.Tensor, nn.Parameter)
-        and value.layout == torch.strided
-        and not (value.is_meta or value.is_nested)
-        and torch._C._has_storage(own_part(value))
-        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-        and not torch._is_functional_tensor(value)
-    )
+    if not isinstance(value, torch.Tensor) or not is_plain(own_part(value)):
+        return False
+    return torch._C._has_storage(own_part(value)) and not torch._is_functional_tensor(value)
 
 
 def _place_of(tensor: torch.Tensor) -> tuple[int, int]:

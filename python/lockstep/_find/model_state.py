@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 
 from .._link.files import unwrapped
 from .._measure.digests import digest, fingerprint
-from .._measure.host import Tensors, on_host
-from .._torch.sharding import assign, is_sharded, own_part
+from .._measure.held import load
+from .._measure.host import Tensors, borrowed, copy_of, on_host
+from .._torch.sharding import is_sharded, own_part
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor]
 STALE_ELEMENTS = 16  # with fewer, stochastic rounding may leave a tensor as it was
@@ -91,6 +92,10 @@ class ModelState:
     def sharded(self) -> bool:
         return any(map(is_sharded, self.parameters.values()))
 
+    @property
+    def has_one_optimizer(self) -> bool:
+        return len(self._optimizers) == 1
+
     def take_names_of(self, order: list[str], state: Tensors) -> None:
         """Two scripts may hold one model under other names. Its parameters then come in the same order."""
         shapes = [state.get(f"param/{name}", torch.empty(0)).shape for name in order]
@@ -155,7 +160,7 @@ class ModelState:
         return [self._name(member, name) for member in range(members) for name in self.parameters]
 
     def gradients(self, optimizer: Optimizer, scale: float) -> Tensors:
-        """Those of this optimizer's parameters, and of any that no optimizer holds."""
+        """Those of this optimizer's parameters, and of any that no optimizer holds. They may be borrowed."""
         elsewhere = {id(held) for other in self._optimizers for held in held_by(other)} - set(
             map(id, held_by(optimizer))
         )
@@ -163,15 +168,14 @@ class ModelState:
         for name, parameter in self.parameters.items():
             if parameter.grad is not None and id(parameter) not in elsewhere:
                 found.update(self._each("grad", name, parameter.grad if scale == 1 else parameter.grad / scale))
-        return {key: on_host(gradient) for key, gradient in found.items()}
+        return {key: borrowed(gradient) for key, gradient in found.items()}
 
     def load_gradients(self, optimizer: Optimizer, values: Tensors, scale: float) -> None:
         """In place, since a wrapper may hold views of them."""
         held = {id(parameter) for parameter in held_by(optimizer)}
-        scaled = values if scale == 1 else {key: gradient * scale for key, gradient in values.items()}
         for name, parameter in self.parameters.items():
             if parameter.grad is not None and id(parameter) in held:
-                _assign(self._each("grad", name, parameter.grad), scaled)
+                _assign(self._each("grad", name, parameter.grad), values, scale)
 
     def _unheld(self) -> Tensors:
         held = {id(each) for optimizer in self._optimizers for each in held_by(optimizer)}
@@ -186,7 +190,8 @@ class ModelState:
         for name, parameter in self._unheld().items():
             if (given := values.get(f"piled/{name}")) is not None and given.shape == parameter.shape:
                 with torch._C.DisableTorchFunction():
-                    parameter.grad = torch.empty_like(parameter).copy_(given)
+                    parameter.grad = torch.zeros_like(parameter)
+                    load(parameter.grad, given)
 
     def stale_copies(self) -> Tensors:
         """The working copies that have stood still since the last call, though their masters round to other values."""
@@ -227,12 +232,15 @@ class ModelState:
         return max((1 / (1 - decay) for decay in decays if decay < 1), default=1.0)
 
     def state(self, keys: Container[str] | None = None) -> Tensors:
-        return {key: on_host(tensor) for key, tensor in self._live_state() if keys is None or key in keys}
+        return {key: copy_of(tensor) for key, tensor in self._live_state() if keys is None or key in keys}
+
+    def borrowed_state(self) -> Tensors:
+        return {key: borrowed(tensor) for key, tensor in self._live_state()}
 
     def average(self) -> Tensors:
-        return {key: on_host(tensor) for key, tensor in self._live_average()}
+        return {key: copy_of(tensor) for key, tensor in self._live_average()}
 
-    def load_state(self, values: Tensors) -> None:
+    def load_state(self, values: Tensors, has_already: Container[str] = ()) -> None:
         for name, slots in self._slots():
             # The leader may have skipped the step in which this run made its slots.
             if not self.keeps_own_slots and not any(f"optim/{self._name(0, name)}/{slot}" in values for slot in slots):
@@ -241,7 +249,7 @@ class ModelState:
                 given = values.get(f"optim/{self._name(0, name)}/{slot}")
                 if given is not None and isinstance(own, int | float):
                     slots[slot] = type(own)(given.item())
-        self.load_weights(values)
+        self.load_weights({key: each for key, each in values.items() if key not in has_already})
 
     def load_weights(self, values: Tensors) -> None:
         _assign(self._live_state(), values)
@@ -308,9 +316,9 @@ def held_by(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _assign(targets: Iterator[tuple[str, torch.Tensor]], values: Tensors) -> None:
+def _assign(targets: Iterator[tuple[str, torch.Tensor]], values: Tensors, factor: float = 1) -> None:
     for key, target in targets:
         own = torch.view_as_real(target) if target.is_complex() else target
         if key in values and values[key].shape == own.shape and not own.is_sparse:
             with torch._C.DisableTorchFunction():
-                assign(own, values[key])
+                load(own, values[key], factor)

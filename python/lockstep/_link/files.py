@@ -16,7 +16,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from .._measure.digests import digest
+from .._measure.held import stand_in
 from .._measure.host import Tensors
+from .channel import Elsewhere
+from .holder import Place
+from .turns import Turns
 
 FORMAT = "lockstep-trace"
 VERSION = 2
@@ -59,12 +63,21 @@ class Writer:
         self._header: dict[str, Any] = {}
         self._held: dict[str, tuple[str, int, str]] = {}  # of the last file's keys: the content, and where it is
 
-    def add(self, tensors: Tensors, header: dict[str, Any], leader: str | None, as_leader: Collection[str]) -> None:
-        """`leader` is the fingerprint of the file that this step followed, and `as_leader` the keys left to it."""
+    def add(
+        self,
+        tensors: Tensors,
+        header: dict[str, Any],
+        leader: str | None,
+        as_leader: Collection[str],
+        places: dict[str, Place],
+    ) -> None:
+        """`leader` is the fingerprint of the file that this step followed, and `as_leader` the keys left to it. Of a
+        tensor that a process holds at one of the `places`, the file has only the dtype."""
         held: dict[str, tuple[str, int, str]] = {}
         stored: Tensors = {}
         twins: dict[str, str] = {}  # one layer's output is often the next one's input
-        for key, tensor in tensors.items():
+        for key, given in tensors.items():
+            tensor = torch.empty(0, dtype=given.dtype, device="cpu") if key in places else given.cpu()
             content = content_of(tensor)
             if key.startswith("export/"):
                 earlier = held.get("param/" + key.removeprefix("export/"))
@@ -83,6 +96,7 @@ class Writer:
             "fingerprint": hashlib.sha256(repr(taken).encode()).hexdigest()[:16],
             "leader": leader,
             "unchanged": json.dumps(unchanged) if unchanged else None,
+            "held": json.dumps(places) if places else None,
             "as_leader": json.dumps(list(as_leader)) if as_leader else None,
         }
         if self._next == 0:
@@ -98,9 +112,17 @@ class Writer:
         self._header = header
         self._save_header(closed=self._next == self._steps)
 
+    def shorten(self, steps: int) -> None:
+        self._steps = steps
+        self._save_header(closed=self._next == steps)
+
+    @property
+    def is_short(self) -> bool:
+        return 0 <= self._next < self._steps
+
     def close(self) -> None:
         """Says that the loop ended of its own accord. Without this, no comparison of a short trace passes."""
-        if 0 <= self._next < self._steps:
+        if self.is_short:
             self._save_header(closed=True)
 
     def _save_header(self, closed: bool) -> None:
@@ -123,7 +145,9 @@ class Writer:
 class Leader:
     """The trace that a run follows."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, turns: Turns | None = None) -> None:
+        """With `turns`, it is still being written, and holds its large tensors."""
+        self._turns = turns
         self.folder = folder.resolve()
         file = folder / "trace.json"
         if not file.is_file():
@@ -138,20 +162,37 @@ class Leader:
             raise ValueError(f"{file} has version {self.header.get('version')}; this recorder reads up to {VERSION}")
         if self.header.get("only"):
             raise ValueError(f"follow={folder} was recorded with only=, so it lacks the state to follow")
-        self._twin = Leader(Path(self.header["twin"])) if "twin" in self.header else None
+        self.twin = Leader(Path(self.header["twin"])) if "twin" in self.header else None
         self._loaded: tuple[int, Tensors] | None = None
         self._mapped = functools.lru_cache(maxsize=8)(self._open)
+
+    @property
+    def steps(self) -> int:
+        """Those that it has, or means to have."""
+        return int(self.header.get("asked" if self._turns and not self.header["closed"] else "steps", 0))
+
+    def wait_for(self, step: int) -> None:
+        if self._turns is not None and self.header["steps"] <= step < self.steps:
+            self._turns.wait_for_leader(self.header["start"] + step)
+            self.header = json.loads((self.folder / "trace.json").read_bytes())
+            self.header["closed"] |= self.header["steps"] <= step
 
     def step(self, step: int) -> Tensors:
         if self._loaded is None or self._loaded[0] != step:
             tensors = load_file(file_of(self.folder, step))
             for key, (earlier, there) in json.loads(self._metadata(step).get("unchanged", "{}")).items():
                 tensors[key] = self._mapped(earlier).get_tensor(there)
-            if self._twin is not None:
+            for key, (room, number, shape, finite) in json.loads(self._metadata(step).get("held", "{}")).items():
+                dtype, is_held = tensors[key].dtype, functools.partial(self._holds, key, step)
+                tensors[key] = stand_in(shape, dtype, Elsewhere(room, number, dtype, finite, is_held))
+            if self.twin is not None:
                 for key in json.loads(self._metadata(step).get("as_leader", "[]")):
-                    tensors[key] = self._twin.step(step)[key]
+                    tensors[key] = self.twin.step(step)[key]
             self._loaded = step, {unwrapped(key): tensor for key, tensor in tensors.items()}
         return self._loaded[1]
+
+    def _holds(self, key: str, step: int) -> bool:
+        return self._turns is not None and self._turns.now().needs(key, self.header["start"] + step, step < 0)
 
     def fingerprint(self, step: int) -> str | None:
         return self._metadata(step).get("fingerprint")

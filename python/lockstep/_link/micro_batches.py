@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._measure.digests import digest
-from .._measure.host import Tensors, on_host
+from .._measure.host import Tensors, copy_of, on_host
 
 UNIQUE_BITS = 60  # with fewer, two draws may be equal by chance
 NEAR = 0.05  # inputs that the loop has computed in 16 bits are this close to the plain loop's
@@ -62,7 +62,7 @@ class MicroBatch:
                 continue
             self.rows = self.rows or tensor.shape[batch_dim]
             if tensor.shape[batch_dim] == self.rows:
-                self.tensors[key] = on_host(tensor.movedim(batch_dim, 0))
+                self.tensors[key] = (on_host if kind == "input" else copy_of)(tensor.movedim(batch_dim, 0))
             else:
                 self.omitted.add(key)
 
@@ -89,7 +89,9 @@ def join(micro_batches: list[MicroBatch], outside: list[Draw]) -> tuple[Tensors,
         parts = [micro_batch.tensors.get(key) for micro_batch in micro_batches]
         present = [part for part in parts if part is not None]
         if len(present) == len(parts) and len({part.shape[1:] for part in present}) == 1:
-            joined[key] = torch.cat(present)
+            joined[key] = (
+                present[0] if len(present) == 1 else torch.cat([each.to(present[0].device) for each in present])
+            )
         else:
             omitted.add(key)
     for draw in range(max((len(micro_batch.digests) for micro_batch in micro_batches), default=0)):

@@ -33,7 +33,7 @@ def plan_of(folder: Path, steps: int, start: int | None, only: list[str], leader
         return Plan(folder, steps, start or 0, only)
     if leader.folder.is_relative_to(folder.resolve()):
         raise ValueError(f"a run cannot follow the trace that it writes, {folder}")
-    first, recorded = leader.header.get("start", 0), leader.header.get("steps", 0)
+    first, recorded = leader.header.get("start", 0), leader.steps
     if start not in (None, first):
         raise ValueError(f"start={start} is not {first}, where {leader.folder} starts")
     if recorded < 1:

@@ -5,10 +5,13 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+
+from .._measure.host import drawn_like
 
 MEASURED = ("output/", "loss", "grad/", "grad_norm", "buffer/", "eval/")  # all that a probe is asked for
 STATE = ("param/", "buffer/", "optim/", "ema/")
@@ -43,6 +46,8 @@ class Request:
     timing: str | None = None  # the file for the times, in place of a trace
     judged: int = 0
     beat: str | None = None  # the file that grows with each update
+    room: str | None = None  # the folder through which it takes turns with other runs
+    hold_from: int = 0  # a leader with so many bytes a step stays alive, and holds its large tensors
     # For a long run, which records only its windows:
     until: int = 0
     windows: Sequence[dict[str, Any]] = ()  # each has its own start, steps, trace, follow, twin and peer
@@ -99,9 +104,9 @@ class Request:
             for key, tensor in weights.items() if jitter else ():
                 if tensor.is_floating_point() and not tensor.is_sparse:
                     dtype = torch.promote_types(tensor.dtype, torch.float32)
-                    draws = torch.rand(tensor.shape, generator=generator, dtype=dtype, device="cpu").to(tensor.device)
-                    shares = (jitter if key.startswith("param/") else self.jitter) * (2 * draws - 1)
-                    tensor.mul_(1 + (shares if key.startswith("param/") else shares * (tensor != tensor.round())))
+                    draws = drawn_like(tensor, partial(torch.rand, generator=generator, dtype=dtype, device="cpu"))
+                    shares = draws.mul_(2).sub_(1).mul_(jitter if key.startswith("param/") else self.jitter)
+                    tensor.mul_((shares if key.startswith("param/") else shares * (tensor != tensor.round())).add_(1))
 
     def leave(self, tells: bool = True) -> NoReturn:
         """The run must not go on to evaluate its weights, or to save them over the user's."""

@@ -71,8 +71,10 @@ class Course:
 
     def _count_update(self, optimizer: Optimizer) -> None:
         """The script may go on to train another model, or another part of this one."""
-        judged = {id(each) for known in self._watches.steps.optimizers for each in held_by(known)}
-        if optimizer in self._watches.steps.optimizers or judged.issuperset(map(id, held_by(optimizer))):
+        known = self._watches.steps.optimizers
+        if optimizer in known or {id(each) for one in known for each in held_by(one)} >= set(
+            map(id, held_by(optimizer))
+        ):
             return
         if self._subject.averages is not None and not (self._folder / "other-training").exists():  # none was named
             (self._folder / "other-training").write_text(place_of_update())

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._find.model_state import ModelState
+from .._find.model_state import ModelState, held_by
 from .._link.files import ENTERING, Leader, Writer
 from .._link.plan import Plan
 from .._link.request import STATE, Request
 from .._measure.digests import same_bits
-from .._measure.host import Tensors
+from .._measure.held import is_finite, is_gone
+from .._measure.host import Tensors, is_lent, owned
 from .header import RESTING
+from .turn_taking import TurnTaking
 
 MOMENTA = "momenta"  # of each group that has a rate
 SHAREABLE = (*STATE, "grad/", "output/", "cut/")  # among the runs that lockstep asks for
@@ -35,20 +37,33 @@ def _step_of(trace: Leader | None, step: int) -> Tensors:
     return trace.step(step) if trace is not None and step < trace.header["steps"] else {}
 
 
-def _write(
-    writer: Writer, kept: Tensors, fields: dict[str, Any], shareable: Iterable[str], led: Tensors, mark: str | None
-) -> None:
-    same = {key for key in shareable if same_bits(kept[key], led.get(key))}
-    writer.add({key: each for key, each in kept.items() if key not in same}, fields, mark, sorted(same))
+def _only_updates(optimizer: Optimizer) -> bool:
+    """Whether it is known to do nothing else, and so nothing at all without gradients."""
+    return type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
+
+
+def _leaves_gradients(optimizer: Optimizer) -> bool:
+    """Whether they are known to be the same when the recorder's own hook hears of the update."""
+    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(optimizer._optimizer_step_post_hooks) == 1
 
 
 class Leading:
     """It takes nothing from another run. It leaves out what its twin, the default run, has stored already."""
 
-    def __init__(self, plan: Plan, state: ModelState, twin: Leader | None) -> None:
+    def __init__(self, plan: Plan, state: ModelState, twin: Leader | None, turn_taking: TurnTaking | None) -> None:
+        self._turn_taking = turn_taking
         self._plan = plan
         self._state = state
         self._twin = twin
+        self.shared: set[str] = set()  # the keys of the last file whose tensors another run has too
+
+    def steps_with(self, step: int) -> int:
+        """How many there are to record, as far as that is known once the leader has had its chance to take this one."""
+        return self._plan.steps
+
+    def may_have_average(self) -> bool:
+        """Whether the leader has found one."""
+        return False
 
     def step(self, step: int) -> Tensors | None:
         """The leader's record."""
@@ -70,27 +85,57 @@ class Leading:
         """Those to record, after so many of earlier optimizers."""
         return [float(group["lr"]) for group in _groups_of(optimizer)]
 
-    def gradients(self, step: int, optimizer: Optimizer, own: Tensors, scale: float) -> Tensors:
-        """Those that the optimizer gets."""
-        return own
+    def gradients(self, step: int, optimizer: Optimizer, own: Tensors, scale: float) -> tuple[Tensors, Tensors]:
+        """Those to record, and those that the optimizer gets. Its `own` may be borrowed, and stay so."""
+        return own if scale == 1 and _leaves_gradients(optimizer) else owned(own), own
 
     def after_update(self) -> None:
         """It puts back what it has changed for the update."""
 
     def write(self, writer: Writer, step: int, record: Tensors, fields: dict[str, Any]) -> None:
         kept = {key: each for key, each in record.items() if self._plan.keeps(key)}
-        _write(
-            writer, kept, fields, (key for key in kept if key.startswith(SHAREABLE)), _step_of(self._twin, step), None
-        )
+        shareable = (key for key in kept if key.startswith(SHAREABLE))
+        self._write(writer, step, kept, fields, shareable, _step_of(self._twin, step), None)
+
+    def _write(
+        self,
+        writer: Writer,
+        step: int,
+        kept: Tensors,
+        fields: dict[str, Any],
+        shareable: Iterable[str],
+        led: Tensors,
+        mark: str | None,
+    ) -> None:
+        with torch._C.DisableTorchFunction():
+            self.shared = same = {key for key in shareable if same_bits(kept[key], led.get(key))}
+        own = {key: each for key, each in kept.items() if key not in same}
+        places = self._turn_taking.hold(own, self._plan.start + step, step < 0) if self._turn_taking else {}
+        writer.add(own, fields, mark, sorted(same), places)
 
 
 class Following(Leading):
-    def __init__(self, plan: Plan, state: ModelState, leader: Leader, request: Request | None, rank: int) -> None:
-        super().__init__(plan, state, None)
+    def __init__(
+        self,
+        plan: Plan,
+        state: ModelState,
+        leader: Leader,
+        request: Request | None,
+        rank: int,
+        turn_taking: TurnTaking | None,
+    ) -> None:
+        super().__init__(plan, state, None, turn_taking)
         self._leader = leader
         self._request = request
         self._rank = rank
         self._for_the_update = ExitStack()
+
+    def steps_with(self, step: int) -> int:
+        self._leader.wait_for(step)
+        return min(self._plan.steps, self._leader.steps)
+
+    def may_have_average(self) -> bool:
+        return "ema" in self._leader.header["records"]
 
     def step(self, step: int) -> Tensors:
         return self._leader.step(step)
@@ -114,7 +159,7 @@ class Following(Leading):
 
     def _keeps_arrival(self) -> bool:
         """What it had of its own shows whether an average has gone wrong in the steps before."""
-        return self._request is not None and "ema" in self._leader.header["records"]
+        return self._request is not None and self.may_have_average()
 
     def average(self, step: int, record: Tensors) -> Tensors:
         led = self.state_after(step)
@@ -155,14 +200,30 @@ class Following(Leading):
             self._for_the_update.callback(group.update, {name: group[name] for name in settings})
             group.update(settings)
 
-    def gradients(self, step: int, optimizer: Optimizer, own: Tensors, scale: float) -> Tensors:
+    def gradients(self, step: int, optimizer: Optimizer, own: Tensors, scale: float) -> tuple[Tensors, Tensors]:
         """From equal gradients the updates must be equal too, and Adam no longer magnifies their rounding."""
         if step in self._leader.header.get("skipped", []):
-            return own
+            return super().gradients(step, optimizer, own, scale)
         led = self._as_this_rank(step)
-        given = {key: led[key] for key in own if key in led and self._plan.keeps(key) and led[key].isfinite().all()}
-        self._state.load_gradients(optimizer, given, scale)
-        return own | given
+        if self._update_is_wasted(optimizer, led):
+            for parameter in held_by(optimizer):
+                self._for_the_update.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
+            return owned(own), {}
+        with torch._C.DisableTorchFunction():
+            shared = {key: led[key] for key in own if key in led and self._plan.keeps(key) and not is_gone(led[key])}
+            given = {key: each for key, each in shared.items() if is_finite(each)}
+            same = {key: each for key, each in given.items() if is_lent(own[key]) and same_bits(own[key], each)}
+        recorded = owned(own | same)
+        self._state.load_gradients(optimizer, {key: given[key] for key in given.keys() - same.keys()}, scale)
+        return recorded, recorded | given
+
+    def _update_is_wasted(self, optimizer: Optimizer, led: Tensors) -> bool:
+        """A run that is not asked for its new state can spare the time and the memory of a large model's update."""
+        request = self._request
+        if request is None or request.room is None or not _only_updates(optimizer):
+            return False
+        return not any(request.keeps(key, each) for key, each in led.items() if key.startswith(("param/", "optim/")))
 
     def after_update(self) -> None:
         self._for_the_update.close()
@@ -173,4 +234,4 @@ class Following(Leading):
         extra = set(filter(plan.keeps_for_its_gradient, asked))
         kept = {key: each for key, each in asked.items() if plan.keeps(key) or key in extra}
         shareable = extra if request is None else {key for key in kept if key.startswith(SHAREABLE)}
-        _write(writer, kept, fields, shareable, led, self._leader.fingerprint(step))
+        self._write(writer, step, kept, fields, shareable, led, self._leader.fingerprint(step))

@@ -4,6 +4,7 @@ import torch
 
 from .._find.model_state import ModelState
 from .._measure.digests import same_bits
+from .._measure.held import fetched, is_gone
 from .._measure.host import Tensors
 
 UNSET = "unset/"  # in a leader's initial state, what the tensors held that its first pass then changed
@@ -14,11 +15,16 @@ NEAR_IN_FLOAT32 = 1e-3
 
 
 def _is_within(share: float, own: torch.Tensor, led: torch.Tensor) -> bool:
-    return own.shape == led.shape and bool((own.double() - led.double()).norm() <= share * led.double().norm())
+    if own.shape != led.shape or is_gone(led):
+        return False
+    values = fetched(led, own.device).double()
+    return bool((own.double() - values).norm() <= share * values.norm())
 
 
 def _is_cast(own: torch.Tensor, led: torch.Tensor) -> bool:
-    return same_bits(own.to(led.dtype), led) or same_bits(led.to(own.dtype), own)
+    return same_bits(own.to(led.dtype), led) or (
+        not is_gone(led) and same_bits(fetched(led, own.device).to(own.dtype), own)
+    )
 
 
 class InitialState:

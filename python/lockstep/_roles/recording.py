@@ -15,7 +15,7 @@ from .._link.files import ENTERING, Writer
 from .._link.micro_batches import join
 from .._link.plan import Plan
 from .._measure.digests import fingerprint
-from .._measure.host import Tensors
+from .._measure.host import Tensors, owned
 from .._torch.cuda_graphs import refuse_capture
 from .._watch.clipping import Clipping
 from .._watch.evaluation import Evaluation, is_due
@@ -24,6 +24,7 @@ from .._watch.stages import through_stages, without_twins
 from .following import MOMENTA, Leading, momenta_of
 from .header import Header
 from .rerun import Rerun
+from .turn_taking import TurnTaking
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Recording:
     writer: Writer | None
     rerun: Rerun | None
     averages: Averages | None
+    turn_taking: TurnTaking | None
 
     def __post_init__(self) -> None:
         self.request = self.rerun.request if self.rerun is not None else None
@@ -88,14 +90,16 @@ class Recording:
         if not 0 <= self._index < self.plan.steps:
             return
         own = self.state.gradients(optimizer, float(scale))
-        self._gradients |= own
         self._skipped |= bool(skipped)
         self._momenta += momenta_of(optimizer) if self.request is not None else []
         self._rates += self.role.rates(self._index, optimizer, len(self._rates), self._skipped)
-        if not self._skipped:
-            given = self.role.gradients(self._index, optimizer, own, float(scale))
-            if self.rerun is not None:
-                self.rerun.before_update(self._index, optimizer, given)
+        if self._skipped:
+            self._gradients |= owned(own)
+            return
+        recorded, given = self.role.gradients(self._index, optimizer, own, float(scale))
+        self._gradients |= recorded if self.state.has_one_optimizer else owned(recorded)
+        if self.rerun is not None:
+            self.rerun.before_update(self._index, optimizer, given)
 
     def after_update(self) -> None:
         self.role.after_update()
@@ -133,8 +137,14 @@ class Recording:
             return
         self.write_pending(alone=True)
         meant = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and error.code in (0, None))
-        if meant and self.writer is not None:
+        if meant:
+            self._close_trace()
+
+    def _close_trace(self) -> None:
+        if self.writer is not None and self.writer.is_short:
             self.writer.close()
+            if self.turn_taking is not None:
+                self.turn_taking.linger()
 
     def give_up(self) -> None:
         """Ends the run, where the ranks are not known to meet."""
@@ -162,6 +172,9 @@ class Recording:
         record |= state | (self.ranks.replicas(shared) if meets else {})
         if self.writer is not None:
             self.role.write(self.writer, self._index - 1, record, self.header.fields())
+        if self.turn_taking is not None and self._index > 0 and (self.writer is not None or not alone):
+            record.clear()  # whatever is still needed, the holder has
+            self.turn_taking.wait_after(self.plan.start + self._index - 1)
         if self._index == self.plan.steps and self.request is not None and not alone:
             self._finish()
 
@@ -178,8 +191,7 @@ class Recording:
     def _finish(self) -> None:
         if self.is_over:
             return
-        if self.writer is not None:
-            self.writer.close()
+        self._close_trace()
         self.ranks.from_first(None)  # so that no rank goes on to read a trace that is still being written
         self.is_over = True
         if self.rerun is not None:
@@ -219,35 +231,68 @@ class Recording:
         at_once = self._index + self.plan.start == 0
         if not at_once:
             self.passes.watch(False, None)
-        leading = self.role.state_after(self._index - 1)
-        if self._index == 0 and not at_once:
-            self.role.arrive(record)
-        state = self.state.state()
-        if self._index > 0:
-            record |= state | self.ranks.replicas(state)
+        evaluates = self._index > 0 and not (self.request and self.request.cuts_only)
+        evaluates = evaluates and bool(self.evaluation.kinds()) and is_due(self._index - 1, self.plan.steps)
+        if self._index > 0 and not evaluates and self._can_lend():
+            record |= self.state.borrowed_state()
+            self._pending, self._pending_average = record, {}
+            self.write_pending()
+            leading = None if self.is_over else self.role.state_after(self._index - 1)
+            has_already = self.role.shared
         else:
-            self._initial = state
-        if at_once:
-            self._pending_average = self._take_average(record)
-            leading = self.rerun.start_from(state, leading) if self.rerun is not None else leading
-        else:
-            # An average may be a teacher that runs ahead of the model, so a window does not wait for its update.
-            if self._index == 0 and self.request is not None and self.request.is_long:
-                self._pending_average = self._take_average(record)
-            self._has_average = self.ranks.anywhere(self._found_average)
+            has_already = set()
+            leading = self._add_state(record, at_once)
+            self._pending = record
         if leading is not None:
-            self.state.load_state(leading)
+            self.state.load_state(leading, has_already)
         if self.rerun is not None:
             self.rerun.before_step(self._index, leading)
+        if self._index > 0:
+            self._end_with_leader()
         watching = self._index < self.plan.steps
         if watching and self._index > 0 and self.writer is not None and not self.plan.only and not self.state.sharded:
             self._left = self.state.sums()
-        evaluates = self._index > 0 and not (self.request and self.request.cuts_only)
-        if evaluates and is_due(self._index - 1, self.plan.steps):
+        if evaluates:
             record |= self.evaluation.run()
-        self._pending = record
         # The first pass may set some of the state, and a pipeline's ranks first meet at the update.
         waits = self.request is not None if at_once else self._has_average or (self.averages is not None and watching)
         if not waits:
             self.write_pending()
         self.passes.watch(watching, self.role.step(self._index) if watching else None, goes_on=at_once)
+
+    def _can_lend(self) -> bool:
+        """Whether the step is whole as the optimizer leaves it, so that its state needs no copy to be judged."""
+        if self.turn_taking is None or not self.turn_taking.lends or self.state.sharded:
+            return False
+        if self._found_average or self.role.may_have_average():
+            return False
+        return self.averages is None or not self.averages.look(self.passes.untrained_calls)
+
+    def _add_state(self, record: Tensors, at_once: bool) -> Tensors | None:
+        """Returns the leader's state, as far as this run is to go on from it."""
+        leading = self.role.state_after(self._index - 1)
+        if self._index == 0 and not at_once:
+            self.role.arrive(record)
+        state = self.state.state()
+        if self._index > 0:
+            record |= owned(record) | state | self.ranks.replicas(state)
+        else:
+            self._initial = state
+        if at_once:
+            self._pending_average = self._take_average(record)
+            return self.rerun.start_from(state, leading) if self.rerun is not None else leading
+        # An average may be a teacher that runs ahead of the model, so a window does not wait for its update.
+        if self._index == 0 and self.request is not None and self.request.is_long:
+            self._pending_average = self._take_average(record)
+        self._has_average = self.ranks.anywhere(self._found_average)
+        return leading
+
+    def _end_with_leader(self) -> None:
+        """One that is still running may turn out to have fewer steps than it meant to."""
+        steps = self.role.steps_with(self._index)
+        if steps < self.plan.steps:
+            self.plan.steps = steps
+            if self.writer is not None:
+                self.writer.shorten(steps)
+            if self._pending is None:
+                self._finish()

@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import random
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import ClassVar
@@ -12,6 +13,7 @@ import torch
 
 from .._link.file_guard import guard_native_writers
 from .._link.request import Request
+from .._link.turns import Turns
 
 
 class Runner(ExitStack):
@@ -22,6 +24,7 @@ class Runner(ExitStack):
     def __init__(self, request: Request) -> None:
         super().__init__()
         self.request = request
+        self._end_timing: Callable[[], None] = lambda: None
 
     def __enter__(self) -> "Runner":
         from .._torch.cuda_graphs import Captures
@@ -31,6 +34,7 @@ class Runner(ExitStack):
         from .discovery import Discovery
         from .setup import Settings
         from .timing import Timing
+        from .turn_taking import TurnTaking
 
         request = self.request
         self.callback(setattr, Runner, "current", Runner.current)
@@ -47,8 +51,9 @@ class Runner(ExitStack):
         if request.float64 and self.captures:  # its patches come late, and must yet outlast those of the recording
             self.widening = Widening(self.enter_context(ExitStack()), request, self.captures)
         if request.timing is not None:
-            Timing(self, request)
+            self._end_timing = Timing(self, request).end
             return self
+        self.turn_taking = None if request.room is None else TurnTaking(self, request, Turns(request.room))
         if self.widening is not None:
             self.widening.widen_before_wrapping()
         self.updates = None if request.follows or request.altered or request.is_long else Updates(self)
@@ -87,6 +92,7 @@ class Runner(ExitStack):
 
     def end(self) -> None:
         """The training has ended of its own accord."""
+        self._end_timing()
         if self.discovery is not None and self.discovery.recording is not None:
             self.discovery.recording.break_off(SystemExit(0))
 

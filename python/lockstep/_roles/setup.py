@@ -51,7 +51,9 @@ def start_recording(
 ) -> Recording:
     """`request` is the runner's, or that of one of its windows."""
     refuse_capture("a training")
-    leader = Leader(Path(settings.follow)) if settings.follow is not None else None
+    turn_taking = runner.turn_taking if runner is not None else None
+    turns = turn_taking.turns if turn_taking is not None else None
+    leader = Leader(Path(settings.follow), turns) if settings.follow is not None else None
     state = subject.state()
     if leader is not None and request is not None:
         state.take_names_of(leader.header["order"], leader.step(-1))
@@ -59,10 +61,12 @@ def start_recording(
     twin = Leader(Path(request.twin)) if request is not None and request.twin is not None else None
     earlier = twin or leader
     if earlier is not None and request is not None:  # lockstep itself tells the user of a leader that ends early
-        steps_asked = min(steps_asked, earlier.header["steps"])
+        steps_asked = min(steps_asked, earlier.steps)
     plan = plan_of(settings.path, steps_asked, settings.start, list(settings.only), leader)
     ranks = Ranks(subject.model, state.parameters.values(), settings.distributed, all_train=request is not None)
     device = next(iter(state.parameters.values())).device
+    if turn_taking is not None:
+        turn_taking.begin(list(state.parameters.values()), ranks.rank, ranks.size)
     strict = settings.strict or (request is not None and request.strict)
     adopts = leader is not None and not strict and LOCAL_BATCH_NORM in leader.header.get("declares", [])
     evaluation = Evaluation(subject.model, device, subject.evaluate, subject.export)
@@ -117,12 +121,16 @@ def start_recording(
     clipping = Clipping()
     rerun = Rerun(runner, request, state, header, leader, steps) if runner and request else None
     # The search is slow, so later runs make it only if the first has found something.
-    looks = request is not None and (
-        not request.altered or (earlier is not None and "average" in earlier.header["env"])
-    )
+    looks = request is not None and (not request.altered or (earlier is not None and _has_average(earlier)))
     averages = subject.averages if looks else None
-    role = Leading(plan, state, twin) if leader is None else Following(plan, state, leader, request, ranks.rank)
-    recording = Recording(plan, state, passes, clipping, evaluation, ranks, header, role, writer, rerun, averages)
+    role = (
+        Leading(plan, state, twin, turn_taking)
+        if leader is None
+        else Following(plan, state, leader, request, ranks.rank, turn_taking)
+    )
+    recording = Recording(
+        plan, state, passes, clipping, evaluation, ranks, header, role, writer, rerun, averages, turn_taking
+    )
     if rerun is not None and subject.averages is not None:
         rerun.watch_other_trainings(undo, recording.amend_header, recording.give_up)
 
@@ -136,6 +144,14 @@ def start_recording(
     with torch.no_grad():
         recording.begin()
     return recording
+
+
+def _has_average(trace: Leader) -> bool:
+    """One that is still being written may have a copy that has not moved yet."""
+    first = trace.twin or trace
+    return "average" in first.header["env"] or (
+        first.steps > first.header["steps"] and "ema" in first.header["records"]
+    )
 
 
 def _cuts(

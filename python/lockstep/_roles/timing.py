@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from .._find.model_state import held_by
 from .._link.request import Request
+from .._link.turns import END, Turns
 from .._measure.sums import count_non_finite
 from .._watch.updates import Updates
 
@@ -25,6 +26,7 @@ class Timing:
     def __init__(self, undo: ExitStack, request: Request) -> None:
         self._request = request
         self._facts: dict[str, Any] = {"ends": []}
+        self._turns = None if request.room is None else Turns(request.room)
         self._paused = 0.0
         self._non_finite = 0  # parameters that were so from the start
         if request.in_process:  # earlier runs have left their peaks
@@ -32,6 +34,7 @@ class Timing:
                 Path("/proc/self/clear_refs").write_text("5")
             if torch.cuda.is_initialized():
                 torch.cuda.reset_peak_memory_stats()
+        self._is_first = False  # among the ranks
         self._updates = Updates(undo)
         self._updates.before, self._updates.after = self._before_update, self._after_update
 
@@ -57,13 +60,27 @@ class Timing:
             self._facts["ends"].append(now)
             if _count_non_finite(optimizer) > self._non_finite:
                 self._facts.setdefault("non_finite", self._updates.count - 1)
-            first = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
-            if first:
+            self._is_first = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+            if self._is_first:
                 partial = f"{self._request.timing}.partial"
                 Path(partial).write_text(json.dumps(self._facts | {"peak_bytes": _peak_bytes()}))
                 os.replace(partial, str(self._request.timing))
-            if self._updates.count == self._request.steps:
-                self._request.leave(tells=first)
+            if self._turns is not None:
+                self._wait_after(self._updates.count - 1, self._turns)
+            elif self._updates.count == self._request.steps:
+                self._request.leave(tells=self._is_first)
+
+    def _wait_after(self, step: int, turns: Turns) -> None:
+        """Lockstep ends the run when it has seen enough."""
+        if turns.now().until <= step:
+            if self._is_first:
+                turns.say_reached(step)
+            turns.wait(lambda turn: turn.until > step or turn.until == END)
+
+    def end(self) -> None:
+        """The script has no more steps, and the other side may yet have to take its own."""
+        if self._turns is not None and self._is_first and self._turns.now().led == END:
+            self._wait_after(END, self._turns)
 
 
 def _count_non_finite(optimizer: Optimizer) -> int:

@@ -3,13 +3,15 @@ So both sides of the logic run move their weights off the start alike, as a part
 
 import zlib
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from .._find.model_state import held_by
-from .._measure.host import Tensors
+from .._measure.held import pieces_of
+from .._measure.host import Tensors, drawn_like
 from .._measure.sums import is_plain
 from .._torch.sharding import assign, whole
 
@@ -21,11 +23,11 @@ def displace(parameters: Iterable[tuple[str, torch.Tensor]], gradients: Tensors)
     """Only what the training moves itself, since a copy of any other may have been taken for good."""
     for name, parameter in parameters:
         gradient = gradients.get(f"grad/{name}")
-        if gradient is not None and parameter.is_floating_point() and gradient.any():
+        if gradient is not None and parameter.is_floating_point() and any(map(torch.any, pieces_of(gradient))):
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            shares = SHARE * torch.randn(parameter.shape, generator=generator, dtype=torch.float64, device="cpu")
-            values = whole(parameter).cpu()
-            assign(parameter, values + shares * (values if values.any() else 1))
+            values = whole(parameter)
+            shares = drawn_like(values, partial(torch.randn, generator=generator, dtype=torch.float64, device="cpu"))
+            assign(parameter, shares.mul_(SHARE).mul_(values if values.any() else 1).add_(values))
 
 
 def keeps_own_weights(optimizer: Optimizer) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._measure.held import pieces_of
 from .._torch.hooks import eager
 from .._torch.patches import Patch
 from .._torch.sharding import whole
@@ -38,5 +39,6 @@ class Clipping:
             return None
         limit, total = float(calls[0][0]), float(whole(calls[0][1]))
         factor = min(1.0, limit / (total + GUARD))
-        norm = math.hypot(*(float(torch.linalg.vector_norm(each, dtype=torch.float64)) for each in gradients))
+        pieces = (piece for each in gradients for piece in pieces_of(each))
+        norm = math.hypot(*(float(torch.linalg.vector_norm(each, dtype=torch.float64)) for each in pieces))
         return norm / factor if factor > 0 else None

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._find.model_state import ModelState
-from .._measure.host import Tensors
+from .._measure.host import Tensors, place_for
 from .._torch.hooks import IN_PLACE
 from .terms import CUTS, Terms
 
@@ -28,7 +28,7 @@ class Visitor(Protocol):
     writes: bool
 
     def visit(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
-        """Gets a copy on the host, without any loss scale. Returns what the pass is to go on with, if not its own."""
+        """Gets a copy, without any loss scale. Returns what the pass is to go on with, if not its own."""
 
     def forget(self, name: str) -> None:
         """The leader has another quantity under that name."""
@@ -73,9 +73,9 @@ def _shares_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
 
 
-def _on_host(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
+def _copy_of(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
     dtype = tensor.dtype if tensor.element_size() == 2 and scale == 1 else torch.float32
-    values = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    values = tensor.detach().to(place_for(tensor), dtype, copy=True, memory_format=torch.contiguous_format)
     return values if scale == 1 else values.div_(scale)
 
 
@@ -254,7 +254,7 @@ class CutFinder(TorchFunctionMode):
     def _visit(self, name: str, tensor: torch.Tensor) -> None:
         site = self._sites.get(tensor)
         if site is None or site.version != tensor._version:
-            site = self._sites[tensor] = _Site(tensor._version, _on_host(tensor))
+            site = self._sites[tensor] = _Site(tensor._version, _copy_of(tensor))
             node: Any = tensor.grad_fn
             if node is not None:
                 node.metadata.setdefault(CUTS, {})[tensor.output_nr] = site.names
@@ -271,7 +271,7 @@ class CutFinder(TorchFunctionMode):
             scale = self._loss_scale()
             if gradient is None or not _is_plain(gradient) or not scale:
                 return None
-            values = _on_host(gradient, scale)
+            values = _copy_of(gradient, scale)
             site.gradients += 1
             suffix = ".grad" if site.gradients == 1 else f".grad{site.gradients}"
             # The layer that took the tensor has made its gradient, and so comes first.

@@ -12,6 +12,7 @@ from torch import nn
 from .._find.model_state import ModelState
 from .._link.micro_batches import LeaderBatch, MicroBatch
 from .._link.request import Request
+from .._measure.held import fetched, is_gone
 from .._measure.host import Tensors
 from .._torch.patches import Patch
 from .._vary.lowering import Lowering, like_the_leaders
@@ -63,7 +64,7 @@ class _Follower:
     def visit(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
         self._own.setdefault(f"cut/{name}@order", torch.tensor(len(self._own), device="cpu"))
         keys = [f"cut/{name}@{part}" for part in self._parts]
-        if not keys or not all(key in self._step for key in keys):
+        if not keys or not all(key in self._step and not is_gone(self._step[key]) for key in keys):
             return None
         led = [self._step[key] for key in keys]
         axis = self._joining_axis(led, values.shape)
@@ -73,6 +74,7 @@ class _Follower:
         # Where one call does the work of two, the later ones no longer count alike.
         if axis is None or int(call) > self._regrouped.get(layer, int(call)):
             return None
+        led = [fetched(each, values.device) for each in led]
         whole, in_its_order = led[0] if len(led) == 1 else torch.cat(led, axis), values
         if self._order is not None:
             whole, in_its_order = _rows_at(whole, axis, self._order), _rows_at(values, axis, self._order.argsort())
@@ -106,7 +108,11 @@ class _Follower:
 
 
 def _rows_at(tensor: torch.Tensor, axis: int, rows: torch.Tensor) -> torch.Tensor:
-    return torch.unflatten(tensor, axis, (len(rows), -1)).index_select(axis, rows).flatten(axis, axis + 1)
+    return (
+        torch.unflatten(tensor, axis, (len(rows), -1))
+        .index_select(axis, rows.to(tensor.device))
+        .flatten(axis, axis + 1)
+    )
 
 
 class _Thread(threading.local):

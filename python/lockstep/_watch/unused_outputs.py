@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._link.micro_batches import MicroBatch, leaves
+from .._measure.held import fetched, is_gone
 from .._measure.host import Tensors
 
 
@@ -25,7 +26,8 @@ def adopt_unused_rows(micro_batch: MicroBatch, output: Any, led: Tensors, places
 
 
 def _adopt(own: torch.Tensor, led: torch.Tensor, places: torch.Tensor, gradient: torch.Tensor | None) -> None:
-    if type(gradient) is torch.Tensor and gradient.shape == own.shape:
+    if type(gradient) is torch.Tensor and gradient.shape == own.shape and not is_gone(led):
         with torch._C.DisableTorchFunction():
             samples, tokens = (~gradient.detach().any(-1)).cpu().nonzero().unbind(1)
-            own[samples, tokens] = led[places[samples], tokens].to(own.dtype)
+            if len(samples) > 0:
+                own[samples, tokens] = fetched(led, own.device)[places[samples], tokens].to(own.dtype)
