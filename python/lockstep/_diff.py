@@ -67,6 +67,7 @@ def diff(
     name: str | None = None,
     tolerance: Iterable[tuple[str, float, str]] = (),
     known_failure: str | None = None,
+    logic: bool = True,
 ) -> Result:
     """Holds a fast training to a plain one.
 
@@ -87,6 +88,7 @@ def diff(
         name: of the case, in the report.
         tolerance: for each, a glob of keys, the relative gap that they may have, and the reason.
         known_failure: the reason why this pair is expected to diverge.
+        logic: whether to run both in float64 too, which takes twice the memory.
     """
     values = {
         "steps": steps,
@@ -98,7 +100,7 @@ def diff(
     }
     flags = [f"--{flag}={value}" for flag, value in values.items() if value is not None]
     flags += [f"--allow={kind}" for kind in (allow.replace(",", " ").split() if isinstance(allow, str) else allow)]
-    flags += ["--no-speed"] * (not speed) + ["--strict"] * strict
+    flags += ["--no-speed"] * (not speed) + ["--no-logic"] * (not logic) + ["--strict"] * strict
     for keys, gap, reason in tolerance:
         flags += ["--tolerance", "*", keys, str(gap), reason]
     if known_failure is not None:

@@ -19,7 +19,7 @@ from epochs import Epochs
 from forks import as_commands, diff_in_turns
 from loops import Apply, mlp, steeper
 from sharded import on_two_ranks, train
-from support import PROGRAM, outcome
+from support import PROGRAM, outcome, unjudged
 from torch import nn
 
 import lockstep
@@ -206,6 +206,15 @@ def test_only_the_check_that_does_not_fit_uses_the_store():
     assert [(each["float64"], "room" in each) for each in requests] == [(False, True)] * 2 + [(True, True)] * 2 + [
         (True, False)
     ] * 2
+
+
+def test_float64_that_does_not_fit_at_all_is_an_error_with_a_way_out():
+    def training():
+        run_out_of_memory_later(None) if request()["float64"] else PLAIN()
+
+    assert "add --no-logic" in in_turns(training, training)[0]["reason"]
+    result, starts, _ = in_turns(training, training, logic=False)
+    assert (outcome(result), unjudged(result, "check"), starts) == ("pass", ["the logic"], 2)
 
 
 def test_two_sides_under_torchrun_ask_for_one_port(tmp_path, monkeypatch):

@@ -238,6 +238,7 @@ void add_diff(CLI::App& app, Command& command) {
   for (const char* side : {"REFERENCE", "CANDIDATE"}) verb->get_option(side)->required();
   add_script_flags(*verb, command);
   verb->add_flag("--no-speed", command.no_speed, "Do not time them");
+  verb->add_flag("--no-logic", command.no_logic, "Leave out the runs in float64, if those do not fit in memory");
   add_text(*verb, "--name", command.name, "TEXT", "The case's name in results and the history (the candidate)");
   add_strict(*verb, command.options);
   add_waivers(*verb, command.options);

@@ -37,6 +37,7 @@ struct Command {
   std::string name;  ///< of the one case of `diff`
   std::optional<std::int64_t> seed;
   bool no_speed = false;
+  bool no_logic = false;
   bool steps_given = false;
   std::optional<std::int64_t> until;
   std::optional<std::int64_t> timeout;  ///< of a user's training, which has none by default

@@ -92,6 +92,7 @@ CaseResult run_diff(const Command& command, const Console& console, const Named<
                       .timeout = command.timeout,
                       .seed = command.seed,
                       .timed = !command.no_speed,
+                      .judges_logic = !command.no_logic,
                       .looks_ahead = !command.steps_given,
                       .max_resolution = command.options.max_resolution,
                       .allowed = command.options.allowed});
@@ -103,6 +104,7 @@ CaseResult run_diff(const Command& command, const Console& console, const Named<
   if (command.until) result.replay += fmt::format(" --until {}", *command.until);
   if (command.seed) result.replay += fmt::format(" --seed {}", *command.seed);
   if (command.options.strict) result.replay += " --strict";
+  if (command.no_logic) result.replay += " --no-logic";
   return result;
 }
 

@@ -56,12 +56,13 @@ class Diff {
                  .starting = options.starting,
                  .progress = options.compare.progress}),
         pair_{.runner = &runner_, .reference = &reference, .candidate = &candidate, .compare = options.compare},
-        leader_(runner_.source(candidate, homes_, nullptr, [this](const Run&) { return reruns_; })),
-        follower_(runner_.source(reference, homes_, &leader_, [this](const Run&) { return reruns_; })) {
+        leader_(runner_.source(candidate, homes_, nullptr, [this](const Run& run) { return wants(run); })),
+        follower_(runner_.source(reference, homes_, &leader_, [this](const Run& run) { return wants(run); })) {
     pair_.compare.progress = [this](const std::string& doing) {
       throw_if_interrupted();
       options_->compare.progress(doing);
     };
+    pair_.deepest = options.judges_logic ? Depth::Logic : Depth::Layers;
     pair_.takes_turns = !runner_.company().is_empty();
   }
 
@@ -85,6 +86,7 @@ class Diff {
           {Omission::Check, "the search for another training",
            "the candidate failed after the judged steps. " + last_words(text.substr(text.rfind('\n') + 1))});
     }
+    if (!options_->judges_logic) result.unjudged.push_back({Omission::Check, "the logic", "you gave --no-logic"});
     const Demands demands{.max_resolution = options_->max_resolution, .allowed = options_->allowed};
     close_account(demands, result);
     if (passes(result.verdict) && goes_on()) {
@@ -105,6 +107,9 @@ class Diff {
   }
 
  private:
+  [[nodiscard]] bool wants(const Run& run) const {
+    return reruns_ && (options_->judges_logic || !run.leader().float64);
+  }
   bool have_ranks_apart() { return has_ranks_apart(leader_.trace()) && has_ranks_apart(follower_.trace()); }
   std::int64_t first_steps() { return leader_.trace().header().start + leader_.trace().header().steps; }
   bool goes_on() {

@@ -13,6 +13,7 @@ struct DiffOptions {
   std::optional<std::int64_t> timeout;  ///< the seconds that a run may go without a step
   std::optional<std::int64_t> seed;
   bool timed = false;
+  bool judges_logic = true;
   bool looks_ahead = false;  ///< for a second training
   std::optional<double> max_resolution;
   std::set<Omission> allowed;

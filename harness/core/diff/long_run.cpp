@@ -152,7 +152,7 @@ class LongRun {
     if (!windows || windows->empty()) return;
     Round round(*pair_, *windows, windows->back().end, /*cuts_in_default=*/false);
     for (const Window& window : round.windows()) {
-      CaseResult found = judge(round, window, Depth::Layers, Depth::Logic);
+      CaseResult found = judge(round, window, Depth::Layers, pair_->deepest);
       const bool settled = is_settled(found, Depth::Logic);
       if (!settled && carries_more(round, window)) return;
       if (found.finding) return see(std::move(found));

@@ -6,18 +6,19 @@
 
 namespace lockstep {
 
+/// Which runs a window gets, each with those before it.
+enum class Depth : std::uint8_t { Traces, Layers, Logic };
+
 /// Two trainings, and how their traces are compared.
 struct TrainingPair {
   Runner* runner;
   const Side* reference;
   const Side* candidate;
   CompareOptions compare;
+  Depth deepest = Depth::Logic;
   bool takes_turns = false;   ///< the runs are large, and hold their tensors
   std::int64_t unfolded = 1;  ///< as in Trace::unfold
 };
-
-/// Which runs a window gets, each with those before it.
-enum class Depth : std::uint8_t { Traces, Layers, Logic };
 
 /// Long runs of both sides that record the same windows. Between those, each side trains by itself.
 /// Large ones first go through all the steps without a window, and then again in turns, as the windows are judged.

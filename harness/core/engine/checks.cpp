@@ -77,7 +77,7 @@ Judgement under_drift(CheckContext& context, Walk walk, const std::function<void
   return found;
 }
 
-Judgement check_logic(CheckContext& context) {
+Judgement check_logic(CheckContext& context) try {
   const Walk walk{.check = kLogicCheck, .float64 = true, .most_steps = context.logic.steps};
   Judgement found =
       can_probe(context, {.float64 = true}) ? under_probes(context, walk)->finish() : under_drift(context, walk);
@@ -87,6 +87,10 @@ Judgement check_logic(CheckContext& context) {
                                "the model is large, so those steps were judged only in the dtype that it trains in"});
   }
   return found;
+} catch (const Exhausted& error) {
+  if (!context.reruns) throw;
+  throw Exhausted(
+      fmt::format("{}\nFloat64 takes twice the room. Judge a smaller batch, or add --no-logic.", error.what()));
 }
 
 /// The first line, and the last that names an exception.
