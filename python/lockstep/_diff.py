@@ -54,7 +54,7 @@ class Result:
 
 def diff(
     reference: Side,
-    candidate: Side,
+    candidate: Side | None = None,
     steps: int | None = None,
     speed: bool = True,
     max_resolution: float | None = None,
@@ -74,7 +74,8 @@ def diff(
     Args:
         reference: the plain training: a shell command, or a function without arguments that builds a model and trains
             it. A function is called several times in this process, and stopped after its last step.
-        candidate: the fast one, likewise.
+        candidate: the fast one, likewise. Without it, the first is the fast one, and is held to itself with
+            PyTorch's own speed-ups switched off.
         steps: how many to judge from the start. Without it five are, and the candidate goes on for a moment, to see
             whether another training follows.
         speed: whether to time both, if they agree.
@@ -108,8 +109,8 @@ def diff(
     return run_diff(reference, candidate, flags)
 
 
-def run_diff(reference: Side, candidate: Side, flags: list[str]) -> Result:
-    sides = {"reference": reference, "candidate": candidate}
+def run_diff(reference: Side, candidate: Side | None, flags: list[str]) -> Result:
+    sides = {"candidate": reference} if candidate is None else {"reference": reference, "candidate": candidate}
     for role, side in sides.items():
         if not isinstance(side, str) and not callable(side):
             raise TypeError(f"the {role} must be a shell command or a function, not {type(side).__name__}")

@@ -234,8 +234,9 @@ void add_script_flags(CLI::App& verb, Command& command) {
 void add_diff(CLI::App& app, Command& command) {
   CLI::App* verb = app.add_subcommand("diff", "Hold one training of your own to another, and time both");
   add_text(*verb, "REFERENCE", command.from, "COMMAND", "The plain training, as one shell command");
-  add_text(*verb, "CANDIDATE", command.to, "COMMAND", "The fast one");
-  for (const char* side : {"REFERENCE", "CANDIDATE"}) verb->get_option(side)->required();
+  add_text(*verb, "CANDIDATE", command.to, "COMMAND",
+           "The fast one. A command alone is held to itself without PyTorch's speed-ups");
+  verb->get_option("REFERENCE")->required();
   add_script_flags(*verb, command);
   verb->add_flag("--no-speed", command.no_speed, "Do not time them");
   verb->add_flag("--no-logic", command.no_logic, "Leave out the runs in float64, if those do not fit in memory");

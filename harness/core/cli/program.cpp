@@ -9,7 +9,7 @@
 #include "harness/core/cli/judging.hpp"
 #include "harness/core/cli/outputs.hpp"
 #include "harness/core/cli/reports.hpp"
-#include "harness/core/diff/diff.hpp"
+#include "harness/core/diff/switches.hpp"
 #include "harness/core/engine/waivers.hpp"
 #include "harness/core/sources/compare.hpp"
 #include "harness/core/system/credentials.hpp"
@@ -82,24 +82,28 @@ CaseResult run_diff(const Command& command, const Console& console, const Named<
       return Side{label, in_caller(command.channel, role), /*is_command=*/false};
     return Side{label, in_shell(text)};
   };
-  const std::string name = without_credentials(command.name.empty() ? command.to : command.name);
-  CaseResult result =
-      diff_trainings(side("reference", command.from), side("candidate", command.to),
-                     {.compare = options_for(name, command, [&](const std::string& doing) { console.progress(doing); }),
-                      .starting = [&](const std::string& run) { console.announce(run); },
-                      .steps = command.options.steps,
-                      .until = command.last_step(),
-                      .timeout = command.timeout,
-                      .seed = command.seed,
-                      .timed = !command.no_speed,
-                      .judges_logic = !command.no_logic,
-                      .looks_ahead = !command.steps_given,
-                      .max_resolution = command.options.max_resolution,
-                      .allowed = command.options.allowed});
+  const bool alone = command.to.empty();
+  const std::string fast = alone ? command.from : command.to;
+  const std::string name = without_credentials(command.name.empty() ? fast : command.name);
+  const DiffOptions options{
+      .compare = options_for(name, command, [&](const std::string& doing) { console.progress(doing); }),
+      .starting = [&](const std::string& run) { console.announce(run); },
+      .steps = command.options.steps,
+      .until = command.last_step(),
+      .timeout = command.timeout,
+      .seed = command.seed,
+      .timed = !command.no_speed,
+      .judges_logic = !command.no_logic,
+      .looks_ahead = !command.steps_given,
+      .max_resolution = command.options.max_resolution,
+      .allowed = command.options.allowed};
+  CaseResult result = alone ? diff_with_itself(side("candidate", fast), options)
+                            : diff_trainings(side("reference", command.from), side("candidate", fast), options);
   result.name = name;
   if (result.speed) result.speed->series = name;
   if (!command.functions.empty() || !functions.empty()) return result;
-  result.replay = own_command({"diff", without_credentials(command.from), without_credentials(command.to)});
+  result.replay = alone ? own_command({"diff", without_credentials(fast)})
+                        : own_command({"diff", without_credentials(command.from), without_credentials(fast)});
   if (command.steps_given) result.replay += fmt::format(" --steps {}", command.options.steps);
   if (command.until) result.replay += fmt::format(" --until {}", *command.until);
   if (command.seed) result.replay += fmt::format(" --seed {}", *command.seed);

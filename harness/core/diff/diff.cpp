@@ -205,6 +205,10 @@ class Diff {
       if (const std::string* value = facts.find(theirs)) result.environment.set(own, *value);
     }
     result.environment.set("reference_torch", follower_.trace().header().env["torch"]);
+    if (const std::string* used = follower_.trace().header().env.find(kSwitchedOff)) {
+      const bool compiled = leader_.trace().header().declares.contains(declared::kCompiled);
+      result.environment.set(kSwitchedOff, *used + (compiled ? " compile" : ""));
+    }
   }
 
   const DiffOptions* options_;

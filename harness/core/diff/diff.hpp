@@ -5,6 +5,8 @@
 
 namespace lockstep {
 
+inline constexpr const char* kSwitchedOff = "switched_off";
+
 struct DiffOptions {
   CompareOptions compare;
   Progress starting;                    ///< hears of each run of a training
@@ -20,7 +22,8 @@ struct DiffOptions {
 };
 
 /// Holds one training to another, and reruns each as often as the checks need. A training that fails gives the
-/// verdict `error`. The result's environment has the `reference_torch` too.
+/// verdict `error`. The result's environment has the `reference_torch` too, and the words for the speed-ups that the
+/// reference would have used, had they not been switched off.
 CaseResult diff_trainings(const Side& reference, const Side& candidate, const DiffOptions& options);
 
 }  // namespace lockstep

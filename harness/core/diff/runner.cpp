@@ -158,7 +158,7 @@ std::unique_ptr<Start> Runner::start(const Side& training, nlohmann::json reques
   options_.starting(name);
   const std::filesystem::path room = scratch_ / fmt::format("run-{}", runs_);
   std::filesystem::create_directory(room);
-  request.update({{"done", room / "done"}, {"strict", options_.strict}});
+  request.update({{"done", room / "done"}, {"strict", options_.strict}, {"switched_off", training.switched_off}});
   if (options_.seed) request["seed"] = *options_.seed;
   if (options_.timeout) request["beat"] = room / "beat";
   if (first) request.update({{"room", room}, {"hold_from", hold_from()}});

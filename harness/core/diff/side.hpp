@@ -13,7 +13,8 @@ using Launch = std::function<Finished(Job)>;
 struct Side {
   std::string label;  ///< for messages
   Launch launch;
-  bool is_command = true;  ///< and no function, which runs in a process that was there before
+  bool is_command = true;                 ///< and no function, which runs in a process that was there before
+  std::vector<std::string> switched_off;  ///< of PyTorch's own speed-ups
 };
 
 Launch in_shell(std::string command);

@@ -61,6 +61,7 @@ struct Finding {
   HeatMap map;
   double error = 0;  ///< the relative error of `tensor`, if it was measured
   std::optional<Location> location;
+  std::string cured_by;  ///< a speed-up without which the candidate agrees
 };
 
 inline constexpr const char* kKernelCheck = "kernels";

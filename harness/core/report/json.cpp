@@ -49,6 +49,7 @@ void add_outcome(Json& json, const Outcome& outcome) {
                    {"advice", finding.advice}};
   if (finding.factor) json["cause"]["factor"] = number(*finding.factor);
   if (!finding.saved.empty()) json["cause"]["saved_call"] = finding.saved;
+  if (!finding.cured_by.empty()) json["cause"]["switch"] = finding.cured_by;
 }
 
 Json of_check(const Judgement& check) {
@@ -146,7 +147,8 @@ void read_outcome(const nlohmann::json& json, Outcome& outcome) {
                      .cause = named(cause.at("id"), Cause::Unknown, id_of),
                      .evidence = cause.value("evidence", std::vector<std::string>()),
                      .advice = cause.value("advice", ""),
-                     .saved = cause.value("saved_call", "")};
+                     .saved = cause.value("saved_call", ""),
+                     .cured_by = cause.value("switch", "")};
   if (cause.contains("factor")) outcome.finding->factor = number_in(cause["factor"]);
 }
 

@@ -46,6 +46,7 @@ class Request:
     timing: str | None = None  # the file for the times, in place of a trace
     judged: int = 0
     beat: str | None = None  # the file that grows with each update
+    switched_off: Sequence[str] = ()  # of PyTorch's own speed-ups
     room: str | None = None  # the folder through which it takes turns with other runs
     hold_from: int = 0  # a leader with so many bytes a step stays alive, and holds its large tensors
     # For a long run, which records only its windows:

@@ -95,6 +95,8 @@ class Rerun:
 
     def after_update(self, index: int, record: Tensors) -> None:
         self._header.declare({PASSES_IN_UPDATE: self._steps.passes_in_update})
+        if self.request.switched_off:
+            self._header.set_facts(switched_off=" ".join(sorted(self._runner.switches.used)))
         if self._roundings is not None and self._leader is not None:
             self._header.declare(self._roundings.compare(record, self._leader.step(index)))
         if (updates := self._runner.updates) is not None and updates.count > 0:

@@ -28,6 +28,7 @@ class Runner(ExitStack):
 
     def __enter__(self) -> "Runner":
         from .._torch.cuda_graphs import Captures
+        from .._vary.switches import Switches
         from .._vary.widening import Widening
         from .._watch.updates import Updates
         from .course import start_run
@@ -45,6 +46,7 @@ class Runner(ExitStack):
             guard_native_writers(self)
         if request.beat is not None:
             self._beat(Path(request.beat))
+        self.switches = Switches(self, request.switched_off, request.lowered)
         self.discovery: Discovery | None = None
         self.captures = Captures(self) if request.float64 or request.lowered else None
         self.widening: Widening | None = None

@@ -23,6 +23,15 @@ def refuse_capture(what: str) -> None:
         )
 
 
+def without_graphed_callables(undo: ExitStack, asked: Callable[[], None]) -> None:
+    def as_they_are(callables: Any, *_: Any, **__: Any) -> Any:
+        asked()
+        return callables
+
+    for patch in (Patch.GRAPHED_CALLABLES, Patch.GRAPHED_CALLABLES_WITHIN):
+        patch.apply(undo, as_they_are)
+
+
 class Captures:
     """For a run that gives the weights another dtype. A graph would go on reading their old memory."""
 
@@ -35,8 +44,7 @@ class Captures:
             begin(*args, **kwargs)
 
         Patch.GRAPH_CAPTURE.apply(undo, note_and_begin)
-        for patch in (Patch.GRAPHED_CALLABLES, Patch.GRAPHED_CALLABLES_WITHIN):
-            patch.apply(undo, lambda callables, *_, **__: callables)
+        without_graphed_callables(undo, lambda: None)
 
     def refuse_rebinding(self) -> None:
         if self._captured:

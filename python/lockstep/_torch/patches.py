@@ -46,6 +46,12 @@ class Patch(Enum):
     SCRIPT_FUNCTION_CALL = "torch._C:ScriptFunction", "__call__"
     SCRIPT_METHOD_CALL = "torch._C:ScriptMethod", "__call__"
 
+    # To switch its speed-ups off.
+    NEW_ADAM = "torch.optim:Adam", "__init__", "self"
+    NEW_SGD = "torch.optim:SGD", "__init__", "self"
+    NEW_ADAGRAD = "torch.optim:Adagrad", "__init__", "self"
+    NEW_AUTOCAST = "torch.amp:autocast", "__init__", "self", "device_type", "dtype", "enabled"
+
     # To guard the user's files.
     FILE_WRITER = "torch._C:PyTorchFileWriter", "__init__"
     SCRIPT_SAVE = "torch.jit._script:RecursiveScriptModule", "save", "self", "f"

@@ -73,7 +73,7 @@ def _shares_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
 
 
-def _copy_of(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
+def copy_for_cut(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
     dtype = tensor.dtype if tensor.element_size() == 2 and scale == 1 else torch.float32
     values = tensor.detach().to(place_for(tensor), dtype, copy=True, memory_format=torch.contiguous_format)
     return values if scale == 1 else values.div_(scale)
@@ -93,11 +93,18 @@ class CutFinder(TorchFunctionMode):
     """Watches one call of the model. A tensor that is computed from parameters alone counts as those parameters.
 
     `loss_scale` gives the factor that is in a gradient at the time, or zero for one that is not the loss's. With
-    `casts`, activations take the dtype of the parameter that they meet.
+    `casts`, activations take the dtype of the parameter that they meet. With `products_only`, the cuts are those that
+    compiled code shows.
     """
 
     def __init__(
-        self, state: ModelState, visitor: Visitor, loss_scale: Callable[[], float], casts: bool, terms: Terms
+        self,
+        state: ModelState,
+        visitor: Visitor,
+        loss_scale: Callable[[], float],
+        casts: bool,
+        terms: Terms,
+        products_only: bool,
     ) -> None:
         super().__init__()
         self.paused = False
@@ -108,6 +115,7 @@ class CutFinder(TorchFunctionMode):
         self._visitor = visitor
         self._loss_scale = loss_scale
         self._casts = casts
+        self._products_only = products_only
         self._calls: Counter[str] = Counter()
         self._aliases: dict[str, str] = {}  # what the module that is running calls its parameters
         # That module's last cut, with its results and their versions.
@@ -137,7 +145,7 @@ class CutFinder(TorchFunctionMode):
         """Code between a module's last cut and its end would be blamed on the next layer, or drown in a residual."""
         latest, self._latest, self._aliases = self._latest, None, {}
         with torch._C.DisableTorchFunction():
-            if latest is None or not isinstance(output, torch.Tensor) or not _is_plain(output):
+            if self._products_only or latest is None or not isinstance(output, torch.Tensor) or not _is_plain(output):
                 return None
             layer = f"{latest[0]}/module"
             name = f"{layer}/{self._calls[layer]}/out"
@@ -192,8 +200,13 @@ class CutFinder(TorchFunctionMode):
         kwargs: dict[str, Any],
     ) -> Any:
         name = f"{layer}/{self._calls[layer]}"
-        elementwise = layer.rpartition("/")[2] in ELEMENTWISE
-        if not elementwise:
+        family = layer.rpartition("/")[2]
+        elementwise = family in ELEMENTWISE
+        is_cut = not self._products_only or family == "matmul" or family.startswith("conv")
+        if self._products_only and is_cut:
+            own = {id(each): self._as_own_input(f"{name}/in", each) for each in activations[:1]}
+            args, kwargs = tree_map_only(torch.Tensor, lambda each: own.get(id(each), each), (args, kwargs))
+        elif is_cut and not elementwise:
             self._visit_all(f"{name}/in", activations, lambda tensor: tensor.grad_fn is not None)
         in_place = (
             bool(IN_PLACE.fullmatch(getattr(func, "__name__", "")))
@@ -221,7 +234,7 @@ class CutFinder(TorchFunctionMode):
         # With a bias, it is another tensor than without.
         self._visit_all(
             f"{name}/out" if owners == 1 else f"{name}/out+{owners - 1}",
-            results,
+            results if is_cut else [],
             lambda tensor: not any(_shares_memory(tensor, constant) for constant in constants),
         )
         if probed:
@@ -232,6 +245,13 @@ class CutFinder(TorchFunctionMode):
                     if _is_plain(each) and each.grad_fn is not None:
                         self._terms.watch(each, sources, self._loss_scale)
         return result
+
+    def _as_own_input(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Compiled code shows only this layer's share of the gradient, which a view of the tensor then gets."""
+        with torch._C.DisableTorchFunction():
+            view = tensor.view_as(tensor) if _is_plain(tensor) else tensor
+        self._visit_all(name, [view], lambda _: tensor.grad_fn is not None)
+        return view
 
     def _own_views(self, constants: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         """Of those that come from a small parameter, so that one operator's share of its gradient can be told."""
@@ -254,7 +274,7 @@ class CutFinder(TorchFunctionMode):
     def _visit(self, name: str, tensor: torch.Tensor) -> None:
         site = self._sites.get(tensor)
         if site is None or site.version != tensor._version:
-            site = self._sites[tensor] = _Site(tensor._version, _copy_of(tensor))
+            site = self._sites[tensor] = _Site(tensor._version, copy_for_cut(tensor))
             node: Any = tensor.grad_fn
             if node is not None:
                 node.metadata.setdefault(CUTS, {})[tensor.output_nr] = site.names
@@ -271,7 +291,7 @@ class CutFinder(TorchFunctionMode):
             scale = self._loss_scale()
             if gradient is None or not _is_plain(gradient) or not scale:
                 return None
-            values = _copy_of(gradient, scale)
+            values = copy_for_cut(gradient, scale)
             site.gradients += 1
             suffix = ".grad" if site.gradients == 1 else f".grad{site.gradients}"
             # The layer that took the tensor has made its gradient, and so comes first.

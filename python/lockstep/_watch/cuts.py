@@ -18,9 +18,12 @@ from .._torch.patches import Patch
 from .._vary.lowering import Lowering, like_the_leaders
 from .._vary.widening import make_in_float64
 from .cut_finder import CutFinder, Visitor
+from .products import Products, is_compiled
 from .replicas import Share, copied_tensors
 from .rounded_sums import RoundedSoftmaxSums
 from .terms import Terms
+
+ONLY_PRODUCTS = "cut/products@only"  # in the step of a leader whose code is compiled
 
 
 class _Keeper:
@@ -66,7 +69,14 @@ class _Follower:
         keys = [f"cut/{name}@{part}" for part in self._parts]
         if not keys or not all(key in self._step and not is_gone(self._step[key]) for key in keys):
             return None
-        led = [self._step[key] for key in keys]
+        led, shape = [self._step[key] for key in keys], values.shape
+        # Compiled code has the tokens of all samples as the rows of one matrix.
+        if (
+            ONLY_PRODUCTS in self._step
+            and values.dim() != led[0].dim()
+            and values.numel() == sum(map(torch.numel, led))
+        ):
+            values = values.view(-1, *led[0].shape[1:])
         axis = self._joining_axis(led, values.shape)
         layer, call, _ = name.rsplit("/", 2)
         if axis is None:
@@ -82,7 +92,7 @@ class _Follower:
         self._own.update({key: part.contiguous() for key, part in zip(keys, parts, strict=True)})
         if self._reach and not (whole.float() - values.float()).norm() <= self._reach * values.float().norm():
             return None
-        return whole
+        return whole.reshape(shape)
 
     def forget(self, name: str) -> None:
         for part in self._parts:
@@ -140,6 +150,7 @@ class Cuts:
         self._finding = False
         self._lock = threading.Lock()
         self._inner_derivatives = 0
+        self._products: Products | None = None
         measures = request.follow is not None and not request.lowered and not state.sharded
         self._terms = Terms(state.parameters if measures else {}, self._aside)
         self._rounded_sums = RoundedSoftmaxSums(
@@ -184,8 +195,11 @@ class Cuts:
             self._latest = micro_batch
         if self._request.float64:
             make_in_float64(self._forward)
-        if any(hasattr(each, "_orig_mod") or each._compiled_call_impl is not None for each in model.modules()):
-            return
+        if any(map(is_compiled, model.modules())):
+            if leader is None:
+                self._watch_products(micro_batch)
+                return
+            self._forward.enter_context(torch.compiler.set_stance("force_eager"))
         if leader is not None:
             self._forward.enter_context(self._rounded_sums)
         if self._finder is None or self._finder[0] is not micro_batch:
@@ -195,6 +209,12 @@ class Cuts:
         self._find_with(self._forward, self._finder[1])
         self._watch_leaves()
 
+    def _watch_products(self, micro_batch: MicroBatch) -> None:
+        self._products = self._products or Products(self._undo, self._state, self._scale_of_gradients)
+        self._products.begin(micro_batch.cuts)
+        self._forward.callback(self._products.end)
+        self._keyed[ONLY_PRODUCTS] = torch.tensor(1, device="cpu")
+
     def _new_finder(
         self, micro_batch: MicroBatch, leader: LeaderBatch | None, places: torch.Tensor | None
     ) -> CutFinder:
@@ -202,7 +222,14 @@ class Cuts:
             _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._request.reach)
         )
         casts = self._lowering is not None and self._lowering.casts
-        return CutFinder(self._state, visitor, self._scale_of_gradients, casts, self._terms)
+        return CutFinder(
+            self._state,
+            visitor,
+            self._scale_of_gradients,
+            casts,
+            self._terms,
+            leader is not None and ONLY_PRODUCTS in leader.step,
+        )
 
     def _find_with(self, undo: ExitStack, finder: CutFinder) -> None:
         if (outer := self._thread.finder) is not None:
@@ -271,10 +298,14 @@ class Cuts:
         self._keyed |= Lowering.needs(losses, loss_scale, self._finder[1].weight_dtypes if self._finder else set())
         if decides:
             self._keyed["cut/piecewise@called"] = torch.tensor(1, device="cpu")
+        if self._products is not None:
+            self._products.in_backward = True
         return further
 
     def after_backward(self) -> None:
         self._loss_scale = 1.0
+        if self._products is not None:
+            self._products.in_backward = False
 
     def _note_partial_sum(self, name: str, share: MicroBatch | None, gradient: torch.Tensor | None) -> None:
         """Each micro-batch's share of a gradient is rounded before the others can cancel it."""
@@ -284,5 +315,7 @@ class Cuts:
 
     def take(self) -> Tensors:
         """What belongs to no micro-batch of this run's own."""
+        if self._products is not None:
+            self._products.end_step()
         keyed, self._keyed, self._finder = self._keyed, {}, None
         return keyed | self._terms.take()

@@ -14,10 +14,11 @@ from .._measure.host import Tensors
 from .._torch.cuda_graphs import around_replays, refuse_capture
 from .._torch.hooks import eager, infers_shapes, outside_graphs
 from .._torch.patches import Patch
+from .._torch.tf32 import CUDA_OPERATORS, allows_tf32
 from .._vary.batch_norm import BatchNormByMicroBatch, local_batch_norms
 from .cuts import Cuts
 from .draws import Draws, generator_state
-from .precision import CUDA_OPERATORS, allows_tf32, decides, draws_unseen, formats_of, narrow_formats, nodes_behind
+from .precision import decides, draws_unseen, formats_of, narrow_formats, nodes_behind
 from .replay import Replay
 from .replicas import Shares
 from .unused_outputs import adopt_unused_rows

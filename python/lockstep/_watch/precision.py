@@ -8,10 +8,10 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from .._link.micro_batches import leaves
+from .._torch.tf32 import allows_tf32
 
 FORMATS = ("float64", "float32", "tf32", "float16", "bfloat16")  # from the finest
 DECISIONS = re.compile("[Rr]elu|Threshold|Hard|Clamp|Abs|L1|Max|Min|Amax|Amin|Topk|Sort|Median|Margin|Grid")
-CUDA_OPERATORS = ("matmul", "conv", "rnn")  # that may use TF32
 CUDNN_RNN = "CudnnRnnBackward0"
 CUDNN_RNN_RELU = 0  # of cudnnRNNMode_t
 
@@ -71,11 +71,3 @@ def formats_of(nodes: set[Any], on_cuda: bool) -> set[str]:
     operators += ["conv"] * (on_cuda and (bool(compiled) or any("Convolution" in node.name() for node in nodes)))
     operators += ["rnn"] * any(node.name() == CUDNN_RNN for node in nodes)
     return found | {"tf32"} if "float32" in found and any(map(allows_tf32, operators)) else found
-
-
-def allows_tf32(operator: str) -> bool:
-    """Each of CUDA_OPERATORS has a setting of its own from torch 2.9 on, and the older flags raise once they differ."""
-    # Not through torch.backends.cudnn.rnn: that is also the name of a submodule, which can hide the setting.
-    if (setting := getattr(torch._C, "_get_fp32_precision_getter", None)) is not None:
-        return bool(setting("cuda", operator) == "tf32")
-    return bool(torch.backends.cuda.matmul.allow_tf32 if operator == "matmul" else torch.backends.cudnn.allow_tf32)

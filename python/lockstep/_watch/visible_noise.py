@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._inductor import config as inductor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._torch.patches import Patch
@@ -20,6 +19,8 @@ class StandIns:
 
 
 def make_noise_visible(undo: ExitStack, device: torch.device) -> StandIns:
+    from torch._inductor import config as inductor  # no earlier, since that reads the variables that a script may set
+
     stand_ins = StandIns(generator=not inductor.fallback_random)
     undo.enter_context(inductor.patch(fallback_random=True))
     if device.type != "cuda":

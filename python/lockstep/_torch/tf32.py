@@ -1,0 +1,13 @@
+"""Whether CUDA's operators may round to TF32."""
+
+import torch
+
+CUDA_OPERATORS = ("matmul", "conv", "rnn")  # that may use TF32
+
+
+def allows_tf32(operator: str) -> bool:
+    """Each of CUDA_OPERATORS has a setting of its own from torch 2.9 on, and the older flags raise once they differ."""
+    # Not through torch.backends.cudnn.rnn: that is also the name of a submodule, which can hide the setting.
+    if (setting := getattr(torch._C, "_get_fp32_precision_getter", None)) is not None:
+        return bool(setting("cuda", operator) == "tf32")
+    return bool(torch.backends.cuda.matmul.allow_tf32 if operator == "matmul" else torch.backends.cudnn.allow_tf32)

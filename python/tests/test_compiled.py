@@ -1,0 +1,170 @@
+"""The layers of compiled code."""
+
+import shlex
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import Apply, steeper
+from support import outcome
+from torch import nn
+
+import lockstep
+from lockstep._find.model_state import ModelState
+from lockstep._watch.products import Products
+
+
+def wrong_in_16_bits(factor):
+    return Apply(lambda x: steeper(x, factor if x.dtype == torch.bfloat16 else 1))
+
+
+class Residual(nn.Sequential):
+    recomputes = False
+
+    def forward(self, x):
+        inner = super().forward
+        return x + (torch.utils.checkpoint.checkpoint(inner, x, use_reentrant=False) if self.recomputes else inner(x))
+
+
+def block(factor=1):
+    return Residual(nn.LayerNorm(32), nn.Linear(32, 32), nn.GELU(), wrong_in_16_bits(factor), nn.Linear(32, 32))
+
+
+def dense(factor):
+    return nn.Sequential(nn.Linear(32, 32), block(), block(factor), nn.Linear(32, 4))
+
+
+def clones(factor):
+    """Two blocks with the same weights."""
+    model = dense(factor)
+    model[2].load_state_dict(model[1].state_dict())
+    return model
+
+
+def used_twice(factor):
+    shared = block()
+    return nn.Sequential(nn.Linear(32, 32), shared, block(factor), shared, nn.Linear(32, 4))
+
+
+def recomputing(factor):
+    model = dense(factor)
+    model[1].recomputes = model[2].recomputes = True
+    return model
+
+
+def convolutions(factor):
+    def stage(factor):
+        return nn.Sequential(
+            nn.Identity(), nn.Conv1d(8, 8, 3, padding=1), nn.BatchNorm1d(8), nn.ReLU(), wrong_in_16_bits(factor)
+        )
+
+    return nn.Sequential(nn.Identity(), stage(1), stage(factor), stage(1), nn.Linear(32, 4))
+
+
+def whole(model, backend):
+    return torch.compile(model, backend=backend, fullgraph=True)
+
+
+def regions(model, backend):
+    for each in model[1:3]:
+        each.compile(backend=backend)
+    return model
+
+
+def dynamic_with_a_break(model, backend):
+    model[1].register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    return torch.compile(model, backend=backend, dynamic=True)
+
+
+@dataclass
+class Training:
+    model: object
+    factor: float = 1
+    compile: object = None
+    backend: str = "aot_eager"
+    parts: int = 1
+
+    def __call__(self):
+        torch.manual_seed(0)
+        model = self.model(self.factor)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+        model = self.compile(model, self.backend) if self.compile else model
+        for rows in (16, 12):
+            optimizer.zero_grad()
+            for x in torch.randn(rows, 8, 32).chunk(self.parts):
+                with torch.autocast("cpu", torch.bfloat16, enabled=self.compile is not None):
+                    loss = F.mse_loss(model(x).float(), x[..., :4].sin())
+                (loss / self.parts).backward()
+            optimizer.step()
+
+
+INDUCTOR = {"compile": whole, "backend": "inductor"}
+
+
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        *((model, {"compile": whole}) for model in (dense, clones, used_twice, recomputing, convolutions)),
+        (dense, {"compile": whole, "parts": 2}),
+        (dense, {"compile": regions}),
+        (dense, {"compile": dynamic_with_a_break}),
+        *(pytest.param(model, INDUCTOR, marks=pytest.mark.slow) for model in (dense, recomputing, convolutions)),
+    ],
+)
+def test_correct_code_passes_sharply_and_an_error_is_located(model, changes):
+    plain = Training(model)
+    result = lockstep.diff(plain, replace(plain, **changes), 2, speed=False).to_dict()
+    assert outcome(result) == "pass"
+    assert result["working_resolution"] < 0.03
+    result = lockstep.diff(plain, replace(plain, factor=1.03, **changes), 2, speed=False).to_dict()
+    assert result["first"]["layer"] == "2.1"
+
+
+def test_a_compiled_reference_has_layers_too():
+    plain = Training(dense, compile=whole)
+    assert lockstep.diff(plain, replace(plain, factor=1.03), 2, speed=False).to_dict()["first"]["layer"] == "2.1"
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_watching_changes_no_graph_and_no_bit(backend):
+    def step(watched):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model, cuts, graphs = dense(1), {}, []
+
+        def keep(graph, inputs):
+            graphs.append(graph.code)
+            return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+        with ExitStack() as undo:
+            if watched:
+                products = Products(undo, ModelState(model, [], None, False, {}), lambda: 1.0)
+                products.begin(cuts)
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = torch.compile(model, backend=keep)(torch.randn(16, 8, 32)).float().square().mean()
+            if watched:
+                products.end()
+                products.in_backward = True
+            loss.backward()
+        return graphs, [loss.item(), *(each.grad.tolist() for each in model.parameters())], len(cuts)
+
+    (graphs, bits, _), watched = step(False), step(True)
+    assert watched == (graphs, bits, 6 * 4 - 2)  # nothing goes back through the first layer
+
+
+def test_a_script_may_configure_inductor_after_it_has_imported_torch():
+    script = """
+import os, torch
+os.environ["TORCHINDUCTOR_MAX_AUTOTUNE"] = "1"
+from torch._inductor import config
+assert config.max_autotune
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+model(torch.ones(4, 2)).sum().backward()
+optimizer.step()
+"""
+    command = shlex.join([sys.executable, "-c", script])
+    assert outcome(lockstep.diff(command, command, 1, speed=False, seed=0, logic=False).to_dict()) == "pass"
