@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -46,6 +47,10 @@ def double_a_gradient(model, _):
     next(model.parameters()).grad.mul_(2)
 
 
+def clip_in_a_hook(model, optimizer):
+    optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(model.parameters(), 1e-3))
+
+
 def shift_a_weight(epoch, model):
     next(model.parameters()).detach().add_(0.01)
 
@@ -73,6 +78,7 @@ PAIRS = {
     "float16 that skips steps": (changed({}, autocast=torch.float16), "pass"),
     "weights of 16 bits": (changed({"weights": torch.bfloat16}, parts=2), "pass"),
     "frozen layers": (changed({"trained": range(2)}, autocast=torch.bfloat16), "pass"),
+    "a hook that clips from step 2 on": (changed({"before_update": at(2, clip_in_a_hook)}), "pass"),
     "an average": (changed(AVERAGED, autocast=torch.bfloat16), "pass"),
     "attention": ((words("lora"), words("lora bfloat16 flash")), "pass"),
     "an early end": (changed({"samples": 48, "epochs": 1}, parts=2), "pass"),
@@ -279,6 +285,49 @@ def work(tmp_path):
 def test_each_run_sees_only_its_own_files(work):
     result, _, took_turns = in_turns(keeping_files(work), keeping_files(work), speed=True)
     assert (outcome(result), took_turns) == ("pass", True)
+
+
+class Shards(torch.utils.data.Dataset):
+    def __len__(self):
+        return 14
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return torch.load(f"shard-{index}.pt")
+
+
+def write_shards(wrong):
+    torch.manual_seed(0)
+    for index in range(len(Shards())):
+        torch.save((x := torch.randn(16, 8), x[:, :4] * (-1 if index == wrong else 1)), f"shard-{index}.pt")
+
+
+def with_helpers(wrong):
+    """A worker reads what the script has written, and a thread saves checkpoints."""
+
+    def save():
+        time.sleep(0.01)
+        torch.save(torch.ones(1), "next.pt")
+        time.sleep(0.01)
+        os.replace("next.pt", "last.pt")
+
+    write_shards(wrong)
+    model, pool = mlp(), ThreadPoolExecutor(1)
+    optimizer, saving = torch.optim.AdamW(model.parameters(), 1e-2), pool.submit(save)
+    for x, y in torch.utils.data.DataLoader(Shards(), None, num_workers=1):
+        optimizer.zero_grad()
+        (model(x) - y).square().mean().backward()
+        saving.result()
+        saving = pool.submit(save)
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("wrong", "expected"), [(None, "pass"), (2, "forward-differs at step 2")])
+def test_the_helpers_of_a_waiting_run_do_not_see_the_files_of_another(tmp_path, monkeypatch, wrong, expected):
+    monkeypatch.chdir(tmp_path)
+    write_shards(None)
+    result, _, took_turns = in_turns(partial(with_helpers, None), partial(with_helpers, wrong), speed=True)
+    assert (outcome(result), took_turns) == (expected, True)
 
 
 @pytest.mark.parametrize("victim", ["lockstep", "the leader", "the follower"])

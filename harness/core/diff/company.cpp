@@ -58,7 +58,6 @@ void Company::reach(const std::filesystem::path& name, std::int64_t step) {
   if (step > judged_) {
     judged_ = step;
     if (Member& leader = members_.front(); leader.start->reached() == Turn::kEnd) {  // it lingered for its last step
-      signal_marked(mark_of(leader.start->job()), SIGCONT);
       leader.start->go({});
       return conclude(leader);
     }
@@ -74,15 +73,13 @@ void Company::reach(const std::filesystem::path& name, std::int64_t step) {
 void Company::advance(Member& member, std::int64_t until) {
   Member& leader = members_.front();
   const auto turn = [&] { return Turn{judged_, until, &member == &leader ? Turn::kEnd : leader.start->reached()}; };
-  if (member.part.is_timed) signal_marked(mark_of(member.start->job()), SIGCONT);
   while (const std::optional<std::int64_t> needed = member.start->go(turn(), [&] { watch(member); })) {
     leader.start->go({judged_, *needed, Turn::kEnd}, [&] { watch(leader); });
     if (!leader.start->has_ended()) continue;
     if (leader.start->finished().status == 0) give_up();  // without a word, and with its tensors
     return conclude(leader);
   }
-  if (member.start->has_ended()) return conclude(member);
-  if (member.part.is_timed) signal_marked(mark_of(member.start->job()), SIGSTOP);
+  if (member.start->has_ended()) conclude(member);
 }
 
 /// It has ended before it was released.

@@ -17,8 +17,7 @@ struct Part {
   bool is_default = false;                      ///< a default run, of which most checks have need
   bool finishes = false;                        ///< it goes on to its end when it is released
   bool is_guest = false;                        ///< it gives way to the next to join, and can catch up again
-  bool is_timed = false;                 ///< all its processes stand still while it waits, so that none works ahead
-  std::function<void(Start&)> conclude;  ///< throws if it has ended badly
+  std::function<void(Start&)> conclude;         ///< throws if it has ended badly
 };
 
 /// The runs that are alive: one leader that holds its tensors, and those that follow it. They take turns, a step at a

@@ -119,7 +119,7 @@ std::filesystem::path Runner::join_timed(const Side& training, std::int64_t step
                                          const std::optional<std::filesystem::path>& after) {
   const std::filesystem::path file = scratch_ / fmt::format("timing-{}.json", runs_);
   launch(training, timing_request(file, steps, judged), kForSpeed, file,
-         Part{.name = file, .leader = after, .is_timed = true});
+         Part{.name = file, .leader = after, .first = steps - 1});
   return file;
 }
 

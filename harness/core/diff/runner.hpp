@@ -49,7 +49,7 @@ class Runner {
   /// `judged` updates.
   nlohmann::json time(const Side& training, std::int64_t steps, std::int64_t judged,
                       const std::string& purpose = kForSpeed);
-  /// The same as one of the company, whose name this returns. If it takes turns, it goes as far as it is asked to.
+  /// The same as one of the company, whose name this returns. If it takes turns, it then waits to go further.
   std::filesystem::path join_timed(const Side& training, std::int64_t steps, std::int64_t judged,
                                    const std::optional<std::filesystem::path>& after);
   [[nodiscard]] nlohmann::json timing_of(const Side& training, const std::filesystem::path& name) const;

@@ -41,7 +41,6 @@ class Start {
   [[nodiscard]] std::int64_t reached() const;
   [[nodiscard]] bool has_begun() const { return std::filesystem::exists(options_.begun); }
   [[nodiscard]] bool has_ended() const { return run_.has_ended(); }
-  [[nodiscard]] const Job& job() const { return options_.job; }
 
   /// Of one that has ended.
   const Finished& finished();

@@ -14,18 +14,22 @@ constexpr double kMostInTurn = 25;
 constexpr int kFewestTurns = 4;
 /// Half the 95% interval of the median, as a share of that.
 constexpr double kNarrow = 0.01;
+constexpr double kLeastOfUnbroken = 0.9;
 constexpr std::chrono::seconds kBudget(10);
 
-/// The first step has no start to count from. The second may still warm up, and is left out where it can be.
-void add_steps(const TimedPair& pair, const std::set<std::size_t>& cold, Race& race) {
+void add_steps(const TimedPair& pair, std::size_t first, Race& race) {
   const std::vector<double> slow = pair.reference.at("ends");
   const std::vector<double> fast = pair.candidate.at("ends");
-  const std::size_t steps = std::min(slow.size(), fast.size());
-  for (std::size_t step = steps > kFewestTimed + 1 ? 2 : 1; step < steps; ++step) {
-    if (cold.contains(step) && steps > kFewestTimed + 1) continue;
+  for (std::size_t step = first; step < std::min(slow.size(), fast.size()); ++step) {
     race.reference.push_back(slow[step] - slow[step - 1]);
     race.candidate.push_back(fast[step] - fast[step - 1]);
   }
+}
+
+/// The first step has no start to count from. The second may still warm up, and is left out where it can be.
+void add_steps(const TimedPair& pair, Race& race) {
+  const std::size_t steps = std::min(pair.reference.at("ends").size(), pair.candidate.at("ends").size());
+  add_steps(pair, steps > kFewestTimed + 1 ? 2 : 1, race);
 }
 
 bool is_narrow(const std::vector<double>& speedups) {
@@ -33,41 +37,44 @@ bool is_narrow(const std::vector<double>& speedups) {
   return 1.57 * (spread.high - spread.low) / std::sqrt(static_cast<double>(speedups.size())) <= kNarrow * spread.median;
 }
 
-/// The verdict must not depend on how long the timing went on.
-nlohmann::json up_to(std::int64_t steps, nlohmann::json timing) {
-  nlohmann::json& ends = timing["ends"];
-  ends.erase(ends.begin() + std::min(steps, std::ssize(ends)), ends.end());
-  if (timing.value("non_finite", steps) >= steps) timing.erase("non_finite");
-  return timing;
+/// A loader that waits for a disk or a network gets its data while the other side has the turn, and then seems faster.
+bool gains_by_waiting(const std::vector<double>& in_turns, const std::vector<double>& unbroken) {
+  return Spread::of(in_turns).median < kLeastOfUnbroken * Spread::of(unbroken).median;
 }
 
 Race race_in_turns(Runner& runner, const Side& reference, const Side& candidate, std::int64_t steps,
                    std::int64_t judged) {
   const std::filesystem::path fast = runner.join_timed(candidate, steps, judged, std::nullopt);
   const std::filesystem::path plain = runner.join_timed(reference, steps, judged, fast);
+  const auto read = [&] { return TimedPair{runner.timing_of(reference, plain), runner.timing_of(candidate, fast)}; };
+  std::int64_t last = steps - 1;
+  const auto goes_on = [&](const nlohmann::json& side) {
+    return std::ssize(side.at("ends")) > last && !side.contains("non_finite");
+  };
+  TimedPair pair = read();
+  Race unbroken{.runs = {pair}};
+  add_steps(pair, unbroken);
+  Race race{.runs = {pair}};
   const auto began = std::chrono::steady_clock::now();
-  Race race;
-  TimedPair pair;
-  std::set<std::size_t> cold;
-  for (std::int64_t turns = 1, last = 1;; ++turns) {
-    runner.company().reach(plain, last);
-    pair = {.reference = runner.timing_of(reference, plain), .candidate = runner.timing_of(candidate, fast)};
-    add_steps(pair, cold, race = {});
-    const auto has_ended = [&](const nlohmann::json& side) { return std::ssize(side.at("ends")) <= last; };
-    const bool is_over = has_ended(pair.reference) || has_ended(pair.candidate) || !runner.company().is_alive(plain) ||
-                         pair.reference.contains("non_finite") || pair.candidate.contains("non_finite");
-    const bool is_enough = std::chrono::steady_clock::now() - began > kBudget ||
-                           (turns > kFewestTurns && !race.reference.empty() && is_narrow(race.speedups()));
-    if (has_ended(pair.candidate)) runner.company().reach(fast, last + 1);  // it may have failed
-    if (last + 1 >= steps && (is_over || is_enough)) break;
-    const double each = race.reference.empty() ? 0 : std::min(race.reference.back(), race.candidate.back());
+  int turns = 0;
+  for (; goes_on(pair.reference) && goes_on(pair.candidate) && runner.company().is_alive(plain); ++turns) {
+    if (turns >= kFewestTurns && (std::chrono::steady_clock::now() - began > kBudget || is_narrow(race.speedups())))
+      break;
+    const double each = std::min(Spread::of(unbroken.reference).median, Spread::of(unbroken.candidate).median);
     const auto more = static_cast<std::int64_t>(std::min(kMostInTurn, std::ceil(kSecondsInTurn / each)));
-    if (more > 1) cold.insert(last + 1);
-    last += more;
+    const std::int64_t first = last + (more > 1 ? 2 : 1);
+    try {
+      runner.company().reach(plain, last += more);
+    } catch (const std::runtime_error&) {
+      break;  // what goes wrong after the steps that were asked for is no failure of those
+    }
+    add_steps(pair = read(), first, race);
   }
+  if (turns == 0) runner.company().reach(fast, last + 1);  // if it has ended early, it may have failed
   runner.company().disband();
-  race.runs = {{.reference = up_to(steps, pair.reference), .candidate = up_to(steps, pair.candidate)}};
-  return race;
+  const bool counts = race.candidate.size() >= kFewestTimed && !gains_by_waiting(race.reference, unbroken.reference) &&
+                      !gains_by_waiting(race.candidate, unbroken.candidate);
+  return counts ? race : unbroken;
 }
 
 }  // namespace
@@ -89,7 +96,7 @@ Race race(Runner& runner, const Side& reference, const Side& candidate, const Ra
     nlohmann::json first = runner.time(reference_first ? reference : candidate, steps, options.judged);
     nlohmann::json second = runner.time(reference_first ? candidate : reference, steps, options.judged);
     if (!reference_first) first.swap(second);
-    add_steps(race.runs.emplace_back(first, second), {}, race);
+    add_steps(race.runs.emplace_back(first, second), race);
   }
   return race;
 }

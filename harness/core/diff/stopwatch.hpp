@@ -23,8 +23,8 @@ struct RaceOptions {
   std::vector<bool> orders{true, false};
 };
 
-/// In turns, the two sides take the same few steps alternately, which cancels any drift of the machine, until the
-/// speed-up is known well enough or a budget is spent.
+/// In turns, each side first takes its steps unbroken. Then they take a few more alternately, which cancels any drift
+/// of the machine, until the speed-up is known well enough or a budget is spent.
 Race race(Runner& runner, const Side& reference, const Side& candidate, const RaceOptions& options);
 
 }  // namespace lockstep

@@ -67,8 +67,7 @@ void FileGuard::start_watchdog() {
   for (char none = 0; read(ends[0], &none, 1) != 0;) {
   }
   try {
-    while (signal_marked(fmt::format("{}={}", kSocketVariable, (scratch_ / kSocketName).string()), SIGKILL))
-      usleep(10'000);
+    while (kill_marked(fmt::format("{}={}", kSocketVariable, (scratch_ / kSocketName).string()))) usleep(10'000);
     std::vector<Journal> journals;
     for (const fs::directory_entry& folder : fs::directory_iterator(copies_)) journals.emplace_back(folder, locks_);
     std::ranges::stable_sort(journals, {}, &Journal::is_aside);

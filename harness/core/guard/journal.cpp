@@ -137,6 +137,11 @@ std::set<fs::path> downloads_in(const std::map<fs::path, Entry>& entries) {
   return bytes >= kDownloadBytes ? early : std::set<fs::path>();
 }
 
+bool has_any_within(const fs::path& path, const std::set<fs::path>& files) {
+  const auto next = files.lower_bound(path);
+  return next != files.end() && is_within(*next, path);
+}
+
 /// As mkdtemp and mkstemp make it. No other run knows its name, and a thread of a waiting one may need it.
 bool is_private(const fs::path& path) {
   std::error_code unreachable;
@@ -229,9 +234,8 @@ void Journal::set_aside() {
   fs::path settled;  // with all that is within it
   for (const auto& [path, entry] : entries) {
     const Status now = status_of(path);
-    const auto download = downloads.lower_bound(path);
     if (now == entry.was || (S_ISDIR(now.mode) && S_ISDIR(entry.was.mode)) ||
-        (!settled.empty() && is_within(path, settled)) || (download != downloads.end() && is_within(*download, path)))
+        (!settled.empty() && is_within(path, settled)) || has_any_within(path, downloads))
       continue;
     if (entry.was.mode == 0) settled = path;
     if (entry.was.mode == 0 && is_private(path)) continue;
@@ -276,7 +280,8 @@ void Journal::restore(bool trained) {
   // New files go first, which makes room. A folder goes only if it is empty by then.
   for (const auto& [path, entry] : entries | std::views::reverse) {
     std::error_code gone_or_in_use;
-    if (entry.was.mode == 0 && trained && !downloads.contains(path)) fs::remove(path, gone_or_in_use);
+    if (entry.was.mode != 0 || !trained || has_any_within(path, downloads)) continue;
+    is_private(path) ? fs::remove_all(path, gone_or_in_use) : fs::remove(path, gone_or_in_use);  // it may hold sockets
   }
   std::string failures;
   for (const auto& [path, entry] : entries) {

@@ -54,7 +54,7 @@ class Reaper {
     Named<std::string> variables = job.variables;
     variables.set(kJobVariable, job.log);
     shell_ = start_process({"sh", "-c", job.command}, variables, Errors::Captured, output, input);
-    jobs().shells[shell_] = mark_of(job);
+    jobs().shells[shell_] = std::string(kJobVariable).append("=").append(job.log);
   }
   Reaper(const Reaper&) = delete;
   Reaper& operator=(const Reaper&) = delete;
@@ -126,14 +126,12 @@ void throw_if_interrupted() {
   if (held_signal != 0) throw Interrupted{held_signal};  // NOLINT(bugprone-std-exception-baseclass): see Interrupted
 }
 
-std::string mark_of(const Job& job) { return std::string(kJobVariable).append("=").append(job.log); }
-
-bool signal_marked(const std::string& mark, int signal) {
+bool kill_marked(const std::string& mark) {
   bool found = false;
   for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
     const pid_t process =
         std::atoi(entry.path().filename().c_str());  // NOLINT(bugprone-unchecked-string-to-number-conversion)
-    found = (process > 0 && has_mark(process, mark) && kill(process, signal) == 0) || found;
+    found = (process > 0 && has_mark(process, mark) && kill(process, SIGKILL) == 0) || found;
   }
   return found;
 }

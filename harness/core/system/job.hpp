@@ -42,9 +42,7 @@ struct Job {
 /// The result has only the end of the output.
 Finished run_job(const Job& job);
 
-/// The entry that a job's processes have in their environment.
-std::string mark_of(const Job& job);
-/// Signals each process that was started with this entry in its environment. Returns whether there was one.
-bool signal_marked(const std::string& mark, int signal);
+/// Kills each process that was started with this entry in its environment. Returns whether there was one.
+bool kill_marked(const std::string& mark);
 
 }  // namespace lockstep

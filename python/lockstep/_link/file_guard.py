@@ -77,7 +77,11 @@ def guard_python_writers() -> None:
 
 
 def guard_native_writers(undo: ExitStack) -> None:
-    """torch and safetensors write from C++ and Rust, past the audit hook."""
+    before_native_writes(undo, functools.partial(_announce, WRITE))
+
+
+def before_native_writes(undo: ExitStack, hear: Callable[[Any], None]) -> None:
+    """torch and safetensors write from C++ and Rust, past the audit hook. `hear` gets the path."""
     import safetensors.numpy
     import safetensors.torch
 
@@ -86,11 +90,11 @@ def guard_native_writers(undo: ExitStack) -> None:
     def guard(owner: object, name: str, keyword: str) -> None:
         real = getattr(owner, name)
 
-        def announce_and_write(*args: Any, **kwargs: Any) -> Any:
-            _announce(WRITE, args[1] if len(args) > 1 else kwargs.get(keyword))
+        def tell_and_write(*args: Any, **kwargs: Any) -> Any:
+            hear(args[1] if len(args) > 1 else kwargs.get(keyword))
             return real(*args, **kwargs)
 
-        replace(undo, owner, name, announce_and_write)
+        replace(undo, owner, name, tell_and_write)
 
     guard(*Patch.FILE_WRITER.target, "file_name")
     guard(*Patch.SCRIPT_SAVE.target, "f")

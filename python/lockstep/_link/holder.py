@@ -85,11 +85,9 @@ class Holder:
                     spare[held.tensor.shape, held.tensor.dtype].append(held)
             return goes_on
 
-        if not may_go_on(self._turns.now()):
-            if torch.cuda.is_initialized():  # the activations' memory is for whoever has the turn
-                torch.cuda.empty_cache()
-            self._turns.say_reached(step)
-            self._turns.wait(may_go_on, self._server.serve)
+        if torch.cuda.is_initialized():  # the activations' memory is for whoever has the turn
+            torch.cuda.empty_cache()
+        self._turns.wait(may_go_on, step, self._server.serve)
         for held in self._by_number.values():
             if is_lent(held.tensor):  # memory that is touched for the first time costs more than the copy
                 alike = spare[held.tensor.shape, held.tensor.dtype]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .request import STATE
+from .standstill import standing_still
 
 END = 1 << 40  # later than any step
 SECONDS_BETWEEN_LOOKS = 0.002
@@ -34,18 +35,29 @@ class Turns:
     def now(self) -> Turn:
         return Turn(*map(int, (self._folder / "turn").read_text().split()))
 
-    def wait(self, done: Callable[[Turn], bool], meanwhile: Callable[[float], None] = time.sleep) -> None:
-        while not done(self.now()):
-            meanwhile(SECONDS_BETWEEN_LOOKS)
-
-    def say_reached(self, step: int) -> None:
-        self._say("reached", step)
+    def wait(
+        self,
+        done: Callable[[Turn], bool],
+        reached: int | None = None,
+        meanwhile: Callable[[float], None] = time.sleep,
+    ) -> None:
+        """The first rank says which step it has `reached`, and lockstep then gives the turn to another run."""
+        self._wait(done, meanwhile, "reached", reached)
 
     def wait_for_leader(self, step: int) -> None:
         """Until that has recorded the step, or has ended."""
-        if self.now().led < step:
-            self._say("needs", step)
-            self.wait(lambda turn: turn.led >= step)
+        self._wait(lambda turn: turn.led >= step, time.sleep, "needs", step)
+
+    def _wait(
+        self, done: Callable[[Turn], bool], meanwhile: Callable[[float], None], name: str, step: int | None
+    ) -> None:
+        if done(self.now()):
+            return
+        with standing_still():
+            if step is not None:
+                self._say(name, step)
+            while not done(self.now()):
+                meanwhile(SECONDS_BETWEEN_LOOKS)
 
     def go_free(self) -> None:
         """The run has nothing to hold, so none of its ranks waits."""

@@ -44,7 +44,8 @@ def _only_updates(optimizer: Optimizer) -> bool:
 
 def _leaves_gradients(optimizer: Optimizer) -> bool:
     """Whether they are known to be the same when the recorder's own hook hears of the update."""
-    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(optimizer._optimizer_step_post_hooks) == 1
+    hooks = len(optimizer._optimizer_step_pre_hooks), len(optimizer._optimizer_step_post_hooks)
+    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and hooks == (1, 1)
 
 
 class Leading:

@@ -72,10 +72,7 @@ class Timing:
 
     def _wait_after(self, step: int, turns: Turns) -> None:
         """Lockstep ends the run when it has seen enough."""
-        if turns.now().until <= step:
-            if self._is_first:
-                turns.say_reached(step)
-            turns.wait(lambda turn: turn.until > step or turn.until == END)
+        turns.wait(lambda turn: turn.until > step or turn.until == END, step if self._is_first else None)
 
     def end(self) -> None:
         """The script has no more steps, and the other side may yet have to take its own."""
