@@ -118,7 +118,8 @@ def test_correct_code_passes_sharply_and_an_error_is_located(model, changes):
     plain = Training(model)
     result = lockstep.diff(plain, replace(plain, **changes), 2, speed=False).to_dict()
     assert outcome(result) == "pass"
-    assert result["working_resolution"] < 0.03
+    eager = lockstep.diff(plain, replace(plain, compile=lambda model, _: model), 2, speed=False).to_dict()
+    assert result["working_resolution"] < 1.5 * eager["working_resolution"]
     result = lockstep.diff(plain, replace(plain, factor=1.03, **changes), 2, speed=False).to_dict()
     assert result["first"]["layer"] == "2.1"
 

@@ -62,7 +62,7 @@ def test_it_says_what_it_has_switched_off_and_switches_it_on_again():
     ("wrong", "switch"),
     [
         (lambda hidden: torch.compiler.is_compiling(), "compile"),
-        (lambda hidden: hidden.dtype == torch.bfloat16, "autocast"),
+        (lambda hidden: hidden.dtype == torch.bfloat16, "autocast"),  # which the reference runs too, for its own error
     ],
 )
 def test_a_divergence_gets_its_layer_and_its_switch(wrong, switch):

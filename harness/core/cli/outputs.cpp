@@ -46,6 +46,7 @@ void discard(const std::string& file) {
 
 bool is_or_holds(const std::string& input, const std::string& output) {
   std::error_code missing;
+  if (!fs::exists(input, missing) && missing) return false;  // a command may be too long for a path
   if (fs::equivalent(input, output, missing) || place_of(input) == place_of(output)) return true;
   const fs::path within = place_of(output).lexically_relative(place_of(input));
   return fs::exists(fs::path(input) / layout::kHeader, missing) && !within.empty() &&

@@ -5,8 +5,6 @@
 
 namespace lockstep {
 
-inline constexpr const char* kSwitchedOff = "switched_off";
-
 struct DiffOptions {
   CompareOptions compare;
   Progress starting;                    ///< hears of each run of a training

@@ -31,6 +31,7 @@ std::string purpose_of(const Run& run) {
   std::string words = run.cuts ? ", layer by layer" : "";
   if (run.float64) words += ", in float64";
   if (run.variation.lowered) words += ", in the candidate's format";
+  if (run.variation.emulated) words += ", rounded as the candidate's format would";
   if (run.variation.reach > 0) words += ", again";
   if (run.variation.probe > 0) words += ", with other rounding";
   if (run.variation.rounded) words += ", with what it rounded early moved";

@@ -9,6 +9,7 @@
 #include "harness/core/rules/layer_rules.hpp"
 #include "harness/core/rules/other_quantities.hpp"
 #include "harness/core/rules/rounded_updates.hpp"
+#include "harness/core/rules/shared_code.hpp"
 #include "harness/core/rules/trace_pair.hpp"
 #include "harness/core/system/shell.hpp"
 #include "harness/core/system/wording.hpp"
@@ -91,6 +92,11 @@ class LayerWalk {
     if (!skipped_) skipped_ = {kind, fmt::format("the check '{}'", kLayersCheck), std::move(why)};
   }
 
+  [[nodiscard]] bool shares_code() const {
+    return pair_ && pair_->reference.env.find(kSwitchedOff) != nullptr && runs_.own.variation.lowered &&
+           format_ >= Precision::Float16;
+  }
+
   void keep_state(const Record& record) {
     const CheckContext::Overhead overhead(*context_);
     state_.take(only(record, holds_state), *candidate_);
@@ -104,7 +110,7 @@ class LayerWalk {
     if ((context_->setup.may_skip(index) || context_->setup.own_loop) && overflowed(led)) return judge_.skip(number);
     RoundedUpdates updates;
     LayerBuffers buffers;
-    LayerRows rows = compare(index, led, 0, [&](const LayerStep& step) {
+    LayerRows rows = compare(index, led, runs_.own.variation, [&](const LayerStep& step) {
       if (!allows(context_->tolerances, led, [](Kind kind) { return is_state(kind) && kind != Kind::Buffer; }))
         updates = judge_rounded_updates(state_.record(), step, runs_.own.variation.lowered);
       if (!allows(context_->tolerances, led, [](Kind kind) { return kind == Kind::Buffer; }))
@@ -112,12 +118,16 @@ class LayerWalk {
       routes_ = decisions_in(step.truth).routes;
     });
     if (!skipped_ && std::ranges::any_of(rows, &LayerRow::diverges)) {
-      rows = without_other_quantities(
-          rows, compare(index, led, tolerance::layers::reach(format_), [&](const LayerStep& step) {
-            // A cut that holds another quantity has spoilt the statistics after it.
-            if (buffers.finding || !buffers.open.empty()) buffers = judge_buffers(state_.record(), step, format_);
-          }));
+      Variation doubting = runs_.own.variation;
+      doubting.reach = tolerance::layers::reach(format_);
+      rows = without_other_quantities(rows, compare(index, led, doubting, [&](const LayerStep& step) {
+                                        // A cut that holds another quantity has spoilt the statistics after it.
+                                        if (buffers.finding || !buffers.open.empty())
+                                          buffers = judge_buffers(state_.record(), step, format_);
+                                      }));
     }
+    if (shares_code() && has_large_own_errors(rows, format_))
+      distrust_own_errors(rows, compare(index, led, {.emulated = true}, [](const LayerStep&) {}), format_);
     // Float64 flips no decision, and float32 hardly ever, so those few rows are what diverged there.
     if (context_->wrong_in_float64 == number && format_ == Precision::Float32 &&
         std::ranges::none_of(rows, &LayerRow::diverges)) {
@@ -141,15 +151,15 @@ class LayerWalk {
   }
 
   /// Lets the reference follow in both formats. `also` sees the records before they are gone.
-  LayerRows compare(std::int64_t index, const Record& led, double reach,
+  LayerRows compare(std::int64_t index, const Record& led, const Variation& of_own,
                     const std::function<void(const LayerStep&)>& also) {
     const auto follow = [&](Follower& follower, Variation variation) {
-      variation.reach = reach;
+      variation.reach = of_own.reach;
       follower.load(state_.record(), index, variation);
       return follower.follow(led);
     };
     const Record truth = follow(*truth_, runs_.truth.variation);
-    const Record own = follow(*own_, runs_.own.variation);
+    const Record own = follow(*own_, of_own);
     const CheckContext::Overhead overhead(*context_);
     Record in_order;
     if (pair_) {

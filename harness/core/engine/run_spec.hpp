@@ -23,6 +23,7 @@ struct Variation {
   double loss_scale = 1;  ///< undone before clipping
   bool rounded = false;   ///< in float64, what came in narrow on this side alone moves by its own eps
   double reach = 0;       ///< if above zero, it takes over only the cuts that are within this share of its own
+  bool emulated = false;  ///< each result is rounded to the candidate's format, though its dtype stays
 };
 
 /// One of the runs of a training that the checks ask for. The default is the training as it ships.

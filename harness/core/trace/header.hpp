@@ -79,6 +79,9 @@ inline constexpr const char* kResting = "resting-average";
 inline constexpr const char* kCopied = "copied-average";
 }  // namespace declared
 
+/// In the `env` of a reference that runs the candidate's own code: the words for the speed-ups that it went without.
+inline constexpr const char* kSwitchedOff = "switched_off";
+
 /// A copy of the weights is no average until it has moved like one.
 inline bool has_moving_average(const Header& header) {
   return header.records.contains(Kind::Ema) && !header.declares.contains(declared::kResting) &&

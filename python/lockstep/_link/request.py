@@ -31,6 +31,7 @@ class Request:
     lowered: bool  # to the leader's format
     reach: float
     rounded: bool  # whether it moves what it has rounded early, and its peer has not
+    emulated: bool  # it rounds as the leader's format would, and keeps its dtypes
     caller: int | None  # the process that has called the training as a function
     done: str | None  # the file that has lockstep kill the command
     trace: str = ""
@@ -93,7 +94,7 @@ class Request:
         """Whether a follower is asked for this tensor. Of the state, the layers' check judges the buffers, and
         whatever has 16 bits."""
         if self.cuts_only and key.startswith(STATE) and not key.startswith("buffer/"):
-            return not self.lowered and led is not None and led.element_size() == 2
+            return not (self.lowered or self.emulated) and led is not None and led.element_size() == 2
         own = key.split("/", 2)[2] if key.startswith("replica/") else key
         return not self.probe or own.startswith(MEASURED)
 

@@ -30,7 +30,7 @@ class Header:
     ) -> None:
         self.stand_ins: StandIns | None = None
         self.omits_passes = False  # the leader calls another part of the model
-        self._draws = False
+        self._inductor_draws = False
         self._unjudged: dict[tuple[str, str], str] = {}
         self._motion = Motion.UNRELATED
         self._fixed = fixed
@@ -52,7 +52,7 @@ class Header:
         facts.setdefault("loss_scale", ranks[0].loss_scale if ranks else 1)
         for seen in ranks:
             self._declares |= {"compiled"} if seen.compiled else set()
-            self._draws |= bool(seen.draws) or any(each.draws for each in seen.micro_batches)
+            self._inductor_draws |= seen.inductor_draws
             self._formats |= seen.formats
             if seen.hidden_tf32 and "float32" in self._formats:
                 self._formats.add("tf32")
@@ -124,7 +124,7 @@ class Header:
         replaced: dict[tuple[str, str], str] = {}
         if self.stand_ins is None:
             return replaced
-        if self.stand_ins.generator and self._draws and "compiled" in self._declares:
+        if self.stand_ins.generator and self._inductor_draws:
             replaced["generator", "Inductor's own generator"] = (
                 "fallback_random was set while the run was judged, so that its draws could be replayed"
             )

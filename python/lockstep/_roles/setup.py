@@ -15,6 +15,7 @@ from .._link.files import Leader, Writer
 from .._link.plan import Plan, plan_of
 from .._link.request import Request
 from .._torch.cuda_graphs import around_replays, refuse_capture
+from .._vary.emulation import Emulation
 from .._vary.lowering import Lowering
 from .._vary.widening import make_in_float64
 from .._watch.clipping import Clipping
@@ -161,7 +162,8 @@ def _cuts(
     if request.lowered and leader is not None and subject.called is not None:
         # Any other run ends with its last recorded step, perhaps inside a mode of the script's own.
         lowering = Lowering(undo if request.is_long else ExitStack(), leader, state)
-    return Cuts(undo, state, ranks.shards, request, lowering)
+    emulation = Emulation(getattr(torch, leader.header["precision"])) if request.emulated and leader else None
+    return Cuts(undo, state, ranks.shards, request, lowering, emulation)
 
 
 def _replicas(model: Model, ranks: Ranks) -> int:

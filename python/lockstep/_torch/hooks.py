@@ -37,6 +37,13 @@ def outside_graphs(hook: Function) -> Function:
     return cast(Function, _ModuleHook(eager(hook)))
 
 
+def runs_inductors_code() -> bool:
+    frame = inspect.currentframe() if "torch._inductor.output_code" in sys.modules else None
+    while frame is not None and frame.f_globals.get("__name__") != "torch._inductor.output_code":
+        frame = frame.f_back
+    return frame is not None
+
+
 def infers_shapes() -> bool:
     """Whether a pipeline's stage is making the trial pass that comes before its first."""
     frame = inspect.currentframe() if "torch.distributed.pipelining" in sys.modules else None

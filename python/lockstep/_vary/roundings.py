@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._dynamo.utils import counters
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._link.files import Leader
@@ -79,7 +78,7 @@ class Roundings:
         self._moves = request.rounded
         self._unseen_mark = UNSEEN_IN_FOLLOWER if request.follows else UNSEEN_IN_LEADER
         self._unseen = False
-        self._graphs = counters["stats"]["unique_graphs"]
+        self._graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         self._marks: list[torch.Tensor] = []
         self._constants: set[int] = set()
         self._noted = WeakIdKeyDictionary()  # parameters, with their versions
@@ -137,7 +136,7 @@ class Roundings:
     def take(self, rank: int) -> Tensors:
         """The marks since the last call."""
         marks, self._marks, constants, self._constants = self._marks, [], self._constants, set()
-        if self._unseen or counters["stats"]["unique_graphs"] > self._graphs:
+        if self._unseen or torch._dynamo.utils.counters["stats"]["unique_graphs"] > self._graphs:
             constants.add(self._unseen_mark)
         marks.append(torch.tensor(list(constants), dtype=torch.int64, device="cpu"))
         return {f"{MARKS}{rank}": _joined(marks)} if self._notes else {}

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Collection
 from contextlib import ExitStack
 from typing import Any
@@ -91,6 +92,7 @@ class Switches:
         """That is at the first call of a module, and at the first after each new optimizer."""
         armed = self._undo.enter_context(ExitStack())
         make = Patch.NEW_OPTIMIZER.current
+        warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
 
         def set_flags(module: torch.nn.Module, _: Any) -> None:
             armed.close()

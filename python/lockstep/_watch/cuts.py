@@ -15,6 +15,7 @@ from .._link.request import Request
 from .._measure.held import fetched, is_gone
 from .._measure.host import Tensors
 from .._torch.patches import Patch
+from .._vary.emulation import Emulation
 from .._vary.lowering import Lowering, like_the_leaders
 from .._vary.widening import make_in_float64
 from .cut_finder import CutFinder, Visitor
@@ -134,7 +135,13 @@ class Cuts:
     """Hears from the passes of a run with cuts."""
 
     def __init__(
-        self, undo: ExitStack, state: ModelState, shards: int, request: Request, lowering: Lowering | None
+        self,
+        undo: ExitStack,
+        state: ModelState,
+        shards: int,
+        request: Request,
+        lowering: Lowering | None,
+        emulation: Emulation | None,
     ) -> None:
         self._undo = undo
         self._state = state
@@ -142,6 +149,7 @@ class Cuts:
         self._request = request
         self._finder: tuple[MicroBatch, CutFinder] | None = None
         self._lowering = lowering
+        self._emulation = emulation
         self._forward = ExitStack()
         self._loss_scale = 1.0
         self._keyed: Tensors = {}
@@ -202,6 +210,9 @@ class Cuts:
             self._forward.enter_context(torch.compiler.set_stance("force_eager"))
         if leader is not None:
             self._forward.enter_context(self._rounded_sums)
+        if self._emulation is not None:
+            self._emulation.round_in_place(self._state.parameters.values())
+            self._forward.enter_context(self._emulation)
         if self._finder is None or self._finder[0] is not micro_batch:
             self._finder = micro_batch, self._new_finder(micro_batch, leader, places)
         self._finding = True

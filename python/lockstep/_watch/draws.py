@@ -17,7 +17,7 @@ from .._link.micro_batches import Draw, MicroBatch
 from .._measure.digests import digest
 from .._measure.host import Tensors
 from .._torch.cuda_graphs import is_capturing, refuse_capture
-from .._torch.hooks import eager, infers_shapes
+from .._torch.hooks import eager, infers_shapes, runs_inductors_code
 from .replay import Replay
 
 FILLING = ("bernoulli_.float", "normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "geometric_")
@@ -42,6 +42,7 @@ class Draws:
     def __init__(self) -> None:
         self.unseen = False  # whether a forward pass drew numbers that a follower cannot be given
         self.unmatched = False  # whether one of its draws found none of the leader's
+        self.by_inductor = False  # whether its code has drawn through PyTorch's generator
         self.in_backward = False
         self.watching = False
         self.keeps = True
@@ -143,6 +144,7 @@ class Draws:
         return on_own_thread and not infers_shapes()
 
     def _see(self, name: str, named: dict[str, Any], result: Any, before: torch.Tensor) -> None:
+        self.by_inductor = self.by_inductor or runs_inductors_code()
         drawn = result[1] if name == "native_dropout" else result
         micro_batch = self._micro_batch
         if drawn.numel() == 0 or drawn.is_complex() or (micro_batch is None and drawn.numel() > LARGEST_DRAW):

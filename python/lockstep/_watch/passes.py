@@ -41,6 +41,7 @@ class Seen:
     unseen_noise: bool = False
     unmatched_noise: bool = False
     compiled: bool = False
+    inductor_draws: bool = False
     loss_scale: float = 1.0
     draws: list[Draw] = dataclasses.field(default_factory=list)  # besides those of its micro-batches
     keyed: Tensors = dataclasses.field(default_factory=dict)  # a follower's cuts, and its remarks on the draws
@@ -164,6 +165,7 @@ class Passes:
             micro_batch for micro_batch in seen.micro_batches if micro_batch.training
         ] or seen.micro_batches
         seen.unseen_noise, seen.unmatched_noise = self._draws.unseen, self._draws.unmatched
+        seen.inductor_draws = self._draws.by_inductor
         seen.ambiguous = self._leader is not None and self._leader.ambiguous
         seen.draws, seen.keyed = self._draws.take()
         seen.keyed |= self._cuts.take() if self._cuts else {}

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
 from torch.optim import Optimizer
 
 from .._find.model_state import ModelState, held_by
@@ -150,7 +149,7 @@ class Pulse:
     def take(self) -> dict[str, Any]:
         """After the step's last update."""
         step, self._step = self._step, _Step()
-        step.kinds["graphs"].append(counters["stats"]["unique_graphs"])
+        step.kinds["graphs"].append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
         with torch._C.DisableTorchFunction():
             weights, self._weights = self._weights, sample_of(self._trained(), per_tensor=8)
             inputs = {

@@ -1,0 +1,38 @@
+#include "harness/core/rules/shared_code.hpp"
+
+#include <algorithm>
+
+#include "harness/core/judge/margins.hpp"
+
+namespace lockstep {
+namespace {
+
+double usual_rounding(Precision format) { return tolerance::layers::kFloor * tolerance::layers::unit(format); }
+
+bool has_large_own_error(const LayerRow& row, Precision format) {
+  return row.state == LayerRow::State::Agrees && row.depth.reference_error > usual_rounding(format);
+}
+
+}  // namespace
+
+bool has_large_own_errors(const LayerRows& rows, Precision format) {
+  return std::ranges::any_of(rows, [&](const LayerRow& row) { return has_large_own_error(row, format); });
+}
+
+void distrust_own_errors(LayerRows& rows, const LayerRows& emulated, Precision format) {
+  std::unordered_map<std::string_view, const LayerRow*> others;
+  for (const LayerRow& row : emulated) others[row.depth.key] = &row;
+  for (LayerRow& row : rows) {
+    const auto other = others.find(row.depth.key);
+    if (!has_large_own_error(row, format) || other == others.end() || !other->second->diverges()) continue;
+    // Fused attention magnifies its rounding by terms that cancel, which the emulation lacks.
+    if (row.depth.error * row.scale <= usual_rounding(format) * row.terms) continue;
+    if (row.kind == Kind::Gradient) {
+      row.apart = INFINITY;  // a kernel may add its terms up in 16 bits, so that is coarse, and no divergence
+    } else {
+      row = *other->second;
+    }
+  }
+}
+
+}  // namespace lockstep
