@@ -71,3 +71,16 @@ class Loop:
 
 def judged(plain, **changes):
     return lockstep.diff(plain, replace(plain, **changes), steps=3, speed=False).to_dict()
+
+
+def without_cuts(model):
+    """Compiles it so that no product shows at the dispatcher, as none does in a CUDA graph."""
+
+    def backend(graph, inputs):
+        def run(*inputs):
+            with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)):
+                return graph(*inputs)
+
+        return run
+
+    return torch.compile(model, backend=backend, fullgraph=True)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from libraries import Images, Text, channels_last, language_model
+from loops import without_cuts
 from reruns import rerun
 from support import OPTIMIZERS, Training, outcome, unjudged
 from torch import nn
@@ -251,9 +252,9 @@ def test_a_result_that_is_dropped_may_differ():
     assert outcome(rerun(plain, replace(plain, reordered=True))) == "pass"
 
 
-def test_a_compiled_model_stays_compiled_and_is_held_to_plain_code_that_rounds_alike():
+def test_a_model_without_cuts_is_held_to_plain_code_that_rounds_alike():
     plain = Training("relu", steps=2)
-    fast = replace(plain, wrap=partial(torch.compile, backend="aot_eager", fullgraph=True), **BFLOAT16)
+    fast = replace(plain, wrap=without_cuts, **BFLOAT16)
     result = rerun(plain, fast, max_resolution=0.1)
     assert (outcome(result), unjudged(result, "cuts")) == ("pass", ["layers.0", "layers.2", "layers.4"])
     assert "grad/layers.0.weight" in unjudged(result, "noisy")

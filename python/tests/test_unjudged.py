@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import Apply, Loop, adamw, judged, mlp, regression, steeper
+from loops import Apply, Loop, adamw, judged, mlp, regression, steeper, without_cuts
 from sharded import on_two_ranks
 from support import outcome, unjudged
 from torch import nn
@@ -130,7 +130,7 @@ def test_a_coarse_pass_is_inconclusive_until_it_is_allowed():
         )
 
     plain = Loop(model(1))
-    fast = Loop(model(3), wrap=partial(torch.compile, backend="aot_eager"), autocast=True)
+    fast = Loop(model(3), wrap=without_cuts, autocast=True)
     refused = lockstep.diff(plain, fast, 2, False, max_resolution=0.1)
     assert (refused.verdict, "add --allow coarse." in str(refused)) == ("inconclusive", True)
     allowed = lockstep.diff(plain, fast, 2, False, allow="coarse").to_dict()

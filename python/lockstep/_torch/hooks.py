@@ -37,6 +37,12 @@ def outside_graphs(hook: Function) -> Function:
     return cast(Function, _ModuleHook(eager(hook)))
 
 
+def graphs_so_far() -> int:
+    """That Dynamo has compiled. Importing it would fix Inductor's settings before the script has made them."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return 0 if utilities is None else int(utilities.counters["stats"]["unique_graphs"])
+
+
 def runs_inductors_code() -> bool:
     frame = inspect.currentframe() if "torch._inductor.output_code" in sys.modules else None
     while frame is not None and frame.f_globals.get("__name__") != "torch._inductor.output_code":

@@ -18,6 +18,7 @@ from .._link.files import Leader
 from .._link.request import Request
 from .._measure.host import Tensors
 from .._torch.cuda_graphs import is_capturing
+from .._torch.hooks import graphs_so_far
 from .._torch.patches import Patch
 
 MARKS = "narrow/"
@@ -78,7 +79,7 @@ class Roundings:
         self._moves = request.rounded
         self._unseen_mark = UNSEEN_IN_FOLLOWER if request.follows else UNSEEN_IN_LEADER
         self._unseen = False
-        self._graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        self._graphs = graphs_so_far()
         self._marks: list[torch.Tensor] = []
         self._constants: set[int] = set()
         self._noted = WeakIdKeyDictionary()  # parameters, with their versions
@@ -136,7 +137,7 @@ class Roundings:
     def take(self, rank: int) -> Tensors:
         """The marks since the last call."""
         marks, self._marks, constants, self._constants = self._marks, [], self._constants, set()
-        if self._unseen or torch._dynamo.utils.counters["stats"]["unique_graphs"] > self._graphs:
+        if self._unseen or graphs_so_far() > self._graphs:
             constants.add(self._unseen_mark)
         marks.append(torch.tensor(list(constants), dtype=torch.int64, device="cpu"))
         return {f"{MARKS}{rank}": _joined(marks)} if self._notes else {}

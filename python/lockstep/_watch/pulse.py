@@ -17,7 +17,7 @@ from .._link.generators import States, states_of
 from .._link.micro_batches import leaves
 from .._measure.host import sample_of
 from .._measure.sums import count_non_finite, is_plain, norms_of, projected_rows
-from .._torch.hooks import eager, infers_shapes, outside_graphs
+from .._torch.hooks import eager, graphs_so_far, infers_shapes, outside_graphs
 from .._torch.patches import Patch
 from .wrappers import named_inputs, to_hook
 
@@ -149,7 +149,7 @@ class Pulse:
     def take(self) -> dict[str, Any]:
         """After the step's last update."""
         step, self._step = self._step, _Step()
-        step.kinds["graphs"].append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        step.kinds["graphs"].append(graphs_so_far())
         with torch._C.DisableTorchFunction():
             weights, self._weights = self._weights, sample_of(self._trained(), per_tensor=8)
             inputs = {
