@@ -74,13 +74,15 @@ def judged(plain, **changes):
 
 
 def without_cuts(model):
-    """Compiles it so that no product shows at the dispatcher, as none does in a CUDA graph."""
+    """Compiles it to the same bits, but so that no product takes a weight as it is."""
+
+    def linear(x, weight, bias):
+        return torch.nn.functional.linear(x / 2, 2 * weight, bias)
 
     def backend(graph, inputs):
-        def run(*inputs):
-            with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)):
-                return graph(*inputs)
-
-        return run
+        for node in graph.graph.nodes:
+            node.target = linear if node.target is torch.nn.functional.linear else node.target
+        graph.recompile()
+        return graph.forward
 
     return torch.compile(model, backend=backend, fullgraph=True)

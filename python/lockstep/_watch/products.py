@@ -212,7 +212,7 @@ class Products:
 
     def _by_contents(self, dtype: torch.dtype) -> dict[Contents, list[_Weight]]:
         if dtype not in self._known:
-            self._known[dtype] = known = defaultdict(list)
+            self._known[dtype] = defaultdict(list)
             for weight in self._weights:
-                known[_contents(weight.values.to(dtype))].append(weight)
+                self._known[dtype][_contents(weight.values.to(dtype))].append(weight)
         return self._known[dtype]
