@@ -17,9 +17,8 @@ from .turns import END, Turn, Turns
 
 # The rest, such as inputs and random numbers, is read whole by every follower, and stays in the files.
 HELD = (*STATE, "grad/", "output/", "cut/", "entering/", "replica/", "unset/", "piled/", "eval/", "export/")
-Place = tuple[
-    str, int, list[int], bool
-]  # as a file lists it: the room, the number, the shape, and whether it is finite
+# As a file lists it: the room, the number, the shape, and whether it is finite.
+Place = tuple[str, int, list[int], bool]
 
 
 @dataclass(slots=True)

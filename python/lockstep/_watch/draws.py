@@ -1,16 +1,11 @@
-"""Sees the random numbers that a step draws, and gives a follower the leader's.
-
-The kernels here lie below autograd, vmap and torch.compile, which therefore work as they would unwatched.
-"""
+"""Sees the random numbers that a step draws, and gives a follower the leader's."""
 
 import os
 import threading
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 from torch._guards import CompileContext
 
 from .._link.micro_batches import Draw, MicroBatch
@@ -18,6 +13,7 @@ from .._measure.digests import digest
 from .._measure.host import Tensors
 from .._torch.cuda_graphs import is_capturing, refuse_capture
 from .._torch.hooks import eager, infers_shapes, runs_inductors_code
+from .._torch.kernels import BELOW, intercept
 from .replay import Replay
 
 FILLING = ("bernoulli_.float", "normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "geometric_")
@@ -26,7 +22,6 @@ GIVEN_SELF = ("poisson", "_standard_gamma", "_sample_dirichlet")
 NORMALS = ("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor")
 CONDITIONAL = ("bernoulli_.Tensor", "binomial", *NORMALS, *GIVEN_SELF)  # a tensor decides their distribution
 LARGEST_DRAW = 2**26  # elements outside the model; more are a data set
-BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
 
 def generator_state(device: torch.device) -> torch.Tensor:
@@ -67,11 +62,7 @@ class Draws:
 
     def install(self, undo: ExitStack) -> None:
         self._owner = os.getpid(), threading.get_ident()
-        library = undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
-        for name in (*FILLING, *COUNTING, *CONDITIONAL, "native_dropout"):
-            packet, _, overload = name.partition(".")
-            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            library.impl(name, partial(self._kernel, name, operator), "BackendSelect", with_keyset=True)
+        intercept(undo, (*FILLING, *COUNTING, *CONDITIONAL, "native_dropout"), self._kernel)
 
     def watch(self, watching: bool, replay: Replay | None) -> None:
         self.watching, self._replay = watching, replay

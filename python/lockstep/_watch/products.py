@@ -10,7 +10,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,9 +20,9 @@ from .._find.model_state import ModelState
 from .._measure.host import Tensors
 from .._torch.cuda_graphs import is_capturing
 from .._torch.hooks import eager
+from .._torch.kernels import BELOW, intercept
 from .._torch.sharding import whole
 from .cut_finder import copy_for_cut
-from .draws import BELOW
 
 PRODUCTS = ("mm", "mm.out", "addmm", "addmm.out", "bmm", "bmm.out")
 CONVOLUTIONS = ("convolution", "convolution_backward")
@@ -87,11 +86,7 @@ class Products:
         self._known: dict[torch.dtype, dict[Contents, list[_Weight]]] = {}
         self._calls: Counter[str] = Counter()
         self._waiting: dict[Contents, list[_Call]] = defaultdict(list)
-        library = undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
-        for name in (*PRODUCTS, *CONVOLUTIONS):
-            packet, _, overload = name.partition(".")
-            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            library.impl(name, partial(self._kernel, packet, operator), "BackendSelect", with_keyset=True)
+        intercept(undo, (*PRODUCTS, *CONVOLUTIONS), self._kernel)
 
     def begin(self, cuts: Tensors) -> None:
         """A call of the model, whose cuts go there."""
@@ -126,12 +121,12 @@ class Products:
         return weights
 
     @eager
-    def _kernel(self, packet: str, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def _kernel(self, name: str, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
             result = operator.redispatch(keys & BELOW, *args, **kwargs)
             if (self._cuts is not None or self.in_backward) and self._is_real(args[1]):
                 with torch._C._DisableAutocast(), torch.no_grad():
-                    self._see(packet, args, kwargs, result)
+                    self._see(name.partition(".")[0], args, kwargs, result)
         return result
 
     def _is_real(self, operand: torch.Tensor) -> bool:
