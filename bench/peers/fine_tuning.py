@@ -1,6 +1,7 @@
 """What `diff` costs on a pretrained model: fine_tuning.py MODEL full|lora.
 
 It fine-tunes in float32 and under bfloat16 with Hugging Face's Trainer, once alone and once through `diff --no-speed`.
+A processor without bfloat16 would take thirty times as long for its products, so there they are made in float32 and rounded.
 """
 
 import json
@@ -10,11 +11,26 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 STEPS = 5
 BATCH = 4
 TOKENS = 64
+
+
+def multiply_in_float32(undo: ExitStack) -> None:
+    import torch
+
+    def product(operator: Callable[..., torch.Tensor], *operands: torch.Tensor, **factors: float) -> torch.Tensor:
+        wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in operands]
+        return operator(*wide, **factors, out=wide[0].new_empty(0)).to(operands[0].dtype)
+
+    library = undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
+    for operator in (torch.mm, torch.addmm):
+        library.impl(operator.__name__, partial(product, operator), "CPU")
 
 
 def train(name: str, how: str, precision: str) -> None:
@@ -38,7 +54,10 @@ def train(name: str, how: str, precision: str) -> None:
         save_strategy="no",
         report_to="none",
     )
-    transformers.Trainer(model, arguments, train_dataset=data).train()
+    with ExitStack() as undo:
+        if precision == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            multiply_in_float32(undo)
+        transformers.Trainer(model, arguments, train_dataset=data).train()
 
 
 def measured(words: list[str]) -> tuple[float, float, float]:

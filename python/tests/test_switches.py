@@ -3,7 +3,7 @@
 import inspect
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -32,6 +32,7 @@ class Script:
     """It has no flag for its speed-ups, and sets no seed."""
 
     wrong: object = lambda hidden: False
+    mixed: bool = True
 
     def __call__(self):
         model = Attending(self.wrong)
@@ -41,7 +42,7 @@ class Script:
         assert model._orig_mod
         for x in torch.randn(4, 4, 16, 32):
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast("cpu", torch.bfloat16, enabled=self.mixed):
                 loss = F.mse_loss(model(x).float(), x.sin())
             loss.backward()
             optimizer.step()
@@ -68,6 +69,12 @@ def test_it_says_what_it_has_switched_off_and_switches_it_on_again():
 def test_a_divergence_gets_its_layer_and_its_switch(wrong, switch):
     result = lockstep.diff(Script(wrong), steps=2, speed=False).to_dict()
     assert (result["first"]["layer"], result["cause"]["switch"]) == ("up", switch)
+
+
+def test_a_bug_that_both_sides_have_in_16_bits_does_not_excuse_itself():
+    script = Script(lambda hidden: hidden.dtype == torch.bfloat16)
+    result = lockstep.diff(replace(script, mixed=False), script, steps=2, speed=False, seed=0).to_dict()
+    assert result["first"]["layer"] == "up"
 
 
 def test_a_command_without_a_speed_up_proves_nothing():

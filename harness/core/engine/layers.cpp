@@ -92,9 +92,10 @@ class LayerWalk {
     if (!skipped_) skipped_ = {kind, fmt::format("the check '{}'", kLayersCheck), std::move(why)};
   }
 
-  [[nodiscard]] bool shares_code() const {
-    return pair_ && pair_->reference.env.find(kSwitchedOff) != nullptr && runs_.own.variation.lowered &&
-           format_ >= Precision::Float16;
+  /// A user's two sides are often one script, whose branches for 16 bits the lowered reference takes too.
+  [[nodiscard]] bool may_share_code() const {
+    return pair_ && runs_.own.variation.lowered && format_ >= Precision::Float16 &&
+           context_->reference->offers({.float64 = runs_.own.float64, .cuts = true, .variation = {.emulated = true}});
   }
 
   void keep_state(const Record& record) {
@@ -126,7 +127,7 @@ class LayerWalk {
                                           buffers = judge_buffers(state_.record(), step, format_);
                                       }));
     }
-    if (shares_code() && has_large_own_errors(rows, format_))
+    if (may_share_code() && has_large_own_errors(rows, format_))
       distrust_own_errors(rows, compare(index, led, {.emulated = true}, [](const LayerStep&) {}), format_);
     // Float64 flips no decision, and float32 hardly ever, so those few rows are what diverged there.
     if (context_->wrong_in_float64 == number && format_ == Precision::Float32 &&
