@@ -1,7 +1,7 @@
 """What `diff` costs on a pretrained model: fine_tuning.py MODEL full|lora.
 
 It fine-tunes in float32 and under bfloat16 with Hugging Face's Trainer, once alone and once through `diff --no-speed`.
-A processor without bfloat16 would take thirty times as long for its products, so there they are made in float32 and rounded.
+On a processor without bfloat16, which would take thirty times as long, products are made in float32 and rounded.
 """
 
 import json
@@ -55,7 +55,7 @@ def train(name: str, how: str, precision: str) -> None:
         report_to="none",
     )
     with ExitStack() as undo:
-        if precision == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
             multiply_in_float32(undo)
         transformers.Trainer(model, arguments, train_dataset=data).train()
 

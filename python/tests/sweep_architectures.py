@@ -1,7 +1,8 @@
-"""Judges the architectures of transformers and timm under bfloat16: sweep_architectures.py [GLOB...].
+"""Judges the architectures of transformers and timm under bfloat16: sweep_architectures.py [--compiled] [GLOB...].
 
-Each is judged as it is, and with an error of 5% in a random layer, in a random pass. Ten are also compiled. It fails on
-any false alarm, if over 5% of the correct eager runs do not pass, or if over 5% of the errors are not located.
+Each is judged as it is, and with an error of 5% in a random layer, in a random pass. It fails on any false alarm, if
+over 5% of the correct runs do not pass, or if over 5% of the errors are not located. With --compiled, it takes those
+that are quick to compile, and a pass counts only within 1.5 times the eager resolution, which 10% may miss.
 """
 
 import math
@@ -17,7 +18,11 @@ from torch import nn
 
 import lockstep
 
-COMPILED = ["llama", "qwen3", "gemma2", "phi", "gpt2", "opt", "bert", "test_vit", "test_convnext", "test_resnet"]
+COMPILED = [
+    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi", "phi3", "gpt2", "gpt_neox", "gptj", "opt"),
+    *("bloom", "falcon", "stablelm", "starcoder2", "olmo", "olmo2", "granite", "cohere", "bert", "distilbert"),
+    *("albert", "modernbert", "t5", "test_vit", "test_vit3", "test_convnext", "test_resnet", "test_efficientnet"),
+]
 ERROR = 0.05
 STEPS = 2
 
@@ -54,13 +59,21 @@ def spoilt(tensor):
     return tensor + ERROR * tensor.roll(1, 1 if tensor.dim() == 4 else -1) if tensor.dtype == torch.bfloat16 else tensor
 
 
+class SpoiltGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return spoilt(gradient)
+
+
 def plant(layer, backward, model):
     """The error is in the layer's own result, as if its kernel were wrong, or in the gradient that it gets."""
 
     def in_gradient(module, inputs, output):
-        output = output.clone()
-        output.register_hook(spoilt)
-        return output
+        return SpoiltGradient.apply(output)
 
     def in_result(module, inputs, output):
         return output + (spoilt(output) - output).detach()
@@ -69,42 +82,47 @@ def plant(layer, backward, model):
     return model
 
 
-def judged(name, **changes):
-    return lockstep.diff(partial(train, name, False), partial(train, name, True, **changes), STEPS, False).to_dict()
+def judged(name, *changes):
+    def change(model):
+        for each in changes:
+            model = each(model)
+        return model
+
+    return lockstep.diff(partial(train, name, False), partial(train, name, True, change), STEPS, False).to_dict()
 
 
-def verdict_of(label, result):
+def resolution_of(label, result):
+    """Infinite unless it passes."""
     where = result.get("first", {}).get("tensor", "")
     print(f"{label}: {outcome(result)} {result.get('working_resolution', 0):.2g} {where}", flush=True)
-    return "pass" if outcome(result) == "pass" else result["verdict"]
+    assert result["verdict"] not in ("diverged", "error")
+    return result["working_resolution"] if outcome(result) == "pass" else math.inf
 
 
-def main(globs):
+def is_located(name, *changes):
+    choice = random.Random(name)
+    torch.manual_seed(0)
+    layer, backward = choice.choice(layers_of(name)), choice.random() < 0.5
+    result = judged(name, partial(plant, layer, backward), *changes)
+    named = result.get("first", {}).get("layer")
+    print(f"  planted in {layer}, {'backward' if backward else 'forward'}: {outcome(result)} in {named}", flush=True)
+    return named == layer
+
+
+def main(globs, compiles):
     torch.set_num_threads(1)
-    eager, compiled, located = [], [], []
-    for name in todays([each for each in ARCHITECTURES if any(fnmatch(each, glob) for glob in globs)]):
-        eager.append(verdict_of(name, judged(name)))
-        if name in COMPILED:
-            compiled.append(verdict_of(f"{name}, compiled", judged(name, change=torch.compile)))
-        choice = random.Random(name)
-        torch.manual_seed(0)
-        layer, backward = choice.choice(layers_of(name)), choice.random() < 0.5
-        result = judged(name, change=partial(plant, layer, backward))
-        named = result.get("first", {}).get("layer")
-        located.append(named == layer)
-        print(
-            f"  planted in {layer}, {'backward' if backward else 'forward'}: {outcome(result)} in {named}", flush=True
-        )
-    for kind, verdicts in (("eager", eager), ("compiled", compiled)):
-        print(f"{verdicts.count('pass')} of {len(verdicts)} {kind} runs pass")
+    passed, located = [], []
+    names = [each for each in (COMPILED if compiles else ARCHITECTURES) if any(fnmatch(each, glob) for glob in globs)]
+    for name in todays(names):
+        eager = resolution_of(name, judged(name))
+        compiled = resolution_of(f"{name}, compiled", judged(name, torch.compile)) if compiles else eager
+        passed.append(compiled < 1.5 * eager)
+        located.append(is_located(name, *[torch.compile] * compiles))
+    print(f"{sum(passed)} of {len(passed)} runs pass")
     print(f"{sum(located)} of {len(located)} errors are located")
-    alarms = set(eager + compiled) - {"pass", "inconclusive"}
-    return (
-        bool(alarms)
-        or len(eager) - eager.count("pass") > math.ceil(0.05 * len(eager))
-        or sum(located) < 0.95 * len(located)
-    )
+    may_miss = math.ceil((0.1 if compiles else 0.05) * len(passed))
+    return passed.count(False) > may_miss or sum(located) < 0.95 * len(located)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["*"]))
+    sys.exit(main([each for each in sys.argv[1:] if each != "--compiled"] or ["*"], "--compiled" in sys.argv))

@@ -14,6 +14,7 @@ from torch import nn
 
 import lockstep
 from lockstep._find.model_state import ModelState
+from lockstep._watch.fp8 import Fp8
 from lockstep._watch.products import Products
 
 
@@ -142,7 +143,9 @@ def test_watching_changes_no_graph_and_no_bit(backend):
 
         with ExitStack() as undo:
             if watched:
-                products = Products(undo, ModelState(model, [], None, False, {}), lambda: 1.0)
+                products = Products(
+                    undo, ModelState(model, [], None, False, {}), lambda: 1.0, Fp8(undo, lambda: True, lambda: False)
+                )
                 products.begin(cuts)
             with torch.autocast("cpu", torch.bfloat16):
                 loss = torch.compile(model, backend=keep)(torch.randn(16, 8, 32)).float().square().mean()

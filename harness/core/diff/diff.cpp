@@ -9,6 +9,7 @@
 #include "harness/core/diff/timing.hpp"
 #include "harness/core/diff/warnings.hpp"
 #include "harness/core/engine/account.hpp"
+#include "harness/core/rules/trace_pair.hpp"
 #include "harness/core/system/wording.hpp"
 
 namespace lockstep {
@@ -87,6 +88,7 @@ class Diff {
            "the candidate failed after the judged steps. " + last_words(text.substr(text.rfind('\n') + 1))});
     }
     if (!options_->judges_logic) result.unjudged.push_back({Omission::Check, "the logic", "you gave --no-logic"});
+    if (one_has_fp8_) result.unjudged.push_back({Omission::Check, "the logic", "FP8 would round in float64 too"});
     const Demands demands{.max_resolution = options_->max_resolution, .allowed = options_->allowed};
     close_account(demands, result);
     if (passes(result.verdict) && goes_on()) {
@@ -108,7 +110,7 @@ class Diff {
 
  private:
   [[nodiscard]] bool wants(const Run& run) const {
-    return reruns_ && (options_->judges_logic || !run.leader().float64);
+    return reruns_ && ((options_->judges_logic && !one_has_fp8_) || !run.leader().float64);
   }
   bool have_ranks_apart() { return has_ranks_apart(leader_.trace()) && has_ranks_apart(follower_.trace()); }
   std::int64_t first_steps() { return leader_.trace().header().start + leader_.trace().header().steps; }
@@ -159,6 +161,8 @@ class Diff {
       return result;
     }
     reruns_ = true;
+    one_has_fp8_ = TracePair{follower_.trace().header(), leader_.trace().header()}.one_has_fp8();
+    if (one_has_fp8_) pair_.deepest = Depth::Layers;
     options.most_steps = kMostSteps;
     if (options.turns) options.turns->release = [this] { runner_.company().release(); };
     if (leader_.trace().header().asked > kLogicStepsIfLarge && is_large(leader_.trace()))
@@ -213,6 +217,7 @@ class Diff {
 
   const DiffOptions* options_;
   bool reruns_ = false;  ///< not until the first run of each side has shown that they start alike
+  bool one_has_fp8_ = false;
   Warnings warnings_;
   Runner runner_;
   TrainingPair pair_;

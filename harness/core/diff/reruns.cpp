@@ -32,6 +32,7 @@ std::string purpose_of(const Run& run) {
   if (run.float64) words += ", in float64";
   if (run.variation.lowered) words += ", in the candidate's format";
   if (run.variation.emulated) words += ", rounded as the candidate's format would";
+  if (run.variation.fp8) words += ", with its products rounded to FP8";
   if (run.variation.reach > 0) words += ", again";
   if (run.variation.probe > 0) words += ", with other rounding";
   if (run.variation.rounded) words += ", with what it rounded early moved";

@@ -74,10 +74,16 @@ bool updates_were_seen(const CaseResult& result) {
 }
 
 void split_at(double limit, CaseResult& result) {
-  std::erase_if(result.unjudged, [](const Unjudged& entry) { return entry.kind == Omission::Coarse; });
+  std::erase_if(result.unjudged,
+                [](const Unjudged& entry) { return entry.kind == Omission::Coarse || entry.kind == Omission::Fp8; });
   WorkingResolution& working = *result.working;
   const auto past = std::ranges::find_if(working.tensors, [&](const auto& one) { return one.second <= limit; });
   working.coarser.clear();
+  for (const std::string& key : working.in_fp8) {
+    result.unjudged.push_back(
+        {Omission::Fp8, key,
+         fmt::format("FP8 rounds that, so it was judged down to an error of {}", as_share(working.fp8_error))});
+  }
   if (working.tensors.empty()) return;
   const std::string why =
       fmt::format("in {} an error of up to {} could have gone unseen there, and --max-resolution is {}",

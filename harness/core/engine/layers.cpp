@@ -98,6 +98,10 @@ class LayerWalk {
            context_->reference->offers({.float64 = runs_.own.float64, .cuts = true, .variation = {.emulated = true}});
   }
 
+  [[nodiscard]] bool has_fp8() const {
+    return pair_ && pair_->one_has_fp8() && pair_->candidate.declares.contains(declared::kFp8);
+  }
+
   void keep_state(const Record& record) {
     const CheckContext::Overhead overhead(*context_);
     state_.take(only(record, holds_state), *candidate_);
@@ -120,7 +124,7 @@ class LayerWalk {
     });
     if (!skipped_ && std::ranges::any_of(rows, &LayerRow::diverges)) {
       Variation doubting = runs_.own.variation;
-      doubting.reach = tolerance::layers::reach(format_);
+      doubting.reach = has_fp8() ? tolerance::layers::kReachOfFp8 : tolerance::layers::reach(format_);
       rows = without_other_quantities(rows, compare(index, led, doubting, [&](const LayerStep& step) {
                                         // A cut that holds another quantity has spoilt the statistics after it.
                                         if (buffers.finding || !buffers.open.empty())
@@ -174,10 +178,16 @@ class LayerWalk {
     const LayerStep step{.truth = truth, .own = own, .candidate = pair_ ? in_order : led};
     also(step);
     LayerRows rows = compare_layers(step, format_, context_->tolerances);
+    if (has_fp8() && !of_own.emulated) {
+      Variation rounding = of_own;
+      rounding.fp8 = true;
+      const Record in_fp8 = follow(*own_, rounding);
+      allow_for_fp8(rows, {.truth = truth, .own = in_fp8, .candidate = in_order}, format_, context_->tolerances);
+    }
     excuse_shares_of_the_loss(step, rows);
     // Noise that could not be replayed spoils nothing, as long as both sides happen to draw the same.
     if (pair_ && std::ranges::any_of(rows, &LayerRow::diverges)) {
-      if (const std::string why = pair_->why_forward_may_differ(truth, led); !why.empty())
+      if (const std::string why = pair_->why_a_layer_may_differ(truth, led); !why.empty())
         skip(Omission::Difference, "the layers differ. " + why);
     }
     return rows;

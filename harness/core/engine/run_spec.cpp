@@ -12,6 +12,7 @@ std::string Run::folder() const {
   if (float64) path /= "float64";
   if (variation.lowered) path /= "lowered";
   if (variation.emulated) path /= "emulated";
+  if (variation.fp8) path /= "fp8";
   if (cuts) path /= "cuts";
   if (variation.reach > 0) path /= "near";
   if (variation.rounded) path /= "rounded";
@@ -20,8 +21,8 @@ std::string Run::folder() const {
   return path;
 }
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variation, probe, jitter, lowered, loss_scale, rounded, reach,
-                                                emulated)  // NOLINT: the macro's own code
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variation, probe, jitter, lowered, loss_scale, rounded, reach, emulated,
+                                                fp8)  // NOLINT: the macro's own code
 
 void to_json(nlohmann::json& json, const Run& run) {
   json = {{"float64", run.float64}, {"repeat", run.repeat}, {"cuts", run.cuts}, {"variation", run.variation}};

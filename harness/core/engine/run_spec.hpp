@@ -24,6 +24,7 @@ struct Variation {
   bool rounded = false;   ///< in float64, what came in narrow on this side alone moves by its own eps
   double reach = 0;       ///< if above zero, it takes over only the cuts that are within this share of its own
   bool emulated = false;  ///< each result is rounded to the candidate's format, though its dtype stays
+  bool fp8 = false;       ///< it rounds the operands of the products that the candidate has in FP8
 };
 
 /// One of the runs of a training that the checks ask for. The default is the training as it ships.

@@ -8,7 +8,13 @@ namespace {
 void list_tensors(WorkingResolution& working) {
   working.tensors.clear();
   working.cancelling.clear();
+  working.in_fp8.clear();
   for (const auto& [key, sharpness] : working.sharpness) {
+    if (sharpness.in_fp8 && sharpness.of_scale <= tolerance::layers::kCoarseForFp8) {
+      working.in_fp8.push_back(key);
+      working.fp8_error = std::max(working.fp8_error, sharpness.of_scale);
+      continue;
+    }
     working.tensors.emplace_back(key, sharpness.resolution());
     if (sharpness.cancels()) working.cancelling.push_back(key);
   }
@@ -20,7 +26,13 @@ void list_tensors(WorkingResolution& working) {
 WorkingResolution working_resolution_of(const std::vector<Judgement>& checks, const Formats& formats) {
   WorkingResolution working{.precision = formats.arithmetic};
   std::map<std::string, Sharpness>& finest = working.sharpness;
+  // Over a whole pass, FP8 excuses any difference.
+  const auto has_fp8 = [](const Judgement& check) {
+    return std::ranges::any_of(check.sharpness, [](const auto& item) { return item.second.in_fp8; });
+  };
+  const bool only_layers = std::ranges::any_of(checks, has_fp8);
   for (const Judgement& check : checks) {
+    if (only_layers && check.check != kLayersCheck) continue;
     if (check.check == kLogicCheck || check.sharpness.empty() || !(passes(check.verdict) || check.only_open)) continue;
     working.precision = std::max(working.precision, check.precision);
     // Nothing can hide in equal bits.

@@ -103,7 +103,7 @@ std::optional<Finding> diagnose_layers(const LayerRows& rows, Precision format) 
                                        : "is off by " + as_share(row.depth.error);
   finding.evidence = {
       fmt::format("Given the same inputs, {} {}{}.", subject_of(row), how, row.where),
-      fmt::format("The reference, run in {} too, is off by {} there.{}", name_of(format),
+      fmt::format("The reference, run in {} too, is off by {} there.{}", row.in_fp8 ? "FP8" : name_of(format),
                   as_share(row.depth.reference_error), only_parameters ? "" : layers_that_agree(rows, first)),
       fmt::format("Worst element: [{}] is {:.{}g}, and should be {:.{}g}.", fmt::join(row.worst.index, ", "),
                   row.worst.value, format == Precision::Float32 ? 7 : 4, row.worst.expected,

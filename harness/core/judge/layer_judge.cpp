@@ -26,7 +26,8 @@ void LayerJudge::add_sharpness(const LayerRow& row, double error) {
   // An error that works against the rounding must make up for that first.
   const double caught = row.depth.allowance + error;
   const double floor = tolerance::layers::kFloor * tolerance::layers::unit(tally_.precision);
-  if (caught <= tolerance::kCoarse) return sharpness.add(caught, row.scale, row.norm);
+  sharpness.in_fp8 = sharpness.in_fp8 || row.in_fp8;
+  if (caught <= tolerance::kCoarse || row.in_fp8) return sharpness.add(caught, row.scale, row.norm);
   if (row.apart > floor) {
     const double scale = std::max(row.scale, row.terms);
     return sharpness.add(caught * row.scale / scale, scale, row.norm);

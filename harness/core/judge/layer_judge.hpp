@@ -32,6 +32,7 @@ struct LayerRow {
   double to_typical = 1;    ///< turns its shares into those that a check's `resolution` is told in
   State state = State::Agrees;
   std::vector<std::size_t> spoilt_rows;
+  bool in_fp8 = false;           ///< its allowance is that of FP8
   bool only_unscored = false;    ///< it diverges only at tokens that the loss leaves out
   std::optional<double> factor;  ///< if that is all that is wrong with it
   Location::Element worst;

@@ -217,6 +217,18 @@ inline double margin(Precision format, double elements) {
   return std::max(format == Precision::Float32 ? 16.0 : 4.0, std::pow(10, 5 / elements));
 }
 
+/// The same for a product in FP8. That rounds each operand once, so correct code differs far less. All its rows share
+/// the rounding of the weight, so only its columns count as independent.
+inline double margin_of_fp8(double columns) { return std::max(2.0, std::pow(10, 5 / columns)); }
+/// FP8 has reached a tensor if it makes the own error so many times larger.
+inline constexpr double kFp8Shows = 2;
+/// The share by which its result may lean, given the own error. Elements that are nearly equal round the same way.
+inline double bias_of_fp8(double own, double columns) { return std::max(0.015, 4 * own / std::sqrt(columns)); }
+/// A follower that doubts the cuts must still take over those of FP8.
+inline constexpr double kReachOfFp8 = 0.25;
+/// Two operands of e5m2 give 7.5%, and so a resolution of three times that. Anything past this is coarse.
+inline constexpr double kCoarseForFp8 = 0.3;
+
 /// The units by which all elements may lean one way. A constant that is rounded to the format stays below a half,
 /// and the next number up is at least that far.
 inline constexpr double kBias = 0.49;

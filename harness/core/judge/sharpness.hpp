@@ -12,6 +12,7 @@ namespace lockstep {
 struct Sharpness {
   double of_scale = 0;        ///< at its worst step, against its norm or, if they are larger, the terms of its sums
   double of_norm = INFINITY;  ///< at its best step, against its own norm
+  bool in_fp8 = false;
 
   /// Adds a step in which it would have caught this share of `scale`.
   void add(double caught, double scale, double norm) {
@@ -23,6 +24,7 @@ struct Sharpness {
   void add(const Sharpness& other) {
     of_scale = std::max(of_scale, other.of_scale);
     of_norm = std::min(of_norm, other.of_norm);
+    in_fp8 = in_fp8 || other.in_fp8;
   }
 
   /// Whether so little is left of its terms at every step that a share of its own norm means nothing.

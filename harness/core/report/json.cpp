@@ -176,6 +176,7 @@ Json of_case(const CaseResult& result) {
   if (const auto& working = result.working; working && passes(result.verdict)) {
     json["working_resolution"] = number(working->error);
     json["working_precision"] = name_of(working->precision);
+    if (!working->in_fp8.empty()) json["fp8_resolution"] = number(working->fp8_error);
     json["coarse"] = working->error > tolerance::kCoarse || !working->coarser.empty();
     json["coarser_tensors"] = working->coarser;
   }

@@ -81,6 +81,8 @@ struct WorkingResolution {
   std::vector<std::pair<std::string, double>> tensors;  ///< each one's own figure, from the coarsest
   std::vector<std::string> coarser;                     ///< those past the limit, which `error` does not speak for
   std::vector<std::string> cancelling;                  ///< those whose figure is a share of their terms
+  std::vector<std::string> in_fp8;                      ///< those that FP8 rounds, which are not among `tensors`
+  double fp8_error = 0;                                 ///< the figure for those
   std::map<std::string, Sharpness> sharpness;           ///< from which `tensors` and `cancelling` follow
 };
 

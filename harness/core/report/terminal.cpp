@@ -36,7 +36,7 @@ std::string paragraph(const std::string& text) {
 std::string sharpness_of(const CaseResult& result) {
   const WorkingResolution& working = *result.working;
   std::string text = fmt::format("{} in {}, ", name_of(result.verdict), name_of(working.precision));
-  if (working.tensors.empty()) {
+  if (working.sharpness.empty()) {
     text += "bit for bit";
   } else {
     const bool some = !working.coarser.empty() && working.coarser.size() < working.tensors.size();
@@ -45,6 +45,7 @@ std::string sharpness_of(const CaseResult& result) {
                     as_share(working.error), working.by_layers ? "layer" : "gradient",
                     some ? fmt::format(", but coarse in {}", so_many(std::ssize(working.coarser), "tensor")) : "");
   }
+  if (!working.in_fp8.empty()) text += fmt::format(", and of {} in the products of FP8", as_share(working.fp8_error));
   for (const Judgement& check : result.checks) {
     if (check.resolution && check.precision == Precision::Float64 && working.precision != Precision::Float64)
       text += fmt::format(" (the logic, in float64: {:.0e})", *check.resolution);

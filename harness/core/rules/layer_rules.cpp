@@ -31,6 +31,15 @@ struct Context {
   double partial = 0;  ///< and that of its partial sums
   std::optional<double> terms;
   double bias = margins::kBias;
+  std::optional<double> fp8_columns;  ///< if the reference has rounded to FP8
+
+  [[nodiscard]] double margin(double elements) const {
+    return fp8_columns ? margins::margin_of_fp8(*fp8_columns) : margins::margin(format, elements);
+  }
+  [[nodiscard]] double most_bias(const LayerError& sums) const {
+    return fp8_columns ? margins::bias_of_fp8(std::sqrt(sums.own_squares / sums.truth_squares), *fp8_columns)
+                       : bias * margins::unit(format);
+  }
 };
 
 /// Distances, and the norm that they are told as shares of.
@@ -53,8 +62,7 @@ Bound bound_of(const LayerError& sums, const Context& context) {
   }
   // A bias before batch norm has a true gradient of zero, so all that is left of it is rounding.
   if (own > tolerance::kCoarse * scale) scale = std::max(scale, context.typical);
-  return {.allowed = std::max(margins::margin(context.format, elements) * own,
-                              margins::kFloor * margins::unit(context.format) * scale),
+  return {.allowed = std::max(context.margin(elements) * own, margins::kFloor * margins::unit(context.format) * scale),
           .scale = scale};
 }
 
@@ -65,7 +73,7 @@ bool may_lean(const LayerError& sums, const Context& context) {
   const double bias = sums.candidate_bias();
   // Nearer to the truth than the reference is no defect.
   return sums.elements >= tolerance::drift::kFewestToFit && std::abs(bias) > std::abs(sums.own_bias()) / 2 &&
-         std::abs(bias - sums.own_bias()) > context.bias * margins::unit(context.format) * cancelled;
+         std::abs(bias - sums.own_bias()) > context.most_bias(sums) * cancelled;
 }
 
 /// Rounding has no direction, so a bias shows far below the noise. The elements of a row share their factors, so
@@ -87,7 +95,7 @@ bool leans(std::span<const LayerError> rows, const Context& context) {
   if (count < tolerance::drift::kFewestToFit) return false;
   // The scatter between the two sides is the best estimate, but a defect must not raise it past what is allowed.
   const double as_seen = margins::standard_errors(count) * std::sqrt(shift_scatter) / sums.truth_squares;
-  const double at_most = margins::standard_errors(count) * margins::margin(format, static_cast<double>(sums.elements)) *
+  const double at_most = margins::standard_errors(count) * context.margin(static_cast<double>(sums.elements)) *
                          std::sqrt(own_scatter) / sums.truth_squares;
   const double of_factors = margins::kStandardErrors * margins::kRowFactor * margins::unit(format) / std::sqrt(count);
   return std::abs(shift) > std::min(as_seen, std::max(at_most, of_factors));
@@ -159,8 +167,8 @@ std::string words_for(Slice slice, const LayerTensor& tensor) {
 
 class LayerComparison {
  public:
-  LayerComparison(const LayerStep& step, Precision format)
-      : format_(format), tensors_(layer_tensors(step)), decisions_(decisions_in(step.truth)) {
+  LayerComparison(const LayerStep& step, Precision format, bool fp8)
+      : format_(format), fp8_(fp8), tensors_(layer_tensors(step)), decisions_(decisions_in(step.truth)) {
     for (const LayerTensor& tensor : tensors_) {
       const LayerError& sums = sums_.emplace_back(measure_whole(tensor.micro_batches));
       if (tensor.kind == Kind::Gradient) gradient_ += sums;
@@ -200,7 +208,14 @@ class LayerComparison {
             .peers = peers != peers_.end() ? &peers->second : nullptr,
             .typical = tensor.kind == Kind::Gradient ? std::sqrt(gradient_.truth_squares * share) : 0,
             .partial = tensor.partial,
-            .terms = tensor.terms};
+            .terms = tensor.terms,
+            .fp8_columns = fp8_columns(tensor, 1)};
+  }
+
+  [[nodiscard]] std::optional<double> fp8_columns(const LayerTensor& tensor, std::size_t blocks) const {
+    const std::vector<std::int64_t>& shape = tensor.micro_batches.front().truth.values->shape;
+    const std::int64_t length = shape.empty() ? 1 : tensor.kind == Kind::Gradient ? shape.front() : shape.back();
+    return fp8_ ? std::optional(static_cast<double>(length) / static_cast<double>(blocks)) : std::nullopt;
   }
 
   const LayerTensor* gradient_of(const LayerTensor& value) {
@@ -229,7 +244,8 @@ class LayerComparison {
       const Context within{.format = format_,
                            .typical = whole.scale * share,
                            .partial = std::max(context.partial, margins::kFaintestBlock * whole.scale) * share,
-                           .bias = margins::kBiasOfBlock};
+                           .bias = margins::kBiasOfBlock,
+                           .fp8_columns = fp8_columns(tensor, slice.of)};
       LayerRow row = row_of(tensor, slice, part, within, tolerated);
       row.where = words_for(slice, tensor);
       row.factor.reset();
@@ -254,7 +270,8 @@ class LayerComparison {
                  .norm = std::sqrt(sums.truth_squares),
                  .terms = tensor.magnified,
                  .apart = std::sqrt(sums.apart_squares) / scale,
-                 .to_typical = scale / std::max(std::sqrt(sums.truth_squares), context.typical)};
+                 .to_typical = scale / std::max(std::sqrt(sums.truth_squares), context.typical),
+                 .in_fp8 = tensor.rounded};
     const bool can_jump = tensor.backward ? decisions_.slopes : decisions_.routes;
     if (tensor.far && can_jump) {
       row.depth.allowance = std::max(row.depth.allowance, tolerance::drift::usual_jump(format_, 0));
@@ -281,6 +298,7 @@ class LayerComparison {
   }
 
   Precision format_;
+  bool fp8_;
   std::vector<LayerTensor> tensors_;
   Decisions decisions_;
   std::vector<LayerError> sums_;
@@ -292,7 +310,20 @@ class LayerComparison {
 }  // namespace
 
 LayerRows compare_layers(const LayerStep& step, Precision format, const std::vector<UserTolerance>& tolerances) {
-  return LayerComparison(step, format).rows(tolerances);
+  return LayerComparison(step, format, false).rows(tolerances);
+}
+
+void allow_for_fp8(LayerRows& rows, const LayerStep& step, Precision format,
+                   const std::vector<UserTolerance>& tolerances) {
+  std::unordered_map<std::string, LayerRow> rounded;
+  for (LayerRow& row : LayerComparison(step, format, true).rows(tolerances)) rounded[row.depth.key] = row;
+  for (LayerRow& row : rows) {
+    const auto other = rounded.find(row.depth.key);
+    if (other == rounded.end() || other->second.depth.reference_error <= margins::kFp8Shows * row.depth.reference_error)
+      continue;
+    row = other->second;
+    row.in_fp8 = true;
+  }
 }
 
 }  // namespace lockstep

@@ -9,4 +9,9 @@ namespace lockstep {
 /// out. The rows keep nothing of the records.
 LayerRows compare_layers(const LayerStep& step, Precision format, const std::vector<UserTolerance>& tolerances);
 
+/// Given a step in which the reference has rounded to FP8 where the candidate does, judges those rows anew that this
+/// rounding reaches.
+void allow_for_fp8(LayerRows& rows, const LayerStep& step, Precision format,
+                   const std::vector<UserTolerance>& tolerances);
+
 }  // namespace lockstep

@@ -37,6 +37,7 @@ std::vector<LayerTensor> cuts_of(const LayerStep& step) {
                     .micro_batches = std::move(shared[name])});
     if (const Array* terms = step.own.find(cut::key_of(std::string(name).append(cut::kTerms), "step")))
       cuts.back().magnified = terms->element(0);
+    cuts.back().rounded = step.truth.find(cut::key_of(std::string(name).append(cut::kRounded), "step")) != nullptr;
     unshared = cuts.back().micro_batches.empty() ? unshared + 1 : 0;
     owners.insert(name.substr(0, name.find('/')));
     if (unshared == 0) owners.clear();

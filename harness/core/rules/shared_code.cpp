@@ -10,7 +10,7 @@ namespace {
 double usual_rounding(Precision format) { return tolerance::layers::kFloor * tolerance::layers::unit(format); }
 
 bool has_large_own_error(const LayerRow& row, Precision format) {
-  return row.state == LayerRow::State::Agrees && row.depth.reference_error > usual_rounding(format);
+  return row.state == LayerRow::State::Agrees && !row.in_fp8 && row.depth.reference_error > usual_rounding(format);
 }
 
 }  // namespace

@@ -12,6 +12,12 @@ Record draws_of(const Record& record) {
 }
 
 std::string TracePair::why_forward_may_differ(const Record& of_reference, const Record& of_candidate) const {
+  if (one_has_fp8()) return "One run has products in FP8, which only diff can judge, layer by layer.";
+  return why_a_layer_may_differ(of_reference, of_candidate);
+}
+
+std::string TracePair::why_a_layer_may_differ(const Record& of_reference, const Record& of_candidate) const {
+  if (one_has_fp8() && reference.declares.contains(declared::kFp8)) return "Only the reference has products in FP8.";
   const Comparisons draws = compare_states(draws_of(of_reference), draws_of(of_candidate), 0);
   if ((declares(declared::kOwnNoise) || std::ranges::any_of(draws, &Comparison::diverges)) &&
       !declares(declared::kReplayedNoise)) {

@@ -19,9 +19,14 @@ struct TracePair {
   [[nodiscard]] bool declares(const char* what) const {
     return reference.declares.contains(what) || candidate.declares.contains(what);
   }
+  [[nodiscard]] bool one_has_fp8() const {
+    return reference.declares.contains(declared::kFp8) != candidate.declares.contains(declared::kFp8);
+  }
 
   /// Given a step of each, as it is stored. Empty if the forward passes must agree.
   [[nodiscard]] std::string why_forward_may_differ(const Record& of_reference, const Record& of_candidate) const;
+  /// The same of a single layer.
+  [[nodiscard]] std::string why_a_layer_may_differ(const Record& of_reference, const Record& of_candidate) const;
   /// Replicas that drift apart on both sides get a warning, and no verdict.
   void excuse_shared_drift(const Record& of_reference, const Record& of_candidate, Comparisons& rows) const;
   /// What to record next, when a comparison in this format is inconclusive.

@@ -19,6 +19,9 @@ inline constexpr std::string_view kPartial = "/partial";
 /// After the name of a small parameter or of a cut's gradient, for the root of the summed squares of the terms that
 /// make up that gradient.
 inline constexpr std::string_view kTerms = "/terms";
+/// After the name of a tensor, if the candidate shows that only once it is rounded to FP8. The follower has then moved
+/// its own as near to it as rounding goes.
+inline constexpr std::string_view kRounded = "/fp8";
 
 inline std::string key_of(std::string_view name, std::string_view part) {
   return std::string("cut/").append(name).append("@").append(part);

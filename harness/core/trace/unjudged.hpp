@@ -31,16 +31,17 @@ enum class Omission : std::uint8_t {
   Tensors,
   Noisy,
   Rounded,
+  Fp8,
   Attention,
   Kernels,
   Tolerance,
 };
 
 /// In the order of Omission.
-inline constexpr std::array<std::string_view, 21> kOmissions{
-    "rerun", "difference", "coarse", "updates",  "average",   "training", "timing",
-    "steps", "generator",  "check",  "overflow", "cancels",   "flips",    "unused",
-    "cuts",  "tensors",    "noisy",  "rounded",  "attention", "kernels",  "tolerance"};
+inline constexpr std::array<std::string_view, 22> kOmissions{
+    "rerun",     "difference", "coarse",   "updates",   "average", "training", "timing", "steps",
+    "generator", "check",      "overflow", "cancels",   "flips",   "unused",   "cuts",   "tensors",
+    "noisy",     "rounded",    "fp8",      "attention", "kernels", "tolerance"};
 
 constexpr std::string_view name_of(Omission kind) { return kOmissions.at(static_cast<std::size_t>(kind)); }
 

@@ -32,6 +32,7 @@ class Request:
     reach: float
     rounded: bool  # whether it moves what it has rounded early, and its peer has not
     emulated: bool  # it rounds as the leader's format would, and keeps its dtypes
+    fp8: bool  # it rounds the operands of the products that the leader has in FP8
     caller: int | None  # the process that has called the training as a function
     done: str | None  # the file that has lockstep kill the command
     trace: str = ""

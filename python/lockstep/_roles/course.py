@@ -48,7 +48,7 @@ class Course:
         )
         self._pulse = Pulse(self.state, settings.batch_dim, device)
         self._pulse.install(undo, subject.called, self._generators.on_entering, self._after_call)
-        self._watches = subject.watch(undo, device)
+        self._watches = subject.watch(undo, device, request)
         self._watches.draws.watch(False, None)
         self._watches.draws.take()
         self._watches.draws.shuffles_alike = True

@@ -52,7 +52,11 @@ class Header:
         facts.setdefault("loss_scale", ranks[0].loss_scale if ranks else 1)
         for seen in ranks:
             self._declares |= {"compiled"} if seen.compiled else set()
+            self._declares |= {"fp8"} if seen.fp8 else set()
             self._inductor_draws |= seen.inductor_draws
+            if seen.missed_inductors_draws:
+                why = "it drew numbers that could not be read; set Inductor's fallback_random in the script"
+                self.leave_unjudged("generator", "Inductor's own generator", why)
             self._formats |= seen.formats
             if seen.hidden_tf32 and "float32" in self._formats:
                 self._formats.add("tf32")

@@ -21,6 +21,7 @@ from .._vary.widening import make_in_float64
 from .._watch.clipping import Clipping
 from .._watch.cuts import Cuts
 from .._watch.evaluation import Evaluation
+from .._watch.fp8 import Fp8
 from .._watch.passes import Passes
 from .._watch.precision import coarsest, format_of
 from .following import Following, Leading
@@ -73,7 +74,8 @@ def start_recording(
     evaluation = Evaluation(subject.model, device, subject.evaluate, subject.export)
     if runner is not None and runner.captures is not None:
         runner.captures.refuse_rebinding()
-    cuts = _cuts(undo, request, leader, subject, state, ranks) if request is not None and request.cuts else None
+    fp8 = Fp8(undo, lambda: draws.watching, lambda: draws.in_backward)
+    cuts = _cuts(undo, request, leader, subject, state, ranks, fp8) if request is not None and request.cuts else None
     if runner is not None and runner.widening is not None:
         runner.widening.widen(state.holders())
         for copy, master in state.working_copies:
@@ -81,12 +83,12 @@ def start_recording(
         if not runner.request.cuts:  # a follower of float32 must compute the very same data
             make_in_float64(undo)
 
-    watches = subject.watch(undo, device)
+    watches = subject.watch(undo, device, request)
     draws, steps = watches.draws, watches.steps
     draws.keeps, draws.rank, draws.device = leader is None and not plan.only, ranks.rank, device
     parts = subject.other_parts()
     draws.spans_parts = bool(parts) and request is not None
-    passes = Passes(subject.called, parts, draws, settings.batch_dim, cuts, loosely=request is not None)
+    passes = Passes(subject.called, parts, draws, settings.batch_dim, cuts, fp8, loosely=request is not None)
     declares = {"adopted-batch-norm"} if adopts else set()
     declares |= {RERUN, SKIPS_STEPS} if request is not None else set()
     declares |= {DISCOVERED} if watches.from_the_optimizer_on else set()
@@ -156,14 +158,20 @@ def _has_average(trace: Leader) -> bool:
 
 
 def _cuts(
-    undo: ExitStack, request: Request, leader: Leader | None, subject: Subject, state: ModelState, ranks: Ranks
+    undo: ExitStack,
+    request: Request,
+    leader: Leader | None,
+    subject: Subject,
+    state: ModelState,
+    ranks: Ranks,
+    fp8: Fp8,
 ) -> Cuts:
     lowering = None
     if request.lowered and leader is not None and subject.called is not None:
         # Any other run ends with its last recorded step, perhaps inside a mode of the script's own.
         lowering = Lowering(undo if request.is_long else ExitStack(), leader, state)
     emulation = Emulation(getattr(torch, leader.header["precision"])) if request.emulated and leader else None
-    return Cuts(undo, state, ranks.shards, request, lowering, emulation)
+    return Cuts(undo, state, ranks.shards, request, lowering, emulation, fp8)
 
 
 def _replicas(model: Model, ranks: Ranks) -> int:

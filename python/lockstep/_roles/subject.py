@@ -15,6 +15,7 @@ from .._find.census import MODULE, instances
 from .._find.copies import outermost, shapes_of
 from .._find.masters import masters_of
 from .._find.model_state import Model, ModelState, Parts, held_by, takes_hooks, tensors_of
+from .._link.request import Request
 from .._measure.host import Tensors
 from .._watch.draws import Draws
 from .._watch.steps import Steps
@@ -49,7 +50,7 @@ class Subject:
     def state(self) -> ModelState:
         return ModelState(self.model, self.optimizers, self.ema, self.stacked, self.masters)
 
-    def watch(self, undo: ExitStack, device: torch.device) -> Watches:
+    def watch(self, undo: ExitStack, device: torch.device, request: Request | None) -> Watches:
         """Puts in place whichever of them are missing."""
         if self.watches is None:
             self.watches = Watches(Steps(lambda *_: None, lambda: None, may_repeat=False), Draws())
@@ -57,7 +58,7 @@ class Subject:
             self.watches.steps.install(undo)
             for optimizer in self.optimizers:
                 self.watches.steps.add(undo, optimizer)
-        self.watches.stand_ins = self.watches.stand_ins or make_noise_visible(undo, device)
+        self.watches.stand_ins = self.watches.stand_ins or make_noise_visible(undo, self.watches.draws, device, request)
         return self.watches
 
     def untrained_layers(self) -> list[nn.Module]:

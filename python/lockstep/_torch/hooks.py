@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._compile import _disable_dynamo
 
 IN_PLACE = re.compile(r"__(i|set).*|.*[^_]_")  # the names of functions that change their first argument
@@ -18,6 +19,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def eager(function: Function) -> Function:
     """Keeps torch.compile from tracing a function that has side effects. It imports Dynamo only when it is called."""
     return cast(Function, _disable_dynamo(functools.partial(function) if inspect.ismethod(function) else function))
+
+
+def never_compile(function: Function) -> Function:
+    """Between two graphs, Dynamo would compile it by itself. What it calls is still compiled."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
+    return function
 
 
 class _ModuleHook:

@@ -11,6 +11,8 @@ from typing import Any
 _FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
 _FSDP_POLICY = "torch.distributed.fsdp:MixedPrecisionPolicy"
 
+_INDUCTOR_CODE = "torch._inductor.output_code:CompiledFxGraph"
+
 
 class Patch(Enum):
     """The owner, the name, and the first parameters, as far as a stand-in takes them by their place."""
@@ -32,6 +34,9 @@ class Patch(Enum):
     ATTENTION = "torch.nn.functional", "scaled_dot_product_attention"
     GRAPH_CAPTURE = "torch.cuda:CUDAGraph", "capture_begin"
     GRAPH_REPLAY = "torch.cuda:CUDAGraph", "replay", "self"
+    FUNCTION_APPLY = "torch.autograd:Function", "apply"
+    NEW_INDUCTOR_CODE = _INDUCTOR_CODE, "__init__", "self", "current_callable", "graph", "gm"
+    INDUCTOR_CODE_CALL = _INDUCTOR_CODE, "__call__", "self", "inputs"
 
     # To run it in another format.
     GRAPHED_CALLABLES = "torch.cuda", "make_graphed_callables", "callables"

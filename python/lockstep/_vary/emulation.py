@@ -5,9 +5,35 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._measure.sums import is_plain
+
+
+def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """To the dtype's digits, whatever its range: a scale would have kept the values within that."""
+    with torch._C.DisableTorchFunction():
+        fraction, exponent = values.detach().float().frexp()
+        nearest = torch.ldexp(fraction.to(dtype).float(), exponent).to(values.dtype)
+        return values + (nearest - values.detach()).nan_to_num(0, 0, 0)
+
+
+def in_fp8(product: Callable[..., Any], forward: torch.dtype, backward: torch.dtype | None) -> Callable[..., Any]:
+    """With its operands and the gradient of its result rounded. A bias stays as it is, and so does its gradient."""
+
+    def multiply(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            biases = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each) and each.dim() == 1]
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda each: each.detach() if each.dim() == 1 else rounded(each, forward), (args, kwargs)
+            )
+        result = product(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            if backward is not None and result.requires_grad:
+                result.register_hook(lambda gradient: rounded(gradient, backward))
+            return result + sum((each - each.detach()).to(result.dtype) for each in biases)
+
+    return multiply
 
 
 class Emulation(TorchFunctionMode):
@@ -20,14 +46,7 @@ class Emulation(TorchFunctionMode):
     def round_in_place(self, tensors: Iterable[torch.Tensor]) -> None:
         for each in tensors:
             if is_plain(each) and each.is_floating_point():
-                each.data.copy_(self._rounded(each.data))
-
-    def _rounded(self, values: torch.Tensor) -> torch.Tensor:
-        """To its digits, whatever its range: a loss scale would have kept a gradient within that."""
-        with torch._C.DisableTorchFunction():
-            fraction, exponent = values.detach().frexp()
-            rounded = torch.ldexp(fraction.to(self._dtype).to(values.dtype), exponent)
-            return values + (rounded - values.detach()).nan_to_num(0, 0, 0)
+                each.data.copy_(rounded(each.data, self._dtype))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -39,5 +58,5 @@ class Emulation(TorchFunctionMode):
                 is_new = isinstance(each, torch.Tensor) and id(each) not in given and each._base is None
                 if is_new and is_plain(each) and each.grad_fn is not None and each.is_floating_point():
                     self.round_in_place([each])
-                    each.register_hook(lambda gradient: None if gradient is None else self._rounded(gradient))
+                    each.register_hook(lambda gradient: None if gradient is None else rounded(gradient, self._dtype))
         return result

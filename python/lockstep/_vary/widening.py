@@ -1,7 +1,7 @@
 """Runs a training in float64, whatever dtypes its code names."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from .._torch.cuda_graphs import Captures
 from .._torch.patches import Patch
 from .._torch.sharding import is_sharded
 from .._torch.threads import in_other_threads
+from .narrow_functions import NarrowFunctions
 from .roundings import Roundings
 
 NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -94,7 +95,7 @@ class Widening:
             _StayWide.__torch_function__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
         )
         own_default = torch.get_default_dtype()
-        self._mode = mode = self._undo.enter_context(_StayWide(own_default, self.roundings))
+        self._mode = mode = self._undo.enter_context(_StayWide(self._undo, own_default, self.roundings))
         self._undo.callback(setattr, mode, "on", False)  # a thread may outlive the run
         in_other_threads(self._undo, lambda: mode)
         run = Patch.BACKWARD_ENGINE.current
@@ -159,11 +160,22 @@ class _StayWide(TorchFunctionMode):
     torch.compile traces this, so it is kept to plain Python.
     """
 
-    def __init__(self, own_default: torch.dtype, roundings: Roundings) -> None:
+    def __init__(self, undo: ExitStack, own_default: torch.dtype, roundings: Roundings) -> None:
         super().__init__()
         self.on = True
         self._roundings = roundings
         self._own_default = own_default
+        self._functions = NarrowFunctions(undo, self._off)
+
+    @contextmanager
+    def _off(self) -> Iterator[None]:
+        on, default, self.on = self.on, torch.get_default_dtype(), False
+        torch.set_default_dtype(self._own_default)
+        try:
+            yield
+        finally:
+            self.on = on
+            torch.set_default_dtype(default)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -172,6 +184,8 @@ class _StayWide(TorchFunctionMode):
         name = f"{getattr(func, '__name__', '')}"  # Dynamo knows the methods only of a string that it has made
         if not self.on or name in ("view", "__get__"):
             return func(*args, **kwargs)
+        if name == "data_ptr" and _is_wide(args[0]):
+            self._functions.refuse_address()
         if name == "__set__":  # such as the gradient that a loop gives a flat shard
             return func(*(self._widened(list(args)) if _is_wide(args[0]) else args))
         # Another dtype gives other numbers, and the other side may have drawn its data before it was widened.

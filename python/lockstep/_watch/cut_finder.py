@@ -13,12 +13,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._find.model_state import ModelState
 from .._measure.host import Tensors, place_for
 from .._torch.hooks import IN_PLACE
+from .._vary.emulation import in_fp8
+from .fp8 import Formats, Fp8
 from .terms import CUTS, Terms
 
 PRODUCTS = ("linear", "addmm", "mm", "bmm", "baddbmm", "rmatmul")
 ELEMENTWISE = ("add", "sub", "mul", "div", "addcmul", "cat")  # what goes into these depends on how a formula is written
 SPELLINGS = {"radd": "add", "iadd": "add", "rsub": "sub", "isub": "sub", "rmul": "mul", "imul": "mul", "truediv": "div"}
 DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)  # they only name the parameters
+FUNCTION = "function"  # the family of all autograd functions
 Owners = tuple[tuple[int, str], ...]  # parameters, with their places in the model
 
 
@@ -38,6 +41,13 @@ class Visitor(Protocol):
     def wants_returned(self, name: str, changed: bool) -> bool:
         """Whether what a module returns is a cut too. `changed` says that it is not the result of the module's last."""
 
+    def leader_has(self, call: str) -> bool: ...
+
+    def used_fp8(self, weight: str) -> None: ...
+
+    def fp8_of(self, weight: str) -> Formats | None:
+        """Those to which the operands of its products are to be rounded."""
+
 
 @dataclasses.dataclass
 class _Site:
@@ -48,6 +58,14 @@ class _Site:
     names: list[str] = dataclasses.field(default_factory=list)
     replaced: bool = False
     gradients: int = 0
+
+
+@dataclasses.dataclass
+class _Call:
+    family: str
+    owners: Owners
+    constants: list[torch.Tensor]  # the operands that are computed from parameters and buffers alone
+    activations: list[torch.Tensor]
 
 
 def _family_of(function: Callable[..., Any]) -> str:
@@ -104,11 +122,15 @@ class CutFinder(TorchFunctionMode):
         loss_scale: Callable[[], float],
         casts: bool,
         terms: Terms,
+        fp8: Fp8,
         products_only: bool,
     ) -> None:
         super().__init__()
         self.paused = False
         self._terms = terms
+        self._fp8 = fp8
+        self._in_function: int | None = None  # the sightings of FP8 when the one that is running began
+        self._unbiased: tuple[str, torch.Tensor] | None = None  # the last cut, if it is a function of one parameter
         self.weight_dtypes: set[torch.dtype] = set()  # of the parameters that the pass has used
         self._state = state
         self._gathers = state.sharded or bool(state.working_copies)
@@ -138,7 +160,7 @@ class CutFinder(TorchFunctionMode):
 
     def enter_module(self, names: Tensors) -> None:
         """A tied parameter goes by the name that it has in the module which uses it."""
-        self._latest = None
+        self._latest = self._unbiased = None
         self._aliases = {owner: name for name, each in names.items() for _, owner in self._owners.get(each, ())[:1]}
 
     def leave_module(self, output: Any) -> Any:
@@ -167,6 +189,38 @@ class CutFinder(TorchFunctionMode):
         family = _family_of(func)
         takes_only_form = family == "to" or family.endswith("_as")
         operands = _tensors_in(args[:1] if takes_only_form else (args, kwargs))
+        call = self._call_of(family, operands)
+        if call.owners and call.activations:
+            return self._cut_around(call, func, args, kwargs)
+        result = func(*args, **kwargs)
+        for each in _tensors_in(result):
+            if call.constants and not call.activations:
+                self._owners.setdefault(each, call.owners)
+            elif operands and each is operands[0] and not takes_only_form and each.grad_fn is not None:
+                self._owners.pop(each, None)
+        return result
+
+    def apply(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """An autograd function is a cut as a whole, since no operator within it has a gradient."""
+        call = self._call_of(FUNCTION, _tensors_in(args))
+        if self.paused or self._in_function is not None or self._products_only or not call.owners:
+            return function(*args)
+        name = self._next_name(f"{call.owners[0][1]}/{FUNCTION}")
+        if not call.activations or (self._visitor.writes and not self._visitor.leader_has(name)):
+            return function(*args)
+        self._calls[name.rpartition("/")[0]] += 1
+        self._visit_inputs([name], call)
+        self._in_function = sightings = self._fp8.sightings
+        try:
+            result = function(*args)
+        finally:
+            self._in_function = None
+        self._note_fp8(call, sightings)
+        self._visit_results([name], call, result)
+        self._unbiased = (name, result) if len(call.owners) == 1 and isinstance(result, torch.Tensor) else None
+        return result
+
+    def _call_of(self, family: str, operands: list[torch.Tensor]) -> _Call:
         with torch._C.DisableTorchFunction():
             if self._gathers and any(
                 isinstance(each, torch.nn.Parameter) and each not in self._owners for each in operands
@@ -177,74 +231,92 @@ class CutFinder(TorchFunctionMode):
             activations = [each for each in operands if each not in self._owners and (each.dim() or each.requires_grad)]
             if any(each.is_floating_point() for each in operands):
                 self._visitor.called(family)
-        owners: Owners = tuple(sorted({owner for each in constants for owner in self._owners[each]}))
-        if owners and activations:
-            owner = self._aliases.get(owners[0][1], owners[0][1])
-            return self._cut_around(f"{owner}/{family}", len(owners), constants, activations, func, args, kwargs)
-        result = func(*args, **kwargs)
-        for each in _tensors_in(result):
-            if constants and not activations:
-                self._owners.setdefault(each, owners)
-            elif operands and each is operands[0] and not takes_only_form and each.grad_fn is not None:
-                self._owners.pop(each, None)
-        return result
+        owners = tuple(sorted({owner for each in constants for owner in self._owners[each]}))
+        return _Call(family, owners, constants, activations)
 
-    def _cut_around(
-        self,
-        layer: str,
-        owners: int,
-        constants: list[torch.Tensor],
-        activations: list[torch.Tensor],
-        func: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        name = f"{layer}/{self._calls[layer]}"
-        family = layer.rpartition("/")[2]
-        elementwise = family in ELEMENTWISE
-        is_cut = not self._products_only or family == "matmul" or family.startswith("conv")
-        if self._products_only and is_cut:
-            own = {id(each): self._as_own_input(f"{name}/in", each) for each in activations[:1]}
+    def _next_name(self, layer: str) -> str:
+        return f"{layer}/{self._calls[layer]}"
+
+    def _names_of(self, call: _Call, own: str) -> list[str]:
+        """Where the leader hands the parameter to a function, the operator that takes it stands for that function."""
+        if self._in_function is not None:  # an operand that is rounded to FP8 is another quantity
+            return [own] * (self._fp8.sightings == self._in_function)
+        if self._products_only:
+            return [own] * (call.family == "matmul" or call.family.startswith("conv"))
+        name = self._next_name(layer := f"{call.owners[0][1]}/{FUNCTION}")
+        if not self._visitor.leader_has(name) or not any(each.is_floating_point() for each in call.activations):
+            return [own]
+        self._calls[layer] += 1
+        return [name] + [own] * self._visitor.leader_has(own)
+
+    def _cut_around(self, call: _Call, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        layer = f"{self._owner_of(call)}/{call.family}"
+        names = self._names_of(call, self._next_name(layer))
+        elementwise = call.family in ELEMENTWISE
+        if self._products_only and names:
+            own = {id(each): self._as_own_input(f"{names[0]}/in", each) for each in call.activations[:1]}
             args, kwargs = tree_map_only(torch.Tensor, lambda each: own.get(id(each), each), (args, kwargs))
-        elif is_cut and not elementwise:
-            self._visit_all(f"{name}/in", activations, lambda tensor: tensor.grad_fn is not None)
+        elif not elementwise:
+            self._visit_inputs(names, call)
         in_place = (
             bool(IN_PLACE.fullmatch(getattr(func, "__name__", "")))
             and bool(args)
-            and any(args[0] is each for each in constants)
+            and any(args[0] is each for each in call.constants)
         )
-        probed = {} if in_place else self._own_views(constants)
+        probed = {} if in_place else self._own_views(call.constants)
         if probed:
             args, kwargs = tree_map_only(torch.Tensor, lambda each: probed.get(id(each), each), (args, kwargs))
         if self._casts and not elementwise:
-            dtype = next(each.dtype for each in constants if self._owners[each])
+            dtype = next(each.dtype for each in call.constants if self._owners[each])
             args, kwargs = tree_map_only(
                 torch.Tensor,
                 lambda each: each.to(dtype) if each.is_floating_point() and each not in self._owners else each,
                 (args, kwargs),
             )
+        formats = self._visitor.fp8_of(self._owner_of(call)) or self._visitor.fp8_of(call.owners[0][1])
+        if formats and call.family == "matmul":
+            func = in_fp8(func, formats.forward, formats.backward)
+        sightings, unbiased = self._fp8.sightings, self._unbiased
         result = func(*args, **kwargs)
-        results = _tensors_in(result)
-        self._calls[layer] += bool(results)
-        for each in results:
-            if not isinstance(each, torch.nn.Parameter):
-                self._owners.pop(each, None)
-        with torch._C.DisableTorchFunction():
-            self._latest = layer.rpartition("/")[0], [(each, each._version) for each in results if _is_plain(each)]
-        # With a bias, it is another tensor than without.
-        self._visit_all(
-            f"{name}/out" if owners == 1 else f"{name}/out+{owners - 1}",
-            results if is_cut else [],
-            lambda tensor: not any(_shares_memory(tensor, constant) for constant in constants),
-        )
+        self._note_fp8(call, sightings)
+        self._calls[layer] += bool(_tensors_in(result))
+        if call.family == "add" and unbiased is not None and unbiased[1] is call.activations[0]:
+            self._visit_all(f"{unbiased[0]}/out+1", _tensors_in(result), lambda _: True)
+        self._visit_results(names, call, result)
         if probed:
             small = self._terms.small
             sources = [(view, owner) for view in probed.values() for _, owner in self._owners[view] if owner in small]
             with torch._C.DisableTorchFunction():
-                for each in results:
+                for each in _tensors_in(result):
                     if _is_plain(each) and each.grad_fn is not None:
                         self._terms.watch(each, sources, self._loss_scale)
         return result
+
+    def _note_fp8(self, call: _Call, earlier: int) -> None:
+        for _, weight in call.owners if self._fp8.sightings > earlier else ():
+            self._visitor.used_fp8(weight)
+
+    def _owner_of(self, call: _Call) -> str:
+        return self._aliases.get(call.owners[0][1], call.owners[0][1])
+
+    def _visit_inputs(self, names: list[str], call: _Call) -> None:
+        for name in names:
+            self._visit_all(f"{name}/in", call.activations, lambda tensor: tensor.grad_fn is not None)
+
+    def _visit_results(self, names: list[str], call: _Call, result: Any) -> None:
+        results, self._unbiased = _tensors_in(result), None
+        for each in results:
+            if not isinstance(each, torch.nn.Parameter):
+                self._owners.pop(each, None)
+        with torch._C.DisableTorchFunction():
+            self._latest = self._owner_of(call), [(each, each._version) for each in results if _is_plain(each)]
+        role = "out" if len(call.owners) == 1 else f"out+{len(call.owners) - 1}"  # with a bias, it is another tensor
+        for name in names:
+            self._visit_all(
+                f"{name}/{role}",
+                results,
+                lambda tensor: not any(_shares_memory(tensor, each) for each in call.constants),
+            )
 
     def _as_own_input(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Compiled code shows only this layer's share of the gradient, which a view of the tensor then gets."""

@@ -12,118 +12,19 @@ from torch import nn
 from .._find.model_state import ModelState
 from .._link.micro_batches import LeaderBatch, MicroBatch
 from .._link.request import Request
-from .._measure.held import fetched, is_gone
 from .._measure.host import Tensors
+from .._torch.functions import around_functions
 from .._torch.patches import Patch
 from .._vary.emulation import Emulation
 from .._vary.lowering import Lowering, like_the_leaders
 from .._vary.widening import make_in_float64
 from .cut_finder import CutFinder, Visitor
+from .fp8 import Fp8
 from .products import Products, is_compiled
 from .replicas import Share, copied_tensors
 from .rounded_sums import RoundedSoftmaxSums
 from .terms import Terms
-
-ONLY_PRODUCTS = "cut/products@only"  # in the step of a leader whose code is compiled
-
-
-class _Keeper:
-    writes = False
-
-    def __init__(self, kept: Tensors) -> None:
-        self._kept = kept
-
-    def visit(self, name: str, values: torch.Tensor) -> None:
-        self._kept[name] = values
-
-    def forget(self, name: str) -> None:
-        """A leader is offered nothing."""
-
-    def called(self, operator: str) -> None:
-        """A leader's operators are not asked for."""
-
-    def wants_returned(self, name: str, changed: bool) -> bool:
-        return changed
-
-
-class _Follower:
-    """Keeps its own tensors under the leader's keys. It shares none, unless it has whole micro-batches."""
-
-    writes = True
-
-    def __init__(self, own: Tensors, leader: LeaderBatch, places: torch.Tensor | None, reach: float) -> None:
-        self._own = own
-        self._step = leader.step
-        self._reach = reach
-        self._parts: list[int] = []
-        self._regrouped: dict[str, int] = {}  # for a layer, its first call in another shape than the leader's
-        self._order: torch.Tensor | None = None  # for each own row, its place among those of the parts
-        if places is None:
-            return
-        parts = torch.repeat_interleave(torch.tensor(leader.rows))[places].unique().tolist()
-        if sum(leader.rows[part] for part in parts) == len(places):
-            self._parts = parts
-            self._order = None if bool((places.diff() > 0).all()) else places.argsort().argsort()
-
-    def visit(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
-        self._own.setdefault(f"cut/{name}@order", torch.tensor(len(self._own), device="cpu"))
-        keys = [f"cut/{name}@{part}" for part in self._parts]
-        if not keys or not all(key in self._step and not is_gone(self._step[key]) for key in keys):
-            return None
-        led, shape = [self._step[key] for key in keys], values.shape
-        # Compiled code has the tokens of all samples as the rows of one matrix.
-        if (
-            ONLY_PRODUCTS in self._step
-            and values.dim() != led[0].dim()
-            and values.numel() == sum(map(torch.numel, led))
-        ):
-            values = values.view(-1, *led[0].shape[1:])
-        axis = self._joining_axis(led, values.shape)
-        layer, call, _ = name.rsplit("/", 2)
-        if axis is None:
-            self._regrouped.setdefault(layer, int(call))
-        # Where one call does the work of two, the later ones no longer count alike.
-        if axis is None or int(call) > self._regrouped.get(layer, int(call)):
-            return None
-        led = [fetched(each, values.device) for each in led]
-        whole, in_its_order = led[0] if len(led) == 1 else torch.cat(led, axis), values
-        if self._order is not None:
-            whole, in_its_order = _rows_at(whole, axis, self._order), _rows_at(values, axis, self._order.argsort())
-        parts = in_its_order.split([each.shape[axis] for each in led], axis)
-        self._own.update({key: part.contiguous() for key, part in zip(keys, parts, strict=True)})
-        if self._reach and not (whole.float() - values.float()).norm() <= self._reach * values.float().norm():
-            return None
-        return whole.reshape(shape)
-
-    def forget(self, name: str) -> None:
-        for part in self._parts:
-            self._own.pop(f"cut/{name}@{part}", None)
-
-    def called(self, operator: str) -> None:
-        if (key := f"cut/{operator}@called") not in self._own:
-            self._own[key] = torch.tensor(1, device="cpu")
-
-    def wants_returned(self, name: str, changed: bool) -> bool:
-        return any(f"cut/{name}@{part}" in self._step for part in self._parts)
-
-    def _joining_axis(self, parts: list[torch.Tensor], whole: torch.Size) -> int | None:
-        for axis, length in enumerate(whole):
-            rest = {(part.dim(), *part.shape[:axis], *part.shape[axis + 1 :]) for part in parts}
-            if (
-                rest == {(len(whole), *whole[:axis], *whole[axis + 1 :])}
-                and sum(part.shape[axis] for part in parts) == length
-                and (self._order is None or length % len(self._order) == 0)
-            ):
-                return axis
-        return None
-
-
-def _rows_at(tensor: torch.Tensor, axis: int, rows: torch.Tensor) -> torch.Tensor:
-    return (
-        torch.unflatten(tensor, axis, (len(rows), -1))
-        .index_select(axis, rows.to(tensor.device))
-        .flatten(axis, axis + 1)
-    )
+from .visitors import ONLY_PRODUCTS, Follower, Keeper
 
 
 class _Thread(threading.local):
@@ -142,7 +43,9 @@ class Cuts:
         request: Request,
         lowering: Lowering | None,
         emulation: Emulation | None,
+        fp8: Fp8,
     ) -> None:
+        self._fp8 = fp8
         self._undo = undo
         self._state = state
         self._shards = shards
@@ -164,6 +67,11 @@ class Cuts:
         self._rounded_sums = RoundedSoftmaxSums(
             lambda edge, terms: self._terms.carry_to_cuts(edge, terms, self._scale_of_gradients())
         )
+        around_functions(undo, self._apply)
+
+    def _apply(self, _: type, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        finder = self._thread.finder
+        return run(*args) if finder is None else finder.apply(run, args)
 
     def ignore_inner_derivatives(self, in_a_pass: Callable[[], bool]) -> None:
         """What torch.autograd.grad finds within a pass is a part of a layer's own formula, such as its Jacobian."""
@@ -221,7 +129,7 @@ class Cuts:
         self._watch_leaves()
 
     def _watch_products(self, micro_batch: MicroBatch) -> None:
-        self._products = self._products or Products(self._undo, self._state, self._scale_of_gradients)
+        self._products = self._products or Products(self._undo, self._state, self._scale_of_gradients, self._fp8)
         self._products.begin(micro_batch.cuts)
         self._forward.callback(self._products.end)
         self._keyed[ONLY_PRODUCTS] = torch.tensor(1, device="cpu")
@@ -230,7 +138,9 @@ class Cuts:
         self, micro_batch: MicroBatch, leader: LeaderBatch | None, places: torch.Tensor | None
     ) -> CutFinder:
         visitor: Visitor = (
-            _Keeper(micro_batch.cuts) if leader is None else _Follower(self._keyed, leader, places, self._request.reach)
+            Keeper(micro_batch.cuts)
+            if leader is None
+            else Follower(self._keyed, leader, places, self._request.reach, self._request.fp8)
         )
         casts = self._lowering is not None and self._lowering.casts
         return CutFinder(
@@ -239,6 +149,7 @@ class Cuts:
             self._scale_of_gradients,
             casts,
             self._terms,
+            self._fp8,
             leader is not None and ONLY_PRODUCTS in leader.step,
         )
 

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ COUNTING = ("random_", "random_.from", "random_.to", "randperm.generator_out")
 GIVEN_SELF = ("poisson", "_standard_gamma", "_sample_dirichlet")
 NORMALS = ("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor")
 CONDITIONAL = ("bernoulli_.Tensor", "binomial", *NORMALS, *GIVEN_SELF)  # a tensor decides their distribution
+HIGHEST_SEED = 2**63 - 1
 LARGEST_DRAW = 2**26  # elements outside the model; more are a data set
 
 
@@ -30,6 +32,7 @@ def generator_state(device: torch.device) -> torch.Tensor:
 
 class _Thread(threading.local):
     drawing = False
+    seeds: list[torch.Tensor] | None = None  # that Inductor's code has drawn in this call
     replica: int | None = None  # of DataParallel, whose call this thread is in
 
 
@@ -38,6 +41,7 @@ class Draws:
         self.unseen = False  # whether a forward pass drew numbers that a follower cannot be given
         self.unmatched = False  # whether one of its draws found none of the leader's
         self.by_inductor = False  # whether its code has drawn through PyTorch's generator
+        self.missed_inductors = False  # whether its own generator has made numbers that could not be read
         self.in_backward = False
         self.watching = False
         self.keeps = True
@@ -88,6 +92,25 @@ class Draws:
     def next_group(self) -> None:
         self._group += 1
 
+    @contextmanager
+    def taking_seeds(self) -> Iterator[list[torch.Tensor]]:
+        self._thread.seeds = seeds = []
+        try:
+            yield seeds
+        finally:
+            self._thread.seeds = None
+
+    def miss_inductors(self) -> None:
+        self.unseen = self.missed_inductors = True
+
+    def add(self, kind: str, law: tuple[float, ...], drawn: torch.Tensor) -> None:
+        """Of a leader: numbers that came through no operator."""
+        values = drawn.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        group = self._group + (self._thread.replica or 0)
+        with self._lock:
+            if values.numel() > 0:
+                self._note(Draw(kind, tuple(map(float, law)), values, self.rank, group), self._micro_batch)
+
     def take(self) -> tuple[list[Draw], Tensors]:
         """The step's draws outside the model, and what a follower has to say of the leader's."""
         outside, self._outside, self._latest, self._has_called = self._outside, [], None, False
@@ -135,6 +158,12 @@ class Draws:
         return on_own_thread and not infers_shapes()
 
     def _see(self, name: str, named: dict[str, Any], result: Any, before: torch.Tensor) -> None:
+        if named.get("to") == HIGHEST_SEED and runs_inductors_code():
+            if self._thread.seeds is not None:
+                self._thread.seeds.append(result.clone())
+            elif not self.in_backward:
+                self.miss_inductors()
+            return
         self.by_inductor = self.by_inductor or runs_inductors_code()
         drawn = result[1] if name == "native_dropout" else result
         micro_batch = self._micro_batch

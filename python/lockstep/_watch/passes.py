@@ -18,6 +18,7 @@ from .._torch.tf32 import CUDA_OPERATORS, allows_tf32
 from .._vary.batch_norm import BatchNormByMicroBatch, local_batch_norms
 from .cuts import Cuts
 from .draws import Draws, generator_state
+from .fp8 import Fp8
 from .precision import decides, draws_unseen, formats_of, narrow_formats, nodes_behind
 from .replay import Replay
 from .replicas import Shares
@@ -41,7 +42,9 @@ class Seen:
     unseen_noise: bool = False
     unmatched_noise: bool = False
     compiled: bool = False
+    fp8: bool = False
     inductor_draws: bool = False
+    missed_inductors_draws: bool = False
     loss_scale: float = 1.0
     draws: list[Draw] = dataclasses.field(default_factory=list)  # besides those of its micro-batches
     keyed: Tensors = dataclasses.field(default_factory=dict)  # a follower's cuts, and its remarks on the draws
@@ -56,11 +59,13 @@ class Passes:
         draws: Draws,
         batch_dim: int,
         cuts: Cuts | None,
+        fp8: Fp8,
         loosely: bool,
     ) -> None:
         """Each call of `model` is a micro-batch, which the calls of the other `parts` go on with. `loosely` allows for
         a leader that calls its model in another way."""
         self._cuts = cuts
+        self._fp8 = fp8
         self._leader: LeaderBatch | None = None
         self._model = to_hook(model) if model is not None else None
         self._parts = parts
@@ -165,10 +170,11 @@ class Passes:
             micro_batch for micro_batch in seen.micro_batches if micro_batch.training
         ] or seen.micro_batches
         seen.unseen_noise, seen.unmatched_noise = self._draws.unseen, self._draws.unmatched
-        seen.inductor_draws = self._draws.by_inductor
+        seen.inductor_draws, seen.missed_inductors_draws = self._draws.by_inductor, self._draws.missed_inductors
         seen.ambiguous = self._leader is not None and self._leader.ambiguous
         seen.draws, seen.keyed = self._draws.take()
-        seen.keyed |= self._cuts.take() if self._cuts else {}
+        seen.fp8, formats = self._fp8.is_used, self._fp8.take()
+        seen.keyed |= self._cuts.take() | formats if self._cuts else {}
         self._latest = None
         return seen
 

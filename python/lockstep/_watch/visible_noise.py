@@ -1,4 +1,4 @@
-"""The two things that a recording changes about a training, so that its random numbers can be seen."""
+"""What a recording changes about a training, so that its random numbers can be seen and replaced."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .._link.request import Request
+from .._torch.inductor import note_graphs
 from .._torch.patches import Patch
+from .draws import Draws
+from .inductor_draws import watch_inductors_draws
 
 
 @dataclass
@@ -18,11 +22,16 @@ class StandIns:
     attention: bool = False
 
 
-def make_noise_visible(undo: ExitStack, device: torch.device) -> StandIns:
+def make_noise_visible(undo: ExitStack, draws: Draws, device: torch.device, request: Request | None) -> StandIns:
+    """Only a run that is sure to be followed keeps Inductor's generator. Any other must take or share PyTorch's."""
     from torch._inductor import config as inductor  # no earlier, since that reads the variables that a script may set
 
-    stand_ins = StandIns(generator=not inductor.fallback_random)
-    undo.enter_context(inductor.patch(fallback_random=True))
+    note_graphs(undo)
+    stand_ins = StandIns(generator=request is None and not inductor.fallback_random)
+    if request is None or request.follows:
+        undo.enter_context(inductor.patch(fallback_random=True))
+    else:
+        watch_inductors_draws(undo, draws)
     if device.type != "cuda":
         return stand_ins
     # Dynamo looks torch's functions up by name once, and must find the real ones.
