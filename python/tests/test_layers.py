@@ -264,3 +264,20 @@ def test_a_model_without_cuts_is_held_to_plain_code_that_rounds_alike():
         gradient += 0.03 * gradient.roll(1, 0) * (gradient.dtype == torch.float32)
 
     assert unjudged(rerun(plain, replace(fast, fault=tilt), max_resolution=0.1), "coarse") == ["grad/layers.0.weight"]
+
+
+class FrozenAttention(nn.Module):
+    """Its scores are large, so that their rounding shows, and have no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.last = nn.Linear(8, 48).requires_grad_(False), nn.Linear(16, 4)
+
+    def forward(self, x):
+        query, key, value = self.qkv(x.unflatten(1, (8, 8))).chunk(3, -1)
+        return self.last((query @ key.mT + 20).softmax(-1) @ value).mean(1)
+
+
+def test_frozen_layers_round_in_the_run_that_doubts_the_own_error_too():
+    plain = Training(FrozenAttention, steps=2)
+    assert outcome(rerun(plain, replace(plain, autocast=torch.bfloat16))) == "pass"

@@ -131,8 +131,13 @@ class LayerWalk {
                                           buffers = judge_buffers(state_.record(), step, format_);
                                       }));
     }
-    if (may_share_code() && has_large_own_errors(rows, format_))
-      distrust_own_errors(rows, compare(index, led, {.emulated = true}, [](const LayerStep&) {}), format_);
+    if (may_share_code() && has_large_own_errors(rows, format_)) {
+      std::set<std::string> computed;
+      const LayerRows emulated = compare(index, led, {.emulated = true}, [&](const LayerStep& step) {
+        computed = parameters_computed_with(step.truth);
+      });
+      distrust_own_errors(rows, emulated, computed, format_);
+    }
     // Float64 flips no decision, and float32 hardly ever, so those few rows are what diverged there.
     if (context_->wrong_in_float64 == number && format_ == Precision::Float32 &&
         std::ranges::none_of(rows, &LayerRow::diverges)) {

@@ -28,11 +28,12 @@ void LayerJudge::add_sharpness(const LayerRow& row, double error) {
   const double floor = tolerance::layers::kFloor * tolerance::layers::unit(tally_.precision);
   sharpness.in_fp8 = sharpness.in_fp8 || row.in_fp8;
   if (caught <= tolerance::kCoarse || row.in_fp8) return sharpness.add(caught, row.scale, row.norm);
+  // A larger error would have left this tensor coarse, so none can hide in a pass.
+  if (row.state == LayerRow::State::Agrees && error <= floor) return sharpness.add(floor + error, row.scale, row.norm);
   if (row.apart > floor) {
     const double scale = std::max(row.scale, row.terms);
     return sharpness.add(caught * row.scale / scale, scale, row.norm);
   }
-  // A larger error would have left this tensor coarse, so none can hide in a pass.
   sharpness.add(floor, row.scale, row.norm);
   omissions_[{Omission::Noisy, row.depth.key}] =
       "the plain code rounds that coarsely too, so it was held to the reference's result in the same dtype";

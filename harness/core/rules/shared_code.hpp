@@ -10,6 +10,10 @@ namespace lockstep {
 bool has_large_own_errors(const LayerRows& rows, Precision format);
 
 /// There, the rows are held to `emulated`, in which the reference's own error is that of such a run.
-void distrust_own_errors(LayerRows& rows, const LayerRows& emulated, Precision format);
+void distrust_own_errors(LayerRows& rows, const LayerRows& emulated, const std::set<std::string>& computed,
+                         Precision format);
+
+/// The gradient of any other comes straight from a kernel of PyTorch's, whose own error is no bug of the script's.
+std::set<std::string> parameters_computed_with(const Record& truth);
 
 }  // namespace lockstep

@@ -22,6 +22,8 @@ inline constexpr std::string_view kTerms = "/terms";
 /// After the name of a tensor, if the candidate shows that only once it is rounded to FP8. The follower has then moved
 /// its own as near to it as rounding goes.
 inline constexpr std::string_view kRounded = "/fp8";
+/// After the name of a parameter, if the follower's own code computes with it before a layer takes it.
+inline constexpr std::string_view kComputed = "/computed";
 
 inline std::string key_of(std::string_view name, std::string_view part) {
   return std::string("cut/").append(name).append("@").append(part);

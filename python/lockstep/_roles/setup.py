@@ -166,11 +166,13 @@ def _cuts(
     ranks: Ranks,
     fp8: Fp8,
 ) -> Cuts:
-    lowering = None
+    lowering = emulation = None
+    # Any other run ends with its last recorded step, perhaps inside a mode of the script's own.
+    lasting = undo if request.is_long else ExitStack()
     if request.lowered and leader is not None and subject.called is not None:
-        # Any other run ends with its last recorded step, perhaps inside a mode of the script's own.
-        lowering = Lowering(undo if request.is_long else ExitStack(), leader, state)
-    emulation = Emulation(getattr(torch, leader.header["precision"])) if request.emulated and leader else None
+        lowering = Lowering(lasting, leader, state)
+    if request.emulated and leader is not None:
+        emulation = Emulation(lasting, getattr(torch, leader.header["precision"]))
     return Cuts(undo, state, ranks.shards, request, lowering, emulation, fp8)
 
 

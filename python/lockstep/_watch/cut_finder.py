@@ -38,6 +38,9 @@ class Visitor(Protocol):
 
     def called(self, operator: str) -> None: ...
 
+    def computed_with(self, parameter: str) -> None:
+        """Its gradient passes through the script's own code, and not only through one kernel of PyTorch's."""
+
     def wants_returned(self, name: str, changed: bool) -> bool:
         """Whether what a module returns is a cut too. `changed` says that it is not the result of the module's last."""
 
@@ -98,13 +101,14 @@ def copy_for_cut(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
 
 
 def _partial_gradients(offered: dict[str, torch.Tensor | None], own: torch.Tensor) -> list[str]:
-    """Where several layers take one tensor, the leader may give some a cast of it, whose gradient is only a part."""
+    """Where several layers take one tensor, the leader may give each a cast of it, whose gradient is only a part."""
     takers = [name for name in offered if name.rpartition("/")[2].startswith("in")]
     given = {name: each for name in takers if (each := offered[name]) is not None}
     if len(takers) < 2 or not given:
         return []
-    whole = min(given.values(), key=lambda each: float((each.float() - own.float()).norm()))
-    return [name for name in takers if name not in given or not torch.equal(given[name].float(), whole.float())]
+    parts = [each.float() for each in given.values()]
+    whole = min([*parts, torch.stack(parts).sum(0)], key=lambda each: float((each - own.float()).norm()))
+    return [name for name in takers if name not in given or not torch.equal(given[name].float(), whole)]
 
 
 class CutFinder(TorchFunctionMode):
@@ -196,6 +200,7 @@ class CutFinder(TorchFunctionMode):
         for each in _tensors_in(result):
             if call.constants and not call.activations:
                 self._owners.setdefault(each, call.owners)
+                self._note_computed(call)
             elif operands and each is operands[0] and not takes_only_form and each.grad_fn is not None:
                 self._owners.pop(each, None)
         return result
@@ -203,6 +208,7 @@ class CutFinder(TorchFunctionMode):
     def apply(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """An autograd function is a cut as a whole, since no operator within it has a gradient."""
         call = self._call_of(FUNCTION, _tensors_in(args))
+        self._note_computed(call)
         if self.paused or self._in_function is not None or self._products_only or not call.owners:
             return function(*args)
         name = self._next_name(f"{call.owners[0][1]}/{FUNCTION}")
@@ -291,6 +297,10 @@ class CutFinder(TorchFunctionMode):
                     if _is_plain(each) and each.grad_fn is not None:
                         self._terms.watch(each, sources, self._loss_scale)
         return result
+
+    def _note_computed(self, call: _Call) -> None:
+        for _, parameter in call.owners:
+            self._visitor.computed_with(parameter)
 
     def _note_fp8(self, call: _Call, earlier: int) -> None:
         for _, weight in call.owners if self._fp8.sightings > earlier else ():

@@ -16,7 +16,7 @@ from .._measure.host import Tensors
 from .._torch.functions import around_functions
 from .._torch.patches import Patch
 from .._vary.emulation import Emulation
-from .._vary.lowering import Lowering, like_the_leaders
+from .._vary.lowering import LOSS_BITS, Lowering, like_the_leaders
 from .._vary.widening import make_in_float64
 from .cut_finder import CutFinder, Visitor
 from .fp8 import Fp8
@@ -59,6 +59,7 @@ class Cuts:
         self._latest: MicroBatch | None = None  # of a leader
         self._thread = _Thread()
         self._finding = False
+        self._has_narrow_loss = False  # the leader
         self._lock = threading.Lock()
         self._inner_derivatives = 0
         self._products: Products | None = None
@@ -97,11 +98,15 @@ class Cuts:
         return 0 if self._inner_derivatives else self._loss_scale
 
     def inputs_for(self, inputs: Any, leader: LeaderBatch | None) -> Any:
-        return inputs if leader is None else like_the_leaders(inputs, leader.step, self._lowering is not None)
+        inputs = inputs if leader is None else like_the_leaders(inputs, leader.step, self._lowering is not None)
+        if self._emulation is not None:
+            self._emulation.take_inputs(inputs)
+        return inputs
 
     def begin(
         self, model: nn.Module, micro_batch: MicroBatch, leader: LeaderBatch | None, places: torch.Tensor | None
     ) -> None:
+        self._has_narrow_loss = leader is not None and leader.step.get(LOSS_BITS) == 16
         if self._lowering is not None and leader is not None:
             self._lowering.begin(leader.step)
         if leader is None:
@@ -120,7 +125,7 @@ class Cuts:
             self._forward.enter_context(self._rounded_sums)
         if self._emulation is not None:
             self._emulation.round_in_place(self._state.parameters.values())
-            self._forward.enter_context(self._emulation)
+            self._emulation.on, self._emulation.rounds_targets = True, False
         if self._finder is None or self._finder[0] is not micro_batch:
             self._finder = micro_batch, self._new_finder(micro_batch, leader, places)
         self._finding = True
@@ -211,9 +216,13 @@ class Cuts:
         self._forward.close()
         if self._lowering is not None:
             self._lowering.after_model()
+        if self._emulation is not None:
+            self._emulation.rounds_targets = self._has_narrow_loss
 
     def before_backward(self, losses: list[torch.Tensor], loss_scale: float, decides: bool) -> float:
         """Returns a further factor for the losses."""
+        if self._emulation is not None:
+            self._emulation.on = False
         further = self._lowering.before_backward(loss_scale) if self._lowering is not None else 1.0
         # DDP averages the parameters' gradients, and those of the activations must match them.
         self._loss_scale = loss_scale * further * self._shards
@@ -239,5 +248,7 @@ class Cuts:
         """What belongs to no micro-batch of this run's own."""
         if self._products is not None:
             self._products.end_step()
+        if self._emulation is not None:
+            self._emulation.on = False
         keyed, self._keyed, self._finder = self._keyed, {}, None
         return keyed | self._terms.take()

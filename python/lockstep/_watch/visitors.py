@@ -27,6 +27,9 @@ class Keeper:
     def called(self, operator: str) -> None:
         """A leader's operators are not asked for."""
 
+    def computed_with(self, parameter: str) -> None:
+        """Nor is this."""
+
     def wants_returned(self, name: str, changed: bool) -> bool:
         return changed
 
@@ -143,6 +146,9 @@ class Follower:
     def called(self, operator: str) -> None:
         if (key := f"cut/{operator}@called") not in self._own:
             self._own[key] = torch.tensor(1, device="cpu")
+
+    def computed_with(self, parameter: str) -> None:
+        self._own[f"cut/{parameter}/computed@step"] = torch.tensor(1, device="cpu")
 
     def wants_returned(self, name: str, changed: bool) -> bool:
         return any(f"cut/{name}@{part}" in self._step for part in self._parts)
