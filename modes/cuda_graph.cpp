@@ -38,6 +38,7 @@ void install_cuda_graph(Loop& loop) {
   mode.capture = [&loop](const auto& warm_up, const auto& work) {
     return gpu::runtime().capture(loop.config.device, warm_up, work);
   };
+  if (loop.config.cuts) return;  // a replay calls no operator, so this is the twin that shows the cuts
   loop.differentiate.wrap([&](const auto& differentiate, const MicroBatch& micro_batch) {
     CudaGraph::Recording& recording = mode.recordings[{rows_of(micro_batch.batch), micro_batch.options.turn}];
     if (!recording.replay) record(loop, recording, micro_batch, differentiate);

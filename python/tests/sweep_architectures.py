@@ -92,11 +92,12 @@ def judged(name, *changes):
 
 
 def resolution_of(label, result):
-    """Infinite unless it passes."""
+    """Infinite if it is inconclusive, and NaN for an alarm."""
     where = result.get("first", {}).get("tensor", "")
     print(f"{label}: {outcome(result)} {result.get('working_resolution', 0):.2g} {where}", flush=True)
-    assert result["verdict"] not in ("diverged", "error")
-    return result["working_resolution"] if outcome(result) == "pass" else math.inf
+    if outcome(result) == "pass":
+        return result["working_resolution"]
+    return math.inf if result["verdict"] == "inconclusive" else math.nan
 
 
 def is_located(name, *changes):
@@ -115,17 +116,18 @@ def is_located(name, *changes):
 
 def main(globs, compiles):
     torch.set_num_threads(1)
-    passed, located = [], []
+    passed, located, alarms = [], [], 0
     names = [each for each in (COMPILED if compiles else ARCHITECTURES) if any(fnmatch(each, glob) for glob in globs)]
     for name in todays(names):
         eager = resolution_of(name, judged(name))
         compiled = resolution_of(f"{name}, compiled", judged(name, torch.compile)) if compiles else eager
         passed.append(compiled < 1.5 * eager)
+        alarms += math.isnan(eager + compiled)
         located.append(is_located(name, *[torch.compile] * compiles))
     print(f"{sum(passed)} of {len(passed)} runs pass")
     print(f"{sum(located)} of {len(located)} errors are located")
     may_miss = math.ceil((0.1 if compiles else 0.05) * len(passed))
-    return passed.count(False) > may_miss or sum(located) < 0.95 * len(located)
+    return alarms > 0 or passed.count(False) > may_miss or sum(located) < 0.95 * len(located)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,20 @@
 """The layers of compiled code."""
 
+import os
 import shlex
 import sys
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from check_torch import faults_of_watching
 from loops import Apply, steeper
 from support import outcome
 from torch import nn
 
 import lockstep
-from lockstep._find.model_state import ModelState
-from lockstep._watch.fp8 import Fp8
-from lockstep._watch.products import Products
 
 
 def wrong_in_16_bits(factor):
@@ -132,31 +131,7 @@ def test_a_compiled_reference_has_layers_too():
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_watching_changes_no_graph_and_no_bit(backend):
-    def step(watched):
-        torch.compiler.reset()
-        torch.manual_seed(0)
-        model, cuts, graphs = dense(1), {}, []
-
-        def keep(graph, inputs):
-            graphs.append(graph.code)
-            return torch._dynamo.lookup_backend(backend)(graph, inputs)
-
-        with ExitStack() as undo:
-            if watched:
-                products = Products(
-                    undo, ModelState(model, [], None, False, {}), lambda: 1.0, Fp8(undo, lambda: True, lambda: False)
-                )
-                products.begin(cuts)
-            with torch.autocast("cpu", torch.bfloat16):
-                loss = torch.compile(model, backend=keep)(torch.randn(16, 8, 32)).float().square().mean()
-            if watched:
-                products.end()
-                products.in_backward = True
-            loss.backward()
-        return graphs, [loss.item(), *(each.grad.tolist() for each in model.parameters())], len(cuts)
-
-    (graphs, bits, _), watched = step(False), step(True)
-    assert watched == (graphs, bits, 6 * 4 - 2)  # nothing goes back through the first layer
+    assert faults_of_watching(backend) == []
 
 
 def test_a_script_may_configure_inductor_after_it_has_imported_torch():
@@ -172,3 +147,49 @@ optimizer.step()
 """
     command = shlex.join([sys.executable, "-c", script])
     assert outcome(lockstep.diff(command, command, 1, speed=False, seed=0, logic=False).to_dict()) == "pass"
+
+
+ON_TWO_RANKS = """
+import sys, torch
+from torch.distributed.fsdp import fully_shard
+from test_compiled import dense
+
+wrapper, factor = sys.argv[1], float(sys.argv[2])
+torch.manual_seed(0)
+model, rank, ranks = dense(factor), 0, 1
+if wrapper != "plain":
+    torch.distributed.init_process_group("gloo")
+    rank, ranks = torch.distributed.get_rank(), 2
+if wrapper == "ddp":
+    model = torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend="aot_eager")
+if wrapper == "fsdp":
+    for block in model[1:3]:
+        block.compile(backend="aot_eager")
+        fully_shard(block)
+    fully_shard(model)
+optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+for batch in torch.randn(2, 16, 8, 32):
+    x = batch.chunk(ranks)[rank]
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.bfloat16, enabled=ranks > 1):
+        loss = torch.nn.functional.mse_loss(model(x).float(), x[..., :4].sin())
+    loss.backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_compiled_code_has_layers_on_several_ranks(wrapper, tmp_path, monkeypatch):
+    script = tmp_path / "train.py"
+    script.write_text(ON_TWO_RANKS)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
+
+    def judged(factor):
+        commands = [sys.executable, str(script), "plain", "1"], [*torchrun, str(script), wrapper, factor]
+        return lockstep.diff(*map(shlex.join, commands), 2, speed=False, logic=False).to_dict()
+
+    assert outcome(judged("1")) == "pass"
+    assert judged("1.03")["first"]["layer"] == "2.1"

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cuda_support import Loop, header, tf32_in
+from pairs import Training
 from support import compare, outcome
 from test_cuda import DropoutOnAnyDevice, RecurrentOnAnyDevice, check_two_ranks, on_two_ranks, recur
 from test_cuda_diff import check_pass, judged
@@ -219,6 +220,34 @@ class TestDiff:
 
         monkeypatch.setattr(torch.cuda, "make_graphed_callables", make_graphed)
         check_pass(judged(CPU, "convolutions", "graphed channels-last"))
+
+    @pytest.fixture
+    def graphs(self, monkeypatch):
+        """No mode sees into one. It multiplies the gradient of one weight by the factor."""
+        fault = {"factor": 1.0}
+
+        def make_graphed(model, _):
+            def replay(x, forward=model.forward):
+                with torch._C.DisableTorchFunction():
+                    return forward(x)
+
+            model.forward = replay
+            model.get_submodule("2.up").weight.register_hook(lambda gradient: gradient * fault["factor"])
+            return model
+
+        monkeypatch.setattr(torch.cuda, "make_graphed_callables", make_graphed)
+        return fault
+
+    def test_a_graph_gets_its_layers_through_a_twin(self, graphs):
+        result = lockstep.diff(Training(CPU, []), Training(CPU, ["graphed", "bfloat16"]), 2, False, until=8).to_dict()
+        check_pass(result)
+        assert result["working_resolution"] < 0.03
+        assert judged(CPU, "", "graphed bfloat16 bug")["first"]["layer"] == "2.up"
+
+    def test_what_only_the_graph_does_is_not_passed_on_the_word_of_its_twin(self, graphs):
+        graphs["factor"] = 1.05
+        result = judged(CPU, "", "graphed bfloat16")
+        assert outcome(result) != "pass" or result["working_resolution"] > 0.05
 
 
 def under_nccl(rank, folder):

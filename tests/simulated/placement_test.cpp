@@ -74,6 +74,17 @@ TEST(OnGpus, ALearningRateFrozenIntoAGraphDiverges) {
   EXPECT_NEAR(frozen.finding.value().factor.value(), 0.5, 1e-6);
 }
 
+TEST(OnGpus, AGraphGetsItsLayersThroughATwin) {
+  const auto check = [](const char* fault) {
+    return check_case(Case::make("transformer/cuda-graph+amp-bf16", {.steps = 2, .device = "cuda", .fault = fault}),
+                      no_progress);
+  };
+  const CaseResult correct = check("");
+  EXPECT_EQ(outcome_of(correct), "pass");
+  EXPECT_LT(correct.working.value().error, 0.03);
+  EXPECT_EQ(check("gelu-tail-wrong-in-bf16").finding.value().location.value().layer, "blocks.1.up");
+}
+
 TEST(OnGpus, AGraphIsSkippedOnlyIfAShapeDependsOnTheData) {
   const auto through = [](const auto& last) { return check_config(small_config_on_gpu("cuda-graph", last)); };
   const CaseResult routed = check_config(config_on_gpu("moe/cuda-graph"));

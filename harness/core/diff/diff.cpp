@@ -125,10 +125,12 @@ class Diff {
   std::optional<CaseResult> judge_later_steps(const Demands& demands, const CaseResult& first) {
     const Depth depth = depth_needed_by(first);
     // A follower that takes over every cut is no plain run where the sides hold other quantities at some. Code that is
-    // compiled with the search for cuts in it is not the code that ships.
+    // compiled with the search for cuts in it is not the code that ships, and nor is one without its graphs.
     const bool plain_with_cuts = !follower_.holds({.cuts = true, .variation = {.reach = 1}}) &&
                                  !follower_.holds({.float64 = true, .cuts = true, .variation = {.reach = 1}}) &&
-                                 !leader_.trace().header().declares.contains(declared::kCompiled);
+                                 !leader_.trace().header().declares.contains(declared::kCompiled) &&
+                                 !(leader_.holds({.cuts = true}) &&
+                                   leader_.trace_of({.cuts = true})->header().declares.contains(declared::kGraphless));
     for (const auto& home : {homes_.leader, homes_.follower}) std::filesystem::remove_all(home);
     return judge_long_run(pair_,
                           {.first = first_steps(),

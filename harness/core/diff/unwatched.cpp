@@ -72,12 +72,7 @@ void judge_unwatched(const std::vector<TimedPair>& pairs, const Header& watched,
                                           plain_steps));
     }
   }
-  // A kernel that was replaced while it was judged has drawn other numbers, and that has an entry of its own.
-  const bool replaced = std::ranges::any_of(watched.unjudged, [](const Unjudged& entry) {
-    return entry.kind == Omission::Generator || entry.kind == Omission::Attention;
-  });
-  if (const std::string why = why_other_weights(pairs.front().candidate, watched, again, result);
-      !why.empty() && !replaced)
+  if (const std::string why = why_other_weights(pairs.front().candidate, watched, again, result); !why.empty())
     add("candidate", why);
 }
 

@@ -24,10 +24,11 @@ void LayerJudge::leave_open(const std::string& key, std::string_view why) {
 void LayerJudge::add_sharpness(const LayerRow& row, double error) {
   Sharpness& sharpness = tally_.sharpness[row.depth.key];
   // An error that works against the rounding must make up for that first.
-  const double caught = row.depth.allowance + error;
+  const double caught = row.depth.allowance + error + row.from_shipped;
   const double floor = tolerance::layers::kFloor * tolerance::layers::unit(tally_.precision);
   sharpness.in_fp8 = sharpness.in_fp8 || row.in_fp8;
-  if (caught <= tolerance::kCoarse || row.in_fp8) return sharpness.add(caught, row.scale, row.norm);
+  if (caught <= tolerance::kCoarse || row.in_fp8 || row.from_shipped > floor)
+    return sharpness.add(caught, row.scale, row.norm);
   // A larger error would have left this tensor coarse, so none can hide in a pass.
   if (row.state == LayerRow::State::Agrees && error <= floor) return sharpness.add(floor + error, row.scale, row.norm);
   if (row.apart > floor) {

@@ -29,6 +29,7 @@ struct LayerRow {
   double norm = 0;          ///< its own, which is less where it is a sum that cancels
   double terms = 0;         ///< the norm of any further terms that cancel in it
   double apart = INFINITY;  ///< how far the candidate is from the reference in its own format, as a share of `scale`
+  double from_shipped = 0;  ///< and from the training that ships, if it is only a twin of that
   double to_typical = 1;    ///< turns its shares into those that a check's `resolution` is told in
   State state = State::Agrees;
   std::vector<std::size_t> spoilt_rows;

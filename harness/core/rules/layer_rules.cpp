@@ -270,6 +270,7 @@ class LayerComparison {
                  .norm = std::sqrt(sums.truth_squares),
                  .terms = tensor.magnified,
                  .apart = std::sqrt(sums.apart_squares) / scale,
+                 .from_shipped = tensor.from_shipped / scale,
                  .to_typical = scale / std::max(std::sqrt(sums.truth_squares), context.typical),
                  .in_fp8 = tensor.rounded};
     const bool can_jump = tensor.backward ? decisions_.slopes : decisions_.routes;

@@ -132,6 +132,8 @@ std::vector<LayerTensor> layer_tensors(const LayerStep& step) {
         tensor.partial = partial->second;
       if (const Array* terms = step.truth.find(cut::key_of(Key::parse(key).name.append(cut::kTerms), "step")))
         tensor.terms = terms->element(0);
+      if (const Array* gap = step.candidate.find(cut::key_of(Key::parse(key).name.append(cut::kShipped), "step")))
+        tensor.from_shipped = gap->element(0) * factors.back();
       // One operator may take the parameters of a module and of its children, as attention does.
       auto found = last_backward.find(tensor.layer);
       if (found == last_backward.end()) found = last_backward.find(cut::layer_of(tensor.layer));

@@ -30,7 +30,8 @@ struct LayerTensor {
   double partial = 0;
   std::optional<double> terms;  ///< and the norm of all its terms, if it is small and the recorder has measured that
   double magnified = 0;  ///< of a cut's gradient: the norm of the terms that cancel in it, as attention's mean key does
-  bool rounded = false;  ///< the candidate shows it only in FP8
+  double from_shipped = 0;  ///< of a parameter's gradient, if the candidate is a twin of what ships
+  bool rounded = false;     ///< the candidate shows it only in FP8
 };
 
 /// In the order in which they are computed. Gradients are as they were before clipping.

@@ -24,6 +24,9 @@ inline constexpr std::string_view kTerms = "/terms";
 inline constexpr std::string_view kRounded = "/fp8";
 /// After the name of a parameter, if the follower's own code computes with it before a layer takes it.
 inline constexpr std::string_view kComputed = "/computed";
+/// After the name of a parameter, if the leader went without its CUDA graphs: the distance between its gradient and the
+/// one that ships.
+inline constexpr std::string_view kShipped = "/shipped";
 
 inline std::string key_of(std::string_view name, std::string_view part) {
   return std::string("cut/").append(name).append("@").append(part);

@@ -71,6 +71,7 @@ inline constexpr const char* kUpdatesOfKeptGradients = "updates-of-kept-gradient
 inline constexpr const char* kRerun = "rerun";
 inline constexpr const char* kSkipsSteps = "skips-steps";
 inline constexpr const char* kCompiled = "compiled";
+inline constexpr const char* kGraphless = "graphless";
 inline constexpr const char* kFp8 = "fp8";
 inline constexpr const char* kOtherOptimizer = "other-optimizer";
 inline constexpr const char* kRoundedEarly = "rounded-early";

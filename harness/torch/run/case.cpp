@@ -228,13 +228,22 @@ std::unique_ptr<Training> Case::candidate(const TrainingConfig& variant) const {
   if (variant.modes.empty() && !variant.cuts && options.follow.empty() && options.operator_log.empty())
     return registry().reference(variant);
   if (variant.distributed && variant.group == nullptr) return Ranks::trainer(*this, variant);
-  auto loop = std::make_unique<Loop>(variant);
-  if (!options.follow.empty()) follow_trace(*loop, options.follow, options.variation);
-  for (const std::string& mode : variant.modes) registry().modes[mode].install(*loop);
-  if (fault != nullptr) fault->inject(*loop);
-  loop->start();
+  const auto started = [this](const TrainingConfig& how) {
+    auto loop = std::make_unique<Loop>(how);
+    if (!options.follow.empty()) follow_trace(*loop, options.follow, options.variation);
+    for (const std::string& mode : how.modes) registry().modes[mode].install(*loop);
+    if (fault != nullptr) fault->inject(*loop);
+    loop->start();
+    return loop;
+  };
+  std::unique_ptr<Loop> loop = started(variant);
   if (!options.operator_log.empty() && (variant.group == nullptr || variant.group->rank() == 0)) {
     return with_operator_log(std::move(loop), options.steps - 1, options.operator_log);
+  }
+  if (variant.cuts && variant.has(Feature::CapturesGraph)) {
+    TrainingConfig shipped = variant;
+    shipped.cuts = false;
+    return with_cuts_of_twin(started(shipped), std::move(loop));
   }
   if (variant.cuts) return with_cuts(std::move(loop));
   return variant.audited ? under_audit(std::move(loop)) : std::move(loop);

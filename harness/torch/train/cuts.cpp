@@ -91,6 +91,33 @@ class CutLeader final : public WatchedLoop {
   std::deque<std::shared_ptr<CutFinder::Pass>> in_flight_;  ///< in a pipeline
 };
 
+/// The gradients are those of the loop that ships, so the layers' check also holds that to its twin.
+class WithTwin final : public WatchedLoop {
+ public:
+  WithTwin(std::unique_ptr<Loop> shipped, std::unique_ptr<Loop> twin)
+      : WatchedLoop(std::move(shipped)), twin_(twin.get()), leader_(std::move(twin)) {}
+
+  Tensors enter() override {
+    leader_.enter();
+    return loop().enter();
+  }
+
+  Tensors step() override {
+    assign(twin_->parameters, loop().parameters);
+    assign(twin_->model.buffers, loop().model.buffers);
+    const Tensors with_cuts = leader_.step();
+    Tensors record = loop().step();
+    for (const auto& [key, tensor] : with_cuts) {
+      if (key.starts_with("cut/")) record.set(key, tensor);
+    }
+    return record;
+  }
+
+ private:
+  Loop* twin_;
+  CutLeader leader_;
+};
+
 /// The axis along which the parts make up the whole, if there is one.
 std::optional<std::int64_t> joining_axis(const std::vector<at::Tensor>& parts, at::IntArrayRef whole) {
   for (std::int64_t axis = 0; axis < std::ssize(whole); ++axis) {
@@ -107,10 +134,10 @@ std::optional<std::int64_t> joining_axis(const std::vector<at::Tensor>& parts, a
 
 }  // namespace
 
-std::unique_ptr<Training> with_cuts(std::unique_ptr<Loop> loop) {
-  // A replay calls no operator, and a recording must not read values back.
-  if (loop->config.has(Feature::CapturesGraph)) return loop;
-  return std::make_unique<CutLeader>(std::move(loop));
+std::unique_ptr<Training> with_cuts(std::unique_ptr<Loop> loop) { return std::make_unique<CutLeader>(std::move(loop)); }
+
+std::unique_ptr<Training> with_cuts_of_twin(std::unique_ptr<Loop> shipped, std::unique_ptr<Loop> twin) {
+  return std::make_unique<WithTwin>(std::move(shipped), std::move(twin));
 }
 
 class CutFollower::Visitor final : public CutVisitor {

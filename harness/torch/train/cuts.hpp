@@ -8,6 +8,8 @@ namespace lockstep {
 
 /// The same loop, whose steps also have the tensors at their cuts. Its modes must have been installed.
 std::unique_ptr<Training> with_cuts(std::unique_ptr<Loop> loop);
+/// For a loop that shows no cuts. Its twin takes each step from the same weights, without what hides them.
+std::unique_ptr<Training> with_cuts_of_twin(std::unique_ptr<Loop> shipped, std::unique_ptr<Loop> twin);
 
 /// One step of a reference that goes on from the leader's tensors at each cut. It keeps its own under the leader's
 /// keys.

@@ -81,6 +81,11 @@ class Request:
         return self.cuts and not self.doubles
 
     @property
+    def is_graphless(self) -> bool:
+        """The replay of a CUDA graph shows no cuts, so a leader's come from a run without graphs."""
+        return self.cuts_only and not self.follows
+
+    @property
     def is_long(self) -> bool:
         return self.until > 0
 

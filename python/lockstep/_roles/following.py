@@ -12,7 +12,7 @@ from .._link.files import ENTERING, Leader, Writer
 from .._link.plan import Plan
 from .._link.request import STATE, Request
 from .._measure.digests import same_bits
-from .._measure.held import is_finite, is_gone
+from .._measure.held import fetched, is_finite, is_gone
 from .._measure.host import Tensors, is_lent, owned
 from .header import RESTING
 from .turn_taking import TurnTaking
@@ -113,6 +113,28 @@ class Leading:
         own = {key: each for key, each in kept.items() if key not in same}
         places = self._turn_taking.hold(own, self._plan.start + step, step < 0) if self._turn_taking else {}
         writer.add(own, fields, mark, sorted(same), places)
+
+
+class Graphless(Leading):
+    """It goes without the CUDA graphs of its twin, and so takes each step from the twin's state, and says how far its
+    gradients are from those that ship."""
+
+    def _shipped(self, step: int) -> Tensors:
+        tensors = _step_of(self._twin, step)
+        return {} if any(map(is_gone, tensors.values())) else tensors
+
+    def state_after(self, step: int) -> Tensors | None:
+        return (self._shipped(step) or None) if step >= 0 else None
+
+    def write(self, writer: Writer, step: int, record: Tensors, fields: dict[str, Any]) -> None:
+        shipped, gaps = self._shipped(step), {}
+        with torch._C.DisableTorchFunction():
+            for key, own in record.items():
+                if key.startswith("grad/"):
+                    theirs = fetched(shipped[key], own.device).float() if key in shipped else torch.inf
+                    gap = (theirs - own.float()).norm().nan_to_num(torch.inf, torch.inf)
+                    gaps[f"cut/{key.removeprefix('grad/')}/shipped@step"] = gap.cpu()
+        super().write(writer, step, record | gaps, fields)
 
 
 class Following(Leading):

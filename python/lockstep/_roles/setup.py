@@ -24,8 +24,8 @@ from .._watch.evaluation import Evaluation
 from .._watch.fp8 import Fp8
 from .._watch.passes import Passes
 from .._watch.precision import coarsest, format_of
-from .following import Following, Leading
-from .header import DISCOVERED, LOCAL_BATCH_NORM, OTHER_OPTIMIZER, RERUN, SKIPS_STEPS, Header, environment
+from .following import Following, Graphless, Leading
+from .header import DISCOVERED, GRAPHLESS, LOCAL_BATCH_NORM, OTHER_OPTIMIZER, RERUN, SKIPS_STEPS, Header, environment
 from .recording import Recording
 from .rerun import Rerun
 from .runner import Runner
@@ -126,8 +126,10 @@ def start_recording(
     # The search is slow, so later runs make it only if the first has found something.
     looks = request is not None and (not request.altered or (earlier is not None and _has_average(earlier)))
     averages = subject.averages if looks else None
+    graphless = runner is not None and runner.request.is_graphless and runner.switches.has_dropped_graphs
+    header.declare({GRAPHLESS: graphless})
     role = (
-        Leading(plan, state, twin, turn_taking)
+        (Graphless if graphless else Leading)(plan, state, twin, turn_taking)
         if leader is None
         else Following(plan, state, leader, request, ranks.rank, turn_taking)
     )

@@ -39,6 +39,10 @@ class Switches:
             if not lowered:
                 self._cast_nothing()
 
+    @property
+    def has_dropped_graphs(self) -> bool:
+        return "cuda-graphs" in self.used
+
     def _hear_of_compiling(self) -> None:
         """The wrappers stay, since a script may reach through them. Dynamo is imported only if the script does so."""
         compile_ = Patch.COMPILE.current

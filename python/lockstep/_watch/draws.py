@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from .._measure.host import Tensors
 from .._torch.cuda_graphs import is_capturing, refuse_capture
 from .._torch.hooks import eager, infers_shapes, runs_inductors_code
 from .._torch.kernels import BELOW, intercept
+from . import attention_masks
 from .replay import Replay
 
 FILLING = ("bernoulli_.float", "normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "geometric_")
@@ -28,6 +29,13 @@ LARGEST_DRAW = 2**26  # elements outside the model; more are a data set
 
 def generator_state(device: torch.device) -> torch.Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def _set_generator_state(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(state, device)
+    else:
+        torch.set_rng_state(state)
 
 
 class _Thread(threading.local):
@@ -66,7 +74,7 @@ class Draws:
 
     def install(self, undo: ExitStack) -> None:
         self._owner = os.getpid(), threading.get_ident()
-        intercept(undo, (*FILLING, *COUNTING, *CONDITIONAL, "native_dropout"), self._kernel)
+        intercept(undo, (*FILLING, *COUNTING, *CONDITIONAL, "native_dropout", *attention_masks.KERNELS), self._kernel)
 
     def watch(self, watching: bool, replay: Replay | None) -> None:
         self.watching, self._replay = watching, replay
@@ -105,11 +113,14 @@ class Draws:
 
     def add(self, kind: str, law: tuple[float, ...], drawn: torch.Tensor) -> None:
         """Of a leader: numbers that came through no operator."""
+        with self._lock:
+            self._add(kind, law, drawn)
+
+    def _add(self, kind: str, law: tuple[float, ...], drawn: torch.Tensor) -> None:
         values = drawn.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         group = self._group + (self._thread.replica or 0)
-        with self._lock:
-            if values.numel() > 0:
-                self._note(Draw(kind, tuple(map(float, law)), values, self.rank, group), self._micro_batch)
+        if values.numel() > 0:
+            self._note(Draw(kind, tuple(map(float, law)), values, self.rank, group), self._micro_batch)
 
     def take(self) -> tuple[list[Draw], Tensors]:
         """The step's draws outside the model, and what a follower has to say of the leader's."""
@@ -131,6 +142,8 @@ class Draws:
             | kwargs
         )
         device = next(each.device for each in named.values() if isinstance(each, torch.Tensor))
+        if named.get("dropout_p") == 0:
+            return run()
         if not self._watches(device, named) or (self._micro_batch is None and is_capturing()):
             return run()
         refuse_capture("dropout or another random draw")
@@ -139,7 +152,10 @@ class Draws:
         try:
             result = run()
             with self._lock, torch._C.DisableTorchFunction():
-                self._see(name, named, result, before)
+                if name in attention_masks.KERNELS:
+                    self._see_attention(named, before, lambda given: operator.redispatch(keys & BELOW, **given))
+                else:
+                    self._see(name, named, result, before)
         finally:
             self._thread.drawing = False
         if self._micro_batch is not None and device == self.device:
@@ -156,6 +172,16 @@ class Draws:
         on_own_thread = self.in_backward or self._thread.replica is not None or threading.get_ident() == self._owner[1]
         self.unseen |= not on_own_thread and self._micro_batch is not None and device.type == "cuda"
         return on_own_thread and not infers_shapes()
+
+    def _see_attention(self, named: dict[str, Any], before: torch.Tensor, run: Callable[[dict[str, Any]], Any]) -> None:
+        def run_again(given: dict[str, Any]) -> Any:
+            _set_generator_state(named["query"].device, before)
+            return run(given)
+
+        if not self.keeps:  # no mask can be given to such a kernel
+            self.unseen = True
+        elif not self.in_backward:
+            self._add("bernoulli", (1 - named["dropout_p"],), attention_masks.mask_of(named, run_again))
 
     def _see(self, name: str, named: dict[str, Any], result: Any, before: torch.Tensor) -> None:
         if named.get("to") == HIGHEST_SEED and runs_inductors_code():

@@ -23,15 +23,15 @@ class StandIns:
 
 
 def make_noise_visible(undo: ExitStack, draws: Draws, device: torch.device, request: Request | None) -> StandIns:
-    """Only a run that is sure to be followed keeps Inductor's generator. Any other must take or share PyTorch's."""
+    """A run that is sure to be followed stays as it ships. Any other must take or share numbers through operators."""
     from torch._inductor import config as inductor  # no earlier, since that reads the variables that a script may set
 
     note_graphs(undo)
     stand_ins = StandIns(generator=request is None and not inductor.fallback_random)
-    if request is None or request.follows:
-        undo.enter_context(inductor.patch(fallback_random=True))
-    else:
+    if request is not None and not request.follows:
         watch_inductors_draws(undo, draws)
+        return stand_ins
+    undo.enter_context(inductor.patch(fallback_random=True))
     if device.type != "cuda":
         return stand_ins
     # Dynamo looks torch's functions up by name once, and must find the real ones.
@@ -43,7 +43,7 @@ def make_noise_visible(undo: ExitStack, draws: Draws, device: torch.device, requ
         if not (args[4] if len(args) > 4 else kwargs.get("dropout_p")):
             return real(*args, **kwargs)
         if not torch.compiler.is_compiling():
-            stand_ins.attention = True
+            stand_ins.attention = request is None
         with sdpa_kernel(SDPBackend.MATH):
             return real(*args, **kwargs)
 
