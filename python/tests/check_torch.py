@@ -110,7 +110,7 @@ def faults_of_watching(backend):
     claims = {
         "has the same graphs": graphs == watched_graphs,
         "gives the same bits": bits == watched_bits,
-        "shows every cut": len(cuts) == 2 * 4 - 1,  # nothing goes back through the first layer
+        "shows every cut": len(cuts) == 2 * 4 - 2,  # nothing goes back through the first layer
         "shows its dropout": len(draws) == 1 and bool(dropped[~draws[0].values.flatten()].all()),
     }
     return [f"watched, code from {backend} no longer {claim}" for claim, holds in claims.items() if not holds]

@@ -137,6 +137,6 @@ def _depends_on_its_kernel(device: torch.device) -> bool:
     if device.type == "cpu":
         return False
     from torch._inductor import config
-    from torch._inductor.runtime import triton_helpers
+    from torch._inductor.codegen.triton import TritonOverrides
 
-    return bool(getattr(config, "use_rand4x", hasattr(triton_helpers, "rand4x")))
+    return bool(getattr(config, "use_rand4x", hasattr(TritonOverrides, "_can_use_4x_random")))
