@@ -81,3 +81,9 @@ def test_numbers_that_cannot_be_read_are_no_alarm():
     result = judged(Training(lambda x: x * torch.bernoulli(x.detach().sigmoid())), compile={})
     assert result["verdict"] == "inconclusive"
     assert "fallback_random" in result["reason"]
+
+
+def test_dropout_that_is_written_by_hand_is_no_alarm():
+    result = judged(Training(dropped), noise=lambda x: (x * (torch.rand_like(x) > 0.3) / 0.7).tanh())
+    assert result["verdict"] == "inconclusive"
+    assert "could not be replayed" in result["reason"]

@@ -1,6 +1,7 @@
 """Products in FP8, against a reference that has none."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -142,3 +143,36 @@ def test_an_error_is_located(fast, changes, layer):
 def test_fp8_in_the_reference_alone_excuses_nothing():
     result = lockstep.diff(KINDS["scaled"], Training(between=Leak.apply), 2, speed=False).to_dict()
     assert result["verdict"] == "inconclusive"
+
+
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, matrix):
+        values, scale = quantised(matrix, E4M3)
+        return (values.float() * scale).to(matrix.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def test_operands_may_be_rounded_before_the_product_and_a_scale_kept_in_a_buffer(monkeypatch):
+    make = Linear8.__init__
+
+    def make_with_buffer(layer, *sizes):
+        make(layer, *sizes)
+        layer.register_buffer("largest", torch.zeros(()))
+
+    def forward(layer, x):
+        layer.largest.copy_(x.detach().abs().max())
+        return F.linear(Rounded.apply(x), Rounded.apply(layer.weight), layer.bias)
+
+    def train(fast):
+        with monkeypatch.context() as patch:
+            patch.setattr(Linear8, "__init__", make_with_buffer)
+            patch.setattr(Linear8, "forward", forward)
+            fast()
+
+    result = judged(partial(train, Training())).to_dict()
+    assert (outcome(result), result["fp8_resolution"] < 0.2) == ("pass", True)
+    assert judged(partial(train, Training(between=Leak.apply))).to_dict()["first"]["layer"] == "2"

@@ -281,3 +281,53 @@ class FrozenAttention(nn.Module):
 def test_frozen_layers_round_in_the_run_that_doubts_the_own_error_too():
     plain = Training(FrozenAttention, steps=2)
     assert outcome(rerun(plain, replace(plain, autocast=torch.bfloat16))) == "pass"
+
+
+class CastBeforeNorm(nn.Module):
+    """In float32 the cast returns the tensor itself, which the residual takes too."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.inner, self.last = (
+            nn.Linear(64, 32),
+            nn.LayerNorm(32),
+            nn.Linear(32, 32),
+            nn.Linear(32, 4),
+        )
+
+    def forward(self, x):
+        x = self.first(x)
+        for _ in range(2):
+            x = x + self.inner(self.norm(x.float()))
+        return self.last(x)
+
+
+def test_a_cast_does_not_split_a_gradient():
+    plain = Training(CastBeforeNorm, steps=2)
+    result = rerun(plain, replace(plain, autocast=torch.bfloat16))
+    assert outcome(result) == "pass"
+    assert "cuts" not in [entry["kind"] for entry in result["unjudged"]]
+
+
+class Routed(nn.Module):
+    """Its odds tie in 16 bits, so that the reference flips some routes too."""
+
+    leak = 0
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.last = nn.Linear(64, 4), nn.Linear(32, 4)
+        self.experts = nn.ModuleList(nn.Linear(64, 32) for _ in range(4))
+
+    def forward(self, x):
+        odds, chosen = (self.router(x) / 4).softmax(-1).topk(2)
+        gates = odds.new_zeros(len(x), 4).scatter(1, chosen, odds)
+        y = sum(gates[:, [index]] * expert(x) for index, expert in enumerate(self.experts))
+        return self.last(y + self.leak * y.roll(1, -1) if y.dtype == torch.bfloat16 else y)
+
+
+@pytest.mark.parametrize(("leak", "expected"), [(0, "pass"), (0.05, "forward-differs at step 0")])
+def test_flips_in_the_reference_excuse_no_other_rows(monkeypatch, leak, expected):
+    monkeypatch.setattr(Routed, "leak", leak)
+    plain = Training(Routed, steps=2, batch=512)
+    assert outcome(rerun(plain, replace(plain, autocast=torch.bfloat16))) == expected

@@ -51,6 +51,8 @@ class Diff {
         runner_({.steps = options.steps,
                  .seed = options.seed,
                  .strict = options.compare.strict,
+                 .adopts_inputs = options.allowed.contains(Omission::Inputs),
+                 .adopts_state = options.allowed.contains(Omission::InitialState),
                  .looks_ahead = options.looks_ahead,
                  .timeout = options.timeout,
                  .takes_turns = takes_turns,
@@ -87,8 +89,7 @@ class Diff {
           {Omission::Check, "the search for another training",
            "the candidate failed after the judged steps. " + last_words(text.substr(text.rfind('\n') + 1))});
     }
-    if (!options_->judges_logic) result.unjudged.push_back({Omission::Check, "the logic", "you gave --no-logic"});
-    if (one_has_fp8_) result.unjudged.push_back({Omission::Check, "the logic", "FP8 would round in float64 too"});
+    add_what_was_left_out(result);
     const Demands demands{.max_resolution = options_->max_resolution, .allowed = options_->allowed};
     close_account(demands, result);
     if (passes(result.verdict) && goes_on()) {
@@ -159,6 +160,7 @@ class Diff {
     };
     if (pair_.takes_turns) options.turns = {.reach = reach, .release = [] {}};
     if (CaseResult result = compare_traces(follower_, leader_, options); starts_apart(result)) {
+      if (result.finding->cause == Cause::InputsDiffer) look_for_warm_up();
       result.finding->advice = advice_on_starting_alike(result.finding->cause);
       return result;
     }
@@ -177,17 +179,51 @@ class Diff {
     return compare_traces(follower_, leader_, options);
   }
 
+  /// A loop may also clear gradients that it has added up elsewhere, so passes count as a warm-up only once the sides
+  /// have turned out to take other samples.
+  void look_for_warm_up() {
+    for (const auto& [side, source] : {std::pair{pair_.candidate, &leader_}, {pair_.reference, &follower_}}) {
+      if (const std::string* passes = source->trace().header().env.find("warm_up");
+          passes != nullptr && side->warm_up == 0)
+        throw Habit{.side = side,
+                    .warm_up = std::stoll(*passes)};  // NOLINT(bugprone-std-exception-baseclass): see Habit
+    }
+  }
+
+  void add_what_was_left_out(CaseResult& result) const {
+    const auto add = [&](Omission kind, const char* what, const char* why) {
+      result.unjudged.push_back({kind, what, why});
+    };
+    if (!options_->judges_logic) add(Omission::Check, "the logic", "you gave --no-logic");
+    if (one_has_fp8_) add(Omission::Check, "the logic", "FP8 would round in float64 too");
+    if (options_->allowed.contains(Omission::Inputs))
+      add(Omission::Inputs, "the choice of samples", "the reference trained on the candidate's inputs and targets");
+    if (options_->allowed.contains(Omission::InitialState))
+      add(Omission::InitialState, "the initialisation", "the reference started from the candidate's state");
+    if (result.finding && options_->allowed.contains(Omission::Inputs)) {
+      result.notes.emplace_back(
+          "The reference got the candidate's inputs to the model, and its targets in the loss. It keeps whatever else "
+          "the loop has computed from its own batch beforehand, such as a count of tokens.");
+    }
+    for (const Side* side : {pair_.reference, pair_.candidate}) {
+      if (side->warm_up == 0) continue;
+      result.notes.push_back(fmt::format("Judged from the end of a warm-up, in which {} drops the gradients of {}.",
+                                         side->label,
+                                         side->warm_up == 1 ? "one pass" : fmt::format("{} passes", side->warm_up)));
+    }
+  }
+
   [[nodiscard]] std::string advice_on_starting_alike(Cause cause) const {
     const std::string seed = options_->seed || !options_->steps ? "" : " If the script sets no seed, add --seed 0.";
     if (cause == Cause::InitialStateDiffers) {
       return "Both sides must start from the same weights. Load one checkpoint, or call torch.manual_seed before the "
              "model is built, and build it before you stack, wrap or shard it." +
-             seed;
+             seed + " If they are meant to start apart, add --allow initial-state.";
     }
     return "Both sides must take the same samples in each step. Seed the data and its sampler alike, keep the batch "
            "over all ranks and micro-batches the same, and use one kind of sampler: a DistributedSampler also works "
            "with num_replicas=1 and rank=0." +
-           seed;
+           seed + " If they are meant to draw other samples, add --allow inputs.";
   }
 
   /// The follower stops where its leader did, so only a run of its own shows whether it would have gone on.
@@ -247,13 +283,25 @@ CaseResult diff_as_fits(const Side& reference, const Side& candidate, const Diff
   }
 }
 
+CaseResult diff_with_habits(Side reference, Side candidate, const DiffOptions& options) {
+  for (;;) {
+    try {
+      return diff_as_fits(reference, candidate, options);
+    } catch (const Habit& habit) {
+      Side& side = habit.side == &reference ? reference : candidate;
+      side.by_hand = side.by_hand || habit.by_hand;
+      side.warm_up += habit.warm_up;
+    }
+  }
+}
+
 }  // namespace
 
 CaseResult diff_trainings(const Side& reference, const Side& candidate, const DiffOptions& options) {
   const auto began = std::chrono::steady_clock::now();
   CaseResult result;
   try {
-    result = diff_as_fits(reference, candidate, options);
+    result = diff_with_habits(reference, candidate, options);
   } catch (const std::exception& error) {
     result = {.verdict = Verdict::Error, .reason = error.what()};
   }

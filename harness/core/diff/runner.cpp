@@ -14,6 +14,7 @@ namespace lockstep {
 namespace {
 
 constexpr const char* kHugePages = "THP_MEM_ALLOC_ENABLE";
+constexpr const char* kByHand = "by-hand";
 constexpr const char* kHoldVariable = "LOCKSTEP_HOLD_FROM";
 
 bool has_steps(const std::filesystem::path& folder) {
@@ -80,10 +81,11 @@ StoredSource Runner::source(const Side& training, const Homes& homes, StoredSour
 }
 
 std::runtime_error Runner::never_trained(const Side& training) const {
-  return std::runtime_error(fmt::format(
-      "{} ended without a step of a torch.optim.Optimizer. It must run Python on this machine, without -I, -E or -S, "
-      "or C++ that calls lockstep::Recorder::step, and keep the environment that it is given.{}{}",
-      training.label, output_.empty() ? "" : " The end of its output:\n", last_words(output_)));
+  return std::runtime_error(
+      fmt::format("{} ended without a step of a torch.optim.Optimizer, or updates of its own. It must run Python on "
+                  "this machine, without -I, -E or -S, "
+                  "or C++ that calls lockstep::Recorder::step, and keep the environment that it is given.{}{}",
+                  training.label, output_.empty() ? "" : " The end of its output:\n", last_words(output_)));
 }
 
 void Runner::run_long(const Side& training, nlohmann::json request, const std::string& purpose,
@@ -99,12 +101,17 @@ void Runner::record(const Side& training, nlohmann::json request, const std::str
   const std::filesystem::path folder = request["trace"];
   const std::filesystem::path named = scratch_ / "named";
   request.update({{"discovers", discovers}, {"named", named}});
-  launch(training, request, purpose, folder, part);
+  const auto launch_once = [&] {
+    launch(training, request, purpose, folder, part);
+    if (std::filesystem::remove(scratch_ / kByHand))
+      throw Habit{.side = &training, .by_hand = true};  // NOLINT(bugprone-std-exception-baseclass): see Habit
+  };
+  launch_once();
   // The script entered lockstep.record only after it had begun to train, or it never did.
   if (discovers ? std::filesystem::remove(named) : !has_steps(folder)) {
     std::filesystem::remove_all(folder);
     request["discovers"] = discovers = !discovers;
-    launch(training, request, purpose, folder, part);
+    launch_once();
   }
   if (!has_steps(folder)) throw never_trained(training);
 }
@@ -159,6 +166,11 @@ std::unique_ptr<Start> Runner::start(const Side& training, nlohmann::json reques
   const std::filesystem::path room = scratch_ / fmt::format("run-{}", runs_);
   std::filesystem::create_directory(room);
   request.update({{"done", room / "done"}, {"strict", options_.strict}, {"switched_off", training.switched_off}});
+  request.update({{"by_hand", training.by_hand},
+                  {"finds_by_hand", scratch_ / kByHand},
+                  {"warm_up", training.warm_up},
+                  {"adopts_inputs", options_.adopts_inputs},
+                  {"adopts_state", options_.adopts_state}});
   if (options_.seed) request["seed"] = *options_.seed;
   if (options_.timeout) request["beat"] = room / "beat";
   if (first) request.update({{"room", room}, {"hold_from", hold_from()}});

@@ -18,6 +18,8 @@ struct RunnerOptions {
   std::optional<std::int64_t> steps;  ///< without it, a script that enters lockstep.record chooses, and runs to its end
   std::optional<std::int64_t> seed;
   bool strict = false;
+  bool adopts_inputs = false;
+  bool adopts_state = false;
   bool looks_ahead = false;  ///< a leader's first run goes on for a moment, to see whether another training follows
   std::optional<std::int64_t> timeout;  ///< the seconds that a run may go without a step
   bool takes_turns = false;  ///< large runs stay alive and hold their tensors, in place of writing them to disk

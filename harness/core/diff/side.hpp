@@ -15,6 +15,17 @@ struct Side {
   Launch launch;
   bool is_command = true;                 ///< and no function, which runs in a process that was there before
   std::vector<std::string> switched_off;  ///< of PyTorch's own speed-ups
+  // What its first run has shown.
+  bool by_hand = false;      ///< it has no optimizer
+  std::int64_t warm_up = 0;  ///< so many backward passes come before its training
+};
+
+/// A side turns out to train in a way that its runs must know of from their start. It is no std::exception, so that no
+/// check takes it for a failure.
+struct Habit {
+  const Side* side;
+  bool by_hand = false;
+  std::int64_t warm_up = 0;
 };
 
 Launch in_shell(std::string command);

@@ -84,12 +84,27 @@ class LayerWalk {
     Judgement found = judge_.judgement();
     found.sound_updates = 2 * sound_steps_ > found.steps;
     found.judged_state = std::move(judged_state_);
+    if (pair_ && found.finding && found.finding->location) add_lines(*found.finding, *found.finding->location);
     return found;
   }
 
  private:
   void skip(Omission kind, std::string why) {
     if (!skipped_) skipped_ = {kind, fmt::format("the check '{}'", kLayersCheck), std::move(why)};
+  }
+
+  /// Compiled code has none, so the reference's stand in.
+  void add_lines(Finding& finding, Location& location) const {
+    const Named<std::string>& own = context_->candidate->trace_of({.cuts = true})->header().lines;
+    const bool is_own = own.find(location.layer) != nullptr;
+    const Named<std::string>& lines = is_own ? own : pair_->reference.lines;
+    const std::string* line = lines.find(location.layer);
+    if (line == nullptr) return;
+    location.line = *line;
+    finding.advice += fmt::format(" The {} calls {} at {}", is_own ? "candidate" : "reference", location.layer, *line);
+    if (const std::string* other = lines.find(location.neighbour); other != nullptr && *other != *line)
+      finding.advice += fmt::format(", and {} at {}", location.neighbour, *other);
+    finding.advice += ".";
   }
 
   /// A user's two sides are often one script, whose branches for 16 bits the lowered reference takes too.

@@ -40,10 +40,14 @@ std::string subject_of(const LayerRow& row) {
                      cut::role_of(name).starts_with("in") ? "input" : "output");
 }
 
-/// The error arose after the last cut that agrees.
-std::string where_to_look(const LayerRows& rows, Place first) {
+/// The error arose after that one.
+auto last_cut_before(const LayerRows& rows, Place first) {
   const auto is_cut = [&](const LayerRow& row) { return row.kind == Kind::Cut && row.backward == first->backward; };
-  const auto before = std::find_if(std::reverse_iterator(first), rows.rend(), is_cut);
+  return std::find_if(std::reverse_iterator(first), rows.rend(), is_cut);
+}
+
+std::string where_to_look(const LayerRows& rows, Place first) {
+  const auto before = last_cut_before(rows, first);
   std::string code = fmt::format("the code {} {}", first->backward ? "after" : "up to", first->layer);
   if (first->kind == Kind::Output) {
     code = "the code after " + first->layer;
@@ -123,6 +127,9 @@ std::optional<Finding> diagnose_layers(const LayerRows& rows, Precision format) 
                       .first = row.depth,
                       .worst = row.worst,
                       .depths = depths_of(rows, row)};
+  if (const auto before = last_cut_before(rows, first);
+      before != rows.rend() && row.kind == Kind::Cut && before->layer != row.layer)
+    finding.location->neighbour = before->layer;
   return finding;
 }
 

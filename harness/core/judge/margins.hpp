@@ -243,6 +243,8 @@ inline double standard_errors(double rows) { return kStandardErrors * (1 + std::
 inline constexpr double kFlippedRows = 0.1;
 /// The other rows must then have at most this share of the relative error, or it was spread over them too.
 inline constexpr double kLeftByFlips = 0.5;
+/// Flips in the reference itself must not excuse the other rows, so so many of each side's worst are left out for that.
+inline constexpr double kWorstRows = 0.25;
 /// A tensor that needs this in so many steps has a defect there, if most of the rows were the same.
 inline constexpr int kMostFlips = 3;
 /// A float32 tensor below this size hardly ever has a flip, so there the rows need not be the same.

@@ -46,6 +46,8 @@ struct Location {
   Depth first;
   Element worst;
   std::vector<Depth> depths;
+  std::string neighbour;  ///< the last other layer that agrees, if the error arose after that
+  std::string line;       ///< the file and line of the layer's call, if it is known
 };
 
 /// Where two runs first diverge, and why.

@@ -26,6 +26,7 @@ Json of_depth(const Location::Depth& depth) {
 
 void add_location(Json& first, const Location& location) {
   first["layer"] = location.layer;
+  if (!location.line.empty()) first["line"] = location.line;
   first["pass"] = location.backward ? "backward" : "forward";
   first["cut"] = of_depth(location.first);
   first["worst_element"] = {{"index", location.worst.index},

@@ -146,8 +146,7 @@ Sides shared_by(const Sides& stored, const Header& reference, const Header& cand
   Sides sides{.reference = kept(stored.reference), .candidate = kept(stored.candidate)};
   if (candidate.declares.contains(declared::kRerun)) keep_comparable_passes(sides);
   // A copy of the weights is no average until one side's has moved like one. An average may be made at any step.
-  const bool resting =
-      reference.declares.contains(declared::kResting) && candidate.declares.contains(declared::kResting);
+  const bool resting = !has_moving_average(reference) && !has_moving_average(candidate);
   const auto has_average = [](const Record& record) { return !record.under("ema/").empty(); };
   if (resting ||
       (candidate.declares.contains(declared::kRerun) && has_average(sides.reference) != has_average(sides.candidate))) {
@@ -162,6 +161,12 @@ Sides shared_by(const Sides& stored, const Header& reference, const Header& cand
       return other->find(key) != nullptr || !averages_a_buffer(key, stored.candidate);
     });
   }
+  // Layers in FP8 keep their scales in buffers of their own, which are judged by what they do to the products.
+  if (candidate.declares.contains(declared::kFp8) && !reference.declares.contains(declared::kFp8)) {
+    sides.candidate = only(sides.candidate, [&](const std::string& key) {
+      return kind_of(key) != Kind::Buffer || sides.reference.find(key) != nullptr;
+    });
+  }
   if (reference.declares.contains(declared::kOtherOptimizer)) keep_shared_slots(sides);
 
   // A hook sees the norm only where the loop clips through PyTorch's own function.
@@ -169,6 +174,12 @@ Sides shared_by(const Sides& stored, const Header& reference, const Header& cand
       (sides.reference.find("grad_norm") == nullptr || sides.candidate.find("grad_norm") == nullptr)) {
     for (Record* side : {&sides.reference, &sides.candidate})
       *side = only(*side, [](const std::string& key) { return key != "grad_norm"; });
+  }
+  // A loop that updates by hand shows no rate.
+  const auto shows_none = [](const Record& record) { return record.find("lr") != nullptr && record["lr"].size() == 0; };
+  if (shows_none(sides.reference) || shows_none(sides.candidate)) {
+    for (Record* side : {&sides.reference, &sides.candidate})
+      *side = only(*side, [](const std::string& key) { return key != "lr"; });
   }
   if (sides.reference.find("lr") != nullptr && sides.candidate.find("lr") != nullptr &&
       sides.reference["lr"].shape != sides.candidate["lr"].shape) {

@@ -145,6 +145,17 @@ std::vector<std::size_t> spoilt_rows(std::vector<LayerError> rows, const LayerTe
   return worst;
 }
 
+/// The rows in which neither side errs most.
+LayerError usual_rows(std::vector<LayerError> rows) {
+  const auto worst = static_cast<std::ptrdiff_t>(std::ceil(margins::kWorstRows * static_cast<double>(rows.size())));
+  if (3 * worst > std::ssize(rows)) return {};
+  for (const auto side : {&LayerError::own_squares, &LayerError::candidate_squares}) {
+    std::ranges::sort(rows, std::greater(), side);
+    rows.erase(rows.begin(), rows.begin() + worst);
+  }
+  return total_of(rows);
+}
+
 /// The blocks in which a tensor is judged besides: of a layer's columns, or of the rows of a weight's gradient.
 std::vector<Slice> slices_of(const LayerTensor& tensor, std::size_t elements) {
   const std::vector<std::int64_t>& shape = tensor.micro_batches.front().truth.values->shape;
@@ -254,6 +265,25 @@ class LayerComparison {
     return whole;
   }
 
+  /// Whether the reference's own error is large only for a few rows in which it has flipped a decision, and the
+  /// candidate errs in all. The row then gets the figures of the others.
+  bool hides_behind_flips(const LayerTensor& tensor, LayerRow& row, const Context& context) {
+    const double floor = margins::kFloor * margins::unit(format_);
+    if (tensor.kind == Kind::Gradient || fp8_ || row.depth.error <= floor || row.elements < margins::kFewestInBlock)
+      return false;
+    const LayerError usual = usual_rows(reaching_the_loss(measure_rows(tensor.micro_batches), gradient_of(tensor)));
+    Context within = context;
+    within.partial = std::max(row.scale, tensor.magnified) *
+                     std::sqrt(static_cast<double>(usual.elements) / static_cast<double>(row.elements));
+    if (usual.elements == 0 || !exceeds(usual, within)) return false;
+    const Bound bound = bound_of(usual, within);
+    row.depth.error = std::sqrt(usual.candidate_squares) / bound.scale;
+    row.depth.reference_error = std::sqrt(usual.own_squares) / bound.scale;
+    row.depth.allowance = bound.allowed / bound.scale;
+    row.where = " in the rows where no decision has flipped";
+    return true;
+  }
+
   LayerRow row_of(const LayerTensor& tensor, Slice slice, const LayerError& sums, const Context& context,
                   double tolerated) {
     const Bound bound = bound_of(sums, context);
@@ -277,6 +307,12 @@ class LayerComparison {
     if (tensor.far && can_jump) {
       row.depth.allowance = std::max(row.depth.allowance, tolerance::drift::usual_jump(format_, 0));
       if (!(row.depth.error <= row.depth.allowance)) row.state = State::Open;
+      return row;
+    }
+    if (can_jump && slice.of == 1 && row.depth.error > tolerated && !exceeds(sums, context) &&
+        hides_behind_flips(tensor, row, context)) {
+      row.state = State::Diverges;
+      row.worst = worst_element(tensor.micro_batches);
       return row;
     }
     if (row.depth.error <= tolerated || (!exceeds(sums, context) && !may_lean(sums, context))) return row;

@@ -110,6 +110,8 @@ Rules::Compared OwnLoopRules::step(std::int64_t index, const Step& step, Formats
     if (row.kind == Kind::Loss && row.diverges() && gradients_agree && pair_.declares(declared::kInferredLoss))
       row.standing = Standing::Unjudged;
   }
+  if (formats.storage == Precision::Float64 && step.reference.find(kOtherDraw) != nullptr)
+    rows.insert(rows.begin(), {.key = kOtherDraw, .kind = Kind::Draw, .standing = Standing::Differs});
   pair_.excuse_shared_drift(step.reference, step.candidate, rows);
   doubt(rows, sides, formats);
   return {.rows = std::move(rows), .skipped = skipped};

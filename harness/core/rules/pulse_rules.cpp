@@ -25,12 +25,13 @@ double gap_of(const Pulses::Samples& one, const Pulses::Samples& other) {
                    : std::sqrt(std::min(one.count, other.count)) * std::max(means / std::sqrt(size), squares / size);
 }
 
-/// How parameters are grouped is an optimizer's own affair, so each rate need only be among the other side's.
+/// How parameters are grouped is an optimizer's own affair, so each rate need only be among the other side's. A loop
+/// that updates by hand shows none.
 bool are_among(const std::vector<double>& rates, const std::vector<double>& others, double share, double least) {
-  return std::ranges::all_of(rates, [&](double rate) {
-    return std::ranges::any_of(
-        others, [&](double other) { return std::abs(rate - other) <= share * std::max(std::abs(rate), least); });
-  });
+  return others.empty() || std::ranges::all_of(rates, [&](double rate) {
+           return std::ranges::any_of(
+               others, [&](double other) { return std::abs(rate - other) <= share * std::max(std::abs(rate), least); });
+         });
 }
 
 /// A loop may hold its schedule back when a step is skipped, so the reference's step with as many updates will do too.

@@ -91,6 +91,7 @@ void read_version_2(const Json& json, Header& header) {
   read(json, "closed", "true or false", header.closed);
   if (json.contains("setup")) read_setup(json["setup"], header.setup);
   header.placements = texts_in(json, "placements");
+  header.lines = texts_in(json, "lines");
   read(json, "narrowed_by", "a list of names", header.narrowed_by);
   if (json.contains("run")) header.run = json["run"].dump();
   if (json.contains("audit")) header.audit = json["audit"].dump();

@@ -43,6 +43,7 @@ struct Header {
   std::string unrepeatable;
   std::vector<std::string> notes;
   std::vector<Unjudged> unjudged;  ///< what the writer knows that its run does not show
+  Named<std::string> lines;        ///< in a run with cuts, the file and line at which each layer is first called
   std::set<std::string> frozen;    ///< parameters that ask for no gradient
   std::set<std::string> unheld;    ///< those that ask for one, and are in no optimizer
 

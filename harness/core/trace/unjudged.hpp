@@ -35,13 +35,15 @@ enum class Omission : std::uint8_t {
   Attention,
   Kernels,
   Tolerance,
+  Inputs,
+  InitialState,
 };
 
 /// In the order of Omission.
-inline constexpr std::array<std::string_view, 22> kOmissions{
-    "rerun",     "difference", "coarse",   "updates",   "average", "training", "timing", "steps",
-    "generator", "check",      "overflow", "cancels",   "flips",   "unused",   "cuts",   "tensors",
-    "noisy",     "rounded",    "fp8",      "attention", "kernels", "tolerance"};
+inline constexpr std::array<std::string_view, 24> kOmissions{
+    "rerun",     "difference", "coarse",   "updates",   "average", "training",  "timing", "steps",
+    "generator", "check",      "overflow", "cancels",   "flips",   "unused",    "cuts",   "tensors",
+    "noisy",     "rounded",    "fp8",      "attention", "kernels", "tolerance", "inputs", "initial-state"};
 
 constexpr std::string_view name_of(Omission kind) { return kOmissions.at(static_cast<std::size_t>(kind)); }
 

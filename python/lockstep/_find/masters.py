@@ -7,12 +7,15 @@ from torch import nn
 
 from .._link.files import unwrapped
 from .._measure.host import Tensors
+from .._torch.tripwires import plain_type
 
 
 def masters_of(module: nn.Module, held: Sequence[torch.Tensor]) -> Tensors:
     """By the names of their copies. It is empty unless each of `held` is, or rounds to, one of the module's."""
     own = {unwrapped(name): each for name, each in module.named_parameters() if each.requires_grad}
-    if len(own) != len(held) or any(type(each) not in (torch.Tensor, nn.Parameter) for each in [*own.values(), *held]):
+    if len(own) != len(held) or any(
+        plain_type(each) not in (torch.Tensor, nn.Parameter) for each in [*own.values(), *held]
+    ):
         return {}
     unclaimed = {id(each): each for each in held}
     copies = {name: each for name, each in own.items() if unclaimed.pop(id(each), None) is None}

@@ -193,6 +193,15 @@ class ModelState:
                     parameter.grad = torch.zeros_like(parameter)
                     load(parameter.grad, given)
 
+    def refresh_working_copies(self) -> None:
+        for copy, master in self.working_copies:
+            copy.detach().copy_(master.detach())
+
+    def has_gradients(self) -> bool:
+        with torch._C.DisableTorchFunction():
+            gradients = (each.grad for each in self.parameters.values())
+            return any(each is not None and (each.is_sparse or own_part(each).any()) for each in gradients)
+
     def stale_copies(self) -> Tensors:
         """The working copies that have stood still since the last call, though their masters round to other values."""
         stale: Tensors = {}

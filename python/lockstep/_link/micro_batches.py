@@ -151,6 +151,11 @@ class LeaderBatch:
         self._claimed += places
         return torch.tensor(places)
 
+    def next_rows(self, count: int, replica: int) -> torch.Tensor | None:
+        """For a follower that has no samples of its own."""
+        places = self._usual_orders(replica)[0][len(self._claimed) :][:count] if self.rows else []
+        return torch.tensor(places) if len(places) == count else None
+
     def _is_near(self, micro_batch: MicroBatch, keys: list[str], places: list[int]) -> bool:
         pairs = [(micro_batch.tensors[key], self.step[key][places]) for key in keys]
         return len(places) == micro_batch.rows and all(

@@ -49,6 +49,11 @@ class Request:
     judged: int = 0
     beat: str | None = None  # the file that grows with each update
     switched_off: Sequence[str] = ()  # of PyTorch's own speed-ups
+    by_hand: bool = False  # the loop has no optimizer
+    finds_by_hand: str = ""  # the file that has lockstep start again with that
+    warm_up: int = 0  # so many backward passes come before the training
+    adopts_inputs: bool = False  # the reference trains on the candidate's samples
+    adopts_state: bool = False  # and starts from its state
     room: str | None = None  # the folder through which it takes turns with other runs
     hold_from: int = 0  # a leader with so many bytes a step stays alive, and holds its large tensors
     # For a long run, which records only its windows:

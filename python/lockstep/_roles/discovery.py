@@ -10,17 +10,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.optim import Optimizer
 
 from .._find.census import AVERAGES, MODULE, instances
 from .._find.masters import masters_of
 from .._find.model_state import held_by
 from .._link.files import Leader
+from .._link.request import Request
 from .._torch.patches import Patch
+from .._torch.tripwires import trip_on
 from .._watch.draws import Draws
 from .._watch.precision import narrow_formats
 from .._watch.replay import Replay
 from .._watch.steps import Steps
+from .._watch.updates import is_empty
 from .course import Started
 from .header import DISCOVERED
 from .subject import Subject, Watches, calls_its_parts, subject_of
@@ -30,14 +34,14 @@ class Discovery(ExitStack):
     """That is the first pass with gradients after an optimizer was made. Steps and draws are watched from the
     optimizer on, since a closure runs its pass inside the step, and noise is drawn before the model is called."""
 
-    def __init__(self, start: Callable[[ExitStack, Subject], Started], follow: Any, has_past: bool) -> None:
-        """With `has_past`, the process may hold modules of earlier runs."""
+    def __init__(self, start: Callable[[ExitStack, Subject], Started], request: Request) -> None:
         super().__init__()
         self.recording: Started | None = None
         self.before_autocast: Callable[[], None] = lambda: None  # in a call that comes ahead of the first pass
         self._start = start
-        self._follow = follow
-        self._has_past = has_past
+        self.until_an_optimizer = self.enter_context(ExitStack())
+        self._request = request
+        self._warm_up = request.warm_up  # the backward passes that are still to come before the training
         self._old: weakref.WeakSet[Any] = weakref.WeakSet()
         self._triggers = ExitStack()
         self._steps = Steps(self._before_first_update, lambda: None, may_repeat=True)
@@ -47,7 +51,7 @@ class Discovery(ExitStack):
         self._formats: set[str] = set()  # of what ran ahead of the first pass, such as a teacher
 
     def __enter__(self) -> "Discovery":
-        if self._has_past:
+        if self._request.in_process:  # it may hold modules of earlier runs
             self._old.update(instances(MODULE + AVERAGES))
         self.enter_context(self._triggers)
         make, compile_ = Patch.NEW_OPTIMIZER.current, Patch.COMPILE.current
@@ -81,13 +85,32 @@ class Discovery(ExitStack):
         if not self._steps.optimizers:
             self._arm()
         self._steps.add(self, optimizer)
+        held = {id(each) for each in held_by(optimizer)}
+        if held.isdisjoint(
+            id(each) for module in instances(MODULE) for each in vars(module).get("_parameters", {}).values()
+        ):
+            trip_on(self._triggers, held_by(optimizer), self._begin_if_differentiated)
+
+    def _begin_if_differentiated(self, _: Callable[..., Any], run: Callable[[], Any]) -> Any:
+        """For tensors that belong to no module."""
+        result = run()
+        if self._begun or self._warm_up or torch.compiler.is_compiling() or getattr(result, "grad_fn", None) is None:
+            return result
+        self._begin(None)
+        return run()
+
+    def _watch_draws(self) -> None:
+        leader = Leader(Path(self._request.follow)) if self._request.follow else None
+        if leader is None or DISCOVERED in leader.header.get("declares", []):
+            self._draws.take()
+            self._draws.watch(True, Replay(leader.step(0), leader.header["precision"]) if leader else None)
 
     def _arm(self) -> None:
+        self.until_an_optimizer.close()
         self._steps.install(self)
         self._draws.install(self)
-        leader = Leader(Path(self._follow)) if self._follow else None
-        if leader is None or DISCOVERED in leader.header.get("declares", []):
-            self._draws.watch(True, Replay(leader.step(0)) if leader else None)
+        self._draws.own_data = self._request.adopts_inputs
+        self._watch_draws()
         call = Patch.MODULE_CALL.current
 
         def call_and_begin(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -113,16 +136,27 @@ class Discovery(ExitStack):
         backward = Patch.BACKWARD.current
 
         def begin_and_go_back(*args: Any, **kwargs: Any) -> Any:
-            """Tensors that belong to no module show themselves no earlier."""
-            if not self._begun and not torch.compiler.is_compiling():
+            """Tensors of a class of their own that belong to no module show themselves no earlier."""
+            if self._warm_up and not self._draws.in_backward:
+                return self._go_back_to_warm_up(backward, *args, **kwargs)
+            if not self._begun and not self._warm_up and not torch.compiler.is_compiling():
                 self._begin(None)
                 return torch.autograd.backward(*args, **kwargs)
             return backward(*args, **kwargs)
 
         Patch.BACKWARD.apply(self._triggers, begin_and_go_back)
 
+    def _go_back_to_warm_up(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self._draws.in_backward = True
+        try:
+            backward(*args, **kwargs)
+        finally:
+            self._draws.in_backward = False
+        self._warm_up -= 1
+        self._watch_draws()
+
     def _trains(self, module: nn.Module) -> bool:
-        if self._begun or calls_its_parts(module):
+        if self._begun or self._warm_up or calls_its_parts(module):
             return False
         held = {id(each): each for optimizer in self._steps.optimizers for each in held_by(optimizer)}
         return (
@@ -140,15 +174,18 @@ class Discovery(ExitStack):
 
         return begin_and_call
 
-    def _before_first_update(self, *what: Any) -> None:
-        self._begin(None)
-        self._steps.before(*what)
+    def _before_first_update(self, optimizer: Optimizer, *what: Any) -> None:
+        if not self._begun and not is_empty(optimizer):
+            self._warm_up = 0
+            self._begin(None)
+            self._steps.before(optimizer, *what)
 
     def _begin(self, called: nn.Module | None) -> None:
-        if self._begun:
+        if self._begun or self._warm_up:
             return
         self._begun = True
         self._triggers.close()
         subject = subject_of(self._steps.optimizers, called, self._old)
         subject.watches, subject.formats = Watches(self._steps, self._draws, from_the_optimizer_on=True), self._formats
-        self.recording = self._start(self, subject)
+        with temporarily_clear_interpreter_stack():  # of torch.func, under which nothing could be loaded
+            self.recording = self._start(self, subject)

@@ -14,7 +14,7 @@ from .._link.request import STATE, Request
 from .._measure.digests import same_bits
 from .._measure.held import fetched, is_finite, is_gone
 from .._measure.host import Tensors, is_lent, owned
-from .header import RESTING
+from .header import COPIED, RESTING
 from .turn_taking import TurnTaking
 
 MOMENTA = "momenta"  # of each group that has a rate
@@ -56,6 +56,7 @@ class Leading:
         self._plan = plan
         self._state = state
         self._twin = twin
+        self.adopts_state = False  # whether it starts from the leader's, whatever its own
         self.shared: set[str] = set()  # the keys of the last file whose tensors another run has too
 
     def steps_with(self, step: int) -> int:
@@ -151,6 +152,7 @@ class Following(Leading):
         self._leader = leader
         self._request = request
         self._rank = rank
+        self.adopts_state = request is not None and request.adopts_state
         self._for_the_update = ExitStack()
 
     def steps_with(self, step: int) -> int:
@@ -189,8 +191,10 @@ class Following(Leading):
         if led is not None and step < 0 < self._plan.start:
             record |= {ENTERING + key: each for key, each in self._state.average().items() if self._keeps_arrival()}
             self._state.load_average(led)
+        if led is not None and step < 0 and self.adopts_state:
+            self._state.load_average(led)
         own = self._state.average()
-        if led is not None and RESTING not in self._leader.header.get("declares", []):
+        if led is not None and not {RESTING, COPIED} & set(self._leader.header.get("declares", [])):
             self._state.load_average(led)
         return own
 

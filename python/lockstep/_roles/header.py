@@ -59,6 +59,8 @@ class Header:
                 why = "it drew numbers that could not be read; set Inductor's fallback_random in the script"
                 self.leave_unjudged("generator", "Inductor's own generator", why)
             self._formats |= seen.formats
+            if seen.lines:
+                self._fixed["lines"] = seen.lines | self._fixed.get("lines", {})
             if seen.hidden_tf32 and "float32" in self._formats:
                 self._formats.add("tf32")
             unseen = ["input", "draw", "output"] * (not seen.micro_batches) + ["loss"] * (not seen.losses)

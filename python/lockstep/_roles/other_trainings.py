@@ -1,18 +1,16 @@
 """Only a script's first training is judged. This notices another, so that the first does not stand in for it."""
 
-import inspect
 import math
-import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from .._find.lines import calling_line
 from .._find.model_state import ModelState, held_by
 from .._torch.hooks import outside_graphs
 from .._watch.updates import Updates
@@ -21,20 +19,14 @@ MOST_UPDATES = 110  # a learning-rate finder usually takes 100
 MOST_SECONDS = 10
 FINDER_GROWTH = 1.03
 JUMP = 10  # no update is so many times longer than all before it, and moves the weights by that share of their norm
-LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 WRAPPERS = ("optimizer.py", "contextlib.py")
 REMEDY = "To judge that one, put lockstep.record around it"
 
 
 def place_of_update() -> str:
     """The file and line that call the optimizer."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_back is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(LIBRARIES) and not file.endswith(WRAPPERS):
-            break
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame is not None else ""
+    file, line = calling_line(WRAPPERS)
+    return f"{file.name}:{line}"
 
 
 def _grow_as_a_finders(rates: list[float]) -> bool:

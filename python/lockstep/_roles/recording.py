@@ -273,6 +273,9 @@ class Recording:
         leading = self.role.state_after(self._index - 1)
         if self._index == 0 and not at_once:
             self.role.arrive(record)
+        if at_once and leading is not None and self.role.adopts_state:
+            self.state.load_state(leading)
+            self.state.refresh_working_copies()
         state = self.state.state()
         if self._index > 0:
             record |= owned(record) | state | self.ranks.replicas(state)

@@ -35,6 +35,7 @@ class Rerun:
         self._others: OtherTrainings | None = None
         self._displaced: set[str] = set()
         self._unmoved: Tensors = {}
+        self._passes: int | None = 0  # backward ones, until the first update
 
     def watch_other_trainings(self, undo: ExitStack, amend: Callable[[], None], leave: Callable[[], None]) -> None:
         def found(what: str, why: str) -> None:
@@ -63,10 +64,15 @@ class Rerun:
             self._initial.before_first_pass()
 
     def before_backward(self) -> None:
+        if self._passes is not None:
+            if self._passes and not self._state.has_gradients():  # those have reached no update, or so it seems
+                self._header.set_facts(warm_up=self._passes)
+            self._passes += 1
         if self._initial is not None:
             self._initial.after_first_pass()
 
     def settle_initial_state(self) -> None:
+        self._passes = None
         initial, self._initial = self._initial, None
         if initial is not None:
             wide = self._leader is None or self._leader.header["precision"] == "float32"

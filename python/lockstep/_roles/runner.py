@@ -30,6 +30,7 @@ class Runner(ExitStack):
         from .._torch.cuda_graphs import Captures
         from .._vary.switches import Switches
         from .._vary.widening import Widening
+        from .._watch.by_hand import UpdatesByHand, notice_updates_by_hand
         from .._watch.updates import Updates
         from .course import start_run
         from .discovery import Discovery
@@ -50,6 +51,7 @@ class Runner(ExitStack):
             self, [*request.switched_off, *["cuda-graphs"] * request.is_graphless], request.lowered
         )
         self.discovery: Discovery | None = None
+        self._by_hand = UpdatesByHand(self) if request.by_hand else None
         self.captures = Captures(self) if request.float64 or request.lowered else None
         self.widening: Widening | None = None
         if request.float64 and self.captures:  # its patches come late, and must yet outlast those of the recording
@@ -65,14 +67,17 @@ class Runner(ExitStack):
             self.updates.before = self.updates.sample
         if request.discovers:
             settings = Settings(Path(request.trace), request.steps or 20, request.follow)
-            self.discovery = self.enter_context(
-                Discovery(
-                    lambda undo, found: start_run(undo, found, settings, self), request.follow, request.in_process
-                )
-            )
+            discovery = Discovery(lambda undo, found: start_run(undo, found, settings, self), request)
+            if not request.by_hand:
+                notice_updates_by_hand(discovery.until_an_optimizer, self._start_again_by_hand)
+            self.discovery = self.enter_context(discovery)
             if (widening := self.widening) is not None:
                 self.discovery.before_autocast = lambda: widening.widen([])
         return self
+
+    def _start_again_by_hand(self) -> None:
+        Path(self.request.finds_by_hand).touch()
+        self.request.leave()
 
     def _beat(self, file: Path) -> None:
         """Tells lockstep that the training has not stalled."""
@@ -96,6 +101,8 @@ class Runner(ExitStack):
 
     def end(self) -> None:
         """The training has ended of its own accord."""
+        if self._by_hand is not None:
+            self._by_hand.end()
         self._end_timing()
         if self.discovery is not None and self.discovery.recording is not None:
             self.discovery.recording.break_off(SystemExit(0))

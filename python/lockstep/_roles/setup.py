@@ -22,6 +22,7 @@ from .._watch.clipping import Clipping
 from .._watch.cuts import Cuts
 from .._watch.evaluation import Evaluation
 from .._watch.fp8 import Fp8
+from .._watch.handover import Targets
 from .._watch.passes import Passes
 from .._watch.precision import coarsest, format_of
 from .following import Following, Graphless, Leading
@@ -88,7 +89,10 @@ def start_recording(
     draws.keeps, draws.rank, draws.device = leader is None and not plan.only, ranks.rank, device
     parts = subject.other_parts()
     draws.spans_parts = bool(parts) and request is not None
-    passes = Passes(subject.called, parts, draws, settings.batch_dim, cuts, fp8, loosely=request is not None)
+    draws.own_data = request is not None and request.adopts_inputs
+    handover = Targets(undo) if draws.own_data else None
+    passes = Passes(subject.called, parts, draws, settings.batch_dim, cuts, fp8, request is not None, handover)
+    passes.leaders_precision = leader.header["precision"] if leader is not None else ""
     declares = {"adopted-batch-norm"} if adopts else set()
     declares |= {RERUN, SKIPS_STEPS} if request is not None else set()
     declares |= {DISCOVERED} if watches.from_the_optimizer_on else set()

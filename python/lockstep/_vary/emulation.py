@@ -22,19 +22,18 @@ def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def in_fp8(product: Callable[..., Any], forward: torch.dtype, backward: torch.dtype | None) -> Callable[..., Any]:
-    """With its operands and the gradient of its result rounded. A bias stays as it is, and so does its gradient."""
+    """With its operands and the gradient of its result rounded. A bias stays as it is."""
 
     def multiply(*args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
-            biases = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each) and each.dim() == 1]
             args, kwargs = tree_map_only(
-                torch.Tensor, lambda each: each.detach() if each.dim() == 1 else rounded(each, forward), (args, kwargs)
+                torch.Tensor, lambda each: each if each.dim() == 1 else rounded(each, forward), (args, kwargs)
             )
         result = product(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             if backward is not None and result.requires_grad:
                 result.register_hook(lambda gradient: rounded(gradient, backward))
-            return result + sum((each - each.detach()).to(result.dtype) for each in biases)
+            return result.clone()  # so that its cut gets the gradient first
 
     return multiply
 

@@ -1,6 +1,7 @@
 """Finds the cuts of a forward pass: the calls that take a parameter together with an activation."""
 
 import dataclasses
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._find.lines import line_of_call
 from .._find.model_state import ModelState
 from .._measure.host import Tensors, place_for
 from .._torch.hooks import IN_PLACE
@@ -19,6 +21,7 @@ from .terms import CUTS, Terms
 
 PRODUCTS = ("linear", "addmm", "mm", "bmm", "baddbmm", "rmatmul")
 ELEMENTWISE = ("add", "sub", "mul", "div", "addcmul", "cat")  # what goes into these depends on how a formula is written
+CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double")
 SPELLINGS = {"radd": "add", "iadd": "add", "rsub": "sub", "isub": "sub", "rmul": "mul", "imul": "mul", "truediv": "div"}
 DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)  # they only name the parameters
 FUNCTION = "function"  # the family of all autograd functions
@@ -57,7 +60,7 @@ class _Site:
     """One version of one tensor. It has several names if it is one layer's output and the next one's input."""
 
     version: int
-    values: torch.Tensor
+    values: torch.Tensor | None = None
     names: list[str] = dataclasses.field(default_factory=list)
     replaced: bool = False
     gradients: int = 0
@@ -100,9 +103,13 @@ def copy_for_cut(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
     return values if scale == 1 else values.div_(scale)
 
 
+def _is_input(name: str) -> bool:
+    return name.rpartition("/")[2].startswith("in")
+
+
 def _partial_gradients(offered: dict[str, torch.Tensor | None], own: torch.Tensor) -> list[str]:
-    """Where several layers take one tensor, the leader may give each a cast of it, whose gradient is only a part."""
-    takers = [name for name in offered if name.rpartition("/")[2].startswith("in")]
+    """Where several layers take one tensor, the leader may give each a copy of it, whose gradient is only a part."""
+    takers = [name for name in offered if _is_input(name)]
     given = {name: each for name in takers if (each := offered[name]) is not None}
     if len(takers) < 2 or not given:
         return []
@@ -116,7 +123,7 @@ class CutFinder(TorchFunctionMode):
 
     `loss_scale` gives the factor that is in a gradient at the time, or zero for one that is not the loss's. With
     `casts`, activations take the dtype of the parameter that they meet. With `products_only`, the cuts are those that
-    compiled code shows.
+    compiled code shows. `lines` gets the first place at which each layer is called.
     """
 
     def __init__(
@@ -128,10 +135,12 @@ class CutFinder(TorchFunctionMode):
         terms: Terms,
         fp8: Fp8,
         products_only: bool,
+        lines: dict[str, str],
     ) -> None:
         super().__init__()
         self.paused = False
         self._terms = terms
+        self._lines = lines
         self._fp8 = fp8
         self._in_function: int | None = None  # the sightings of FP8 when the one that is running began
         self._unbiased: tuple[str, torch.Tensor] | None = None  # the last cut, if it is a function of one parameter
@@ -146,6 +155,8 @@ class CutFinder(TorchFunctionMode):
         self._aliases: dict[str, str] = {}  # what the module that is running calls its parameters
         # That module's last cut, with its results and their versions.
         self._latest: tuple[str, list[tuple[torch.Tensor, int]]] | None = None
+        self._casts_of = WeakIdKeyDictionary()  # for a cast, what it was made from, and the version of that
+        self._sightings = fp8.sightings  # of FP8, at the last cut
         self._sites = WeakIdKeyDictionary()
         self._owners = WeakIdKeyDictionary()
         for buffer in state.all_buffers():
@@ -197,6 +208,8 @@ class CutFinder(TorchFunctionMode):
         if call.owners and call.activations:
             return self._cut_around(call, func, args, kwargs)
         result = func(*args, **kwargs)
+        if family in CASTS and call.activations and isinstance(result, torch.Tensor) and result is not operands[0]:
+            self._note_cast(result, operands[0])
         for each in _tensors_in(result):
             if call.constants and not call.activations:
                 self._owners.setdefault(each, call.owners)
@@ -216,15 +229,26 @@ class CutFinder(TorchFunctionMode):
             return function(*args)
         self._calls[name.rpartition("/")[0]] += 1
         self._visit_inputs([name], call)
-        self._in_function = sightings = self._fp8.sightings
+        self._in_function = self._fp8.sightings
         try:
             result = function(*args)
         finally:
             self._in_function = None
-        self._note_fp8(call, sightings)
+        self._note_fp8(call)
         self._visit_results([name], call, result)
         self._unbiased = (name, result) if len(call.owners) == 1 and isinstance(result, torch.Tensor) else None
         return result
+
+    def _note_cast(self, cast: torch.Tensor, source: torch.Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            if cast.grad_fn is not None and _is_plain(source := self._uncast(source)) and cast.device == source.device:
+                self._casts_of[cast] = weakref.ref(source), (source._version, cast._version)
+
+    def _uncast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In another dtype a cast may return the tensor itself, whose gradient has the shares of its other uses too."""
+        source, versions = self._casts_of.get(tensor, (lambda: None, ()))
+        found: torch.Tensor | None = source()
+        return found if found is not None and (found._version, tensor._version) == versions else tensor
 
     def _call_of(self, family: str, operands: list[torch.Tensor]) -> _Call:
         with torch._C.DisableTorchFunction():
@@ -262,7 +286,7 @@ class CutFinder(TorchFunctionMode):
         if self._products_only and names:
             own = {id(each): self._as_own_input(f"{names[0]}/in", each) for each in call.activations[:1]}
             args, kwargs = tree_map_only(torch.Tensor, lambda each: own.get(id(each), each), (args, kwargs))
-        elif not elementwise:
+        elif not elementwise and self._fp8.sightings == self._sightings:  # or else they have been rounded already
             self._visit_inputs(names, call)
         in_place = (
             bool(IN_PLACE.fullmatch(getattr(func, "__name__", "")))
@@ -282,9 +306,10 @@ class CutFinder(TorchFunctionMode):
         formats = self._visitor.fp8_of(self._owner_of(call)) or self._visitor.fp8_of(call.owners[0][1])
         if formats and call.family == "matmul":
             func = in_fp8(func, formats.forward, formats.backward)
-        sightings, unbiased = self._fp8.sightings, self._unbiased
+        unbiased = self._unbiased
         result = func(*args, **kwargs)
-        self._note_fp8(call, sightings)
+        if not elementwise:
+            self._note_fp8(call)
         self._calls[layer] += bool(_tensors_in(result))
         if call.family == "add" and unbiased is not None and unbiased[1] is call.activations[0]:
             self._visit_all(f"{unbiased[0]}/out+1", _tensors_in(result), lambda _: True)
@@ -302,9 +327,12 @@ class CutFinder(TorchFunctionMode):
         for _, parameter in call.owners:
             self._visitor.computed_with(parameter)
 
-    def _note_fp8(self, call: _Call, earlier: int) -> None:
-        for _, weight in call.owners if self._fp8.sightings > earlier else ():
+    def _note_fp8(self, call: _Call) -> None:
+        """What was rounded since the last cut is taken to be for this one."""
+        for _, weight in call.owners if self._fp8.sightings > self._sightings else ():
             self._visitor.used_fp8(weight)
+        if self._in_function is None:
+            self._sightings = self._fp8.sightings
 
     def _owner_of(self, call: _Call) -> str:
         return self._aliases.get(call.owners[0][1], call.owners[0][1])
@@ -315,6 +343,9 @@ class CutFinder(TorchFunctionMode):
 
     def _visit_results(self, names: list[str], call: _Call, result: Any) -> None:
         results, self._unbiased = _tensors_in(result), None
+        for weight in (name.partition("/")[0] for name in names):
+            if (layer := weight.rpartition(".")[0] or weight) not in self._lines:
+                self._lines[layer] = line_of_call()
         for each in results:
             if not isinstance(each, torch.nn.Parameter):
                 self._owners.pop(each, None)
@@ -353,16 +384,22 @@ class CutFinder(TorchFunctionMode):
                 if not self._visitor.writes or (may_write(tensor) and torch._debug_has_internal_overlap(tensor) != 1):
                     self._visit(f"{name}-{place}" if place else name, tensor)
 
+    def _site_of(self, tensor: torch.Tensor) -> _Site:
+        site: _Site | None = self._sites.get(tensor)
+        if site is not None and site.version == tensor._version:
+            return site
+        new = self._sites[tensor] = _Site(tensor._version)
+        node: Any = tensor.grad_fn
+        if node is not None:
+            node.metadata.setdefault(CUTS, {})[tensor.output_nr] = new.names
+        if tensor.requires_grad:
+            tensor.register_hook(lambda gradient: self._visit_gradient(new, gradient))
+        return new
+
     def _visit(self, name: str, tensor: torch.Tensor) -> None:
-        site = self._sites.get(tensor)
-        if site is None or site.version != tensor._version:
-            site = self._sites[tensor] = _Site(tensor._version, copy_for_cut(tensor))
-            node: Any = tensor.grad_fn
-            if node is not None:
-                node.metadata.setdefault(CUTS, {})[tensor.output_nr] = site.names
-            if tensor.requires_grad:
-                tensor.register_hook(lambda gradient: self._visit_gradient(site, gradient))
-        site.names.append(name)
+        site = self._site_of(tensor)
+        site.values = copy_for_cut(tensor) if site.values is None else site.values
+        self._site_of(self._uncast(tensor) if _is_input(name) else tensor).names.append(name)
         if not site.replaced and (given := self._visitor.visit(name, site.values)) is not None:
             site.replaced = True
             # In place and past autograd's count of versions, so that skip connections and saved tensors hold it too.
@@ -371,7 +408,7 @@ class CutFinder(TorchFunctionMode):
     def _visit_gradient(self, site: _Site, gradient: torch.Tensor | None) -> torch.Tensor | None:
         with torch._C.DisableTorchFunction():
             scale = self._loss_scale()
-            if gradient is None or not _is_plain(gradient) or not scale:
+            if gradient is None or not _is_plain(gradient) or not scale or not site.names:
                 return None
             values = copy_for_cut(gradient, scale)
             site.gradients += 1

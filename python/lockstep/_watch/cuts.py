@@ -45,6 +45,7 @@ class Cuts:
         emulation: Emulation | None,
         fp8: Fp8,
     ) -> None:
+        self.lines: dict[str, str] = {}
         self._fp8 = fp8
         self._undo = undo
         self._state = state
@@ -156,6 +157,7 @@ class Cuts:
             self._terms,
             self._fp8,
             leader is not None and ONLY_PRODUCTS in leader.step,
+            self.lines,
         )
 
     def _find_with(self, undo: ExitStack, finder: CutFinder) -> None:

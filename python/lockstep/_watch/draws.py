@@ -16,7 +16,7 @@ from .._torch.cuda_graphs import is_capturing, refuse_capture
 from .._torch.hooks import eager, infers_shapes, runs_inductors_code
 from .._torch.kernels import BELOW, intercept
 from . import attention_masks
-from .replay import Replay
+from .replay import CHOICE, Replay
 
 FILLING = ("bernoulli_.float", "normal_", "uniform_", "exponential_", "cauchy_", "log_normal_", "geometric_")
 COUNTING = ("random_", "random_.from", "random_.to", "randperm.generator_out")
@@ -55,6 +55,7 @@ class Draws:
         self.keeps = True
         self.spans_parts = False  # the loop calls the model piece by piece, so its dropout may come between the calls
         self.shuffles_alike = False  # with the leader, by itself; so a shuffle that differs is a difference of the data
+        self.own_data = False
         self.rank = 0
         self.device = torch.device("cpu")
         self._thread = _Thread()
@@ -75,6 +76,7 @@ class Draws:
     def install(self, undo: ExitStack) -> None:
         self._owner = os.getpid(), threading.get_ident()
         intercept(undo, (*FILLING, *COUNTING, *CONDITIONAL, "native_dropout", *attention_masks.KERNELS), self._kernel)
+        intercept(undo, ["multinomial"], self._choose)
 
     def watch(self, watching: bool, replay: Replay | None) -> None:
         self.watching, self._replay = watching, replay
@@ -127,7 +129,7 @@ class Draws:
         outside, self._outside, self._latest, self._has_called = self._outside, [], None, False
         self._given.clear()
         return outside, {
-            key: torch.tensor([-1], device="cpu") for key in (self._replay.remarks if self._replay else ())
+            key: torch.tensor([-1], device="cpu") for key in (self._replay.all_remarks() if self._replay else ())
         }
 
     @eager
@@ -163,6 +165,29 @@ class Draws:
             self._state = generator_state(device)
         return result
 
+    @eager
+    def _choose(self, _: str, operator: Any, keys: Any, odds: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Rounding flips a choice even with the same random numbers, so a follower takes the leader's."""
+        chosen = operator.redispatch(keys & BELOW, odds, *args, **kwargs)
+        if not self._watches(odds.device, kwargs) or is_capturing() or self.in_backward or self._is_own_data():
+            return chosen
+        with self._lock, torch._C.DisableTorchFunction():
+
+            def logarithms() -> torch.Tensor:
+                return (odds.gather(-1, chosen).double() / odds.sum(-1, keepdim=True, dtype=torch.float64)).log().cpu()
+
+            values = torch.stack([chosen.cpu().double(), logarithms()], -1)
+            group = self._group + (self._thread.replica or 0)
+            given = self._note(Draw(CHOICE, (float(odds.shape[-1]),), values, self.rank, group), self._micro_batch)
+            if given is not None and self._replay is not None and given.shape == values.shape:
+                chosen.copy_(given[..., 0])
+                self._replay.weigh(given[..., 1], logarithms())
+        return chosen
+
+    def _is_own_data(self) -> bool:
+        """A follower that is handed its samples draws others for nothing."""
+        return self.own_data and self._micro_batch is None and self._replay is not None
+
     def _watches(self, device: torch.device, named: dict[str, Any]) -> bool:
         """A generator of the script's own is a part of its data."""
         if not self.watching or self._thread.drawing or device.type == "meta" or named.get("generator") is not None:
@@ -196,6 +221,8 @@ class Draws:
         if drawn.numel() == 0 or drawn.is_complex() or (micro_batch is None and drawn.numel() > LARGEST_DRAW):
             return
         draw = _described(name, named, drawn, self.rank, self._group + (self._thread.replica or 0))
+        if self._is_own_data() and (draw.kind in ("random", "randperm") or not self._has_called):
+            return
         state = drawn.device, digest(before)
         if not (self.in_backward and state in self._given):
             self._given[state] = self._note(draw, micro_batch)
@@ -213,7 +240,9 @@ class Draws:
         if (within := micro_batch or self._latest) is not None and draw.kind == "bernoulli" and 0 < draw.law[0] < 1:
             within.digests.append(digest(draw.values) if draw.is_unique() else ~digest(draw.values))
         given = self._replay.give(draw, micro_batch, self._places, self._served) if self._replay else None
-        self.unmatched |= given is None and micro_batch is not None
+        if given is None and micro_batch is not None:
+            self.unmatched = True
+            self.unseen |= self._replay is not None and self._replay.has_in_another_form(draw)
         shuffles = draw.kind == "randperm" or (draw.kind == "random" and draw.values.dim() == 0)  # a sampler's seed
         return None if shuffles and self.shuffles_alike and not self._has_called else given
 

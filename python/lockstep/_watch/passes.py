@@ -19,6 +19,7 @@ from .._vary.batch_norm import BatchNormByMicroBatch, local_batch_norms
 from .cuts import Cuts
 from .draws import Draws, generator_state
 from .fp8 import Fp8
+from .handover import Targets, with_leaders_inputs
 from .precision import decides, draws_unseen, formats_of, narrow_formats, nodes_behind
 from .replay import Replay
 from .replicas import Shares
@@ -48,6 +49,7 @@ class Seen:
     loss_scale: float = 1.0
     draws: list[Draw] = dataclasses.field(default_factory=list)  # besides those of its micro-batches
     keyed: Tensors = dataclasses.field(default_factory=dict)  # a follower's cuts, and its remarks on the draws
+    lines: dict[str, str] = dataclasses.field(default_factory=dict)  # where each layer is called
     stage: str = ""  # tells the stages of a pipeline apart
 
 
@@ -61,11 +63,13 @@ class Passes:
         cuts: Cuts | None,
         fp8: Fp8,
         loosely: bool,
+        handover: Targets | None,
     ) -> None:
         """Each call of `model` is a micro-batch, which the calls of the other `parts` go on with. `loosely` allows for
         a leader that calls its model in another way."""
         self._cuts = cuts
         self._fp8 = fp8
+        self._handover = handover
         self._leader: LeaderBatch | None = None
         self._model = to_hook(model) if model is not None else None
         self._parts = parts
@@ -80,6 +84,7 @@ class Passes:
         self._seen = Seen()
         self._open: list[MicroBatch | None] = []  # the calls of the model that have not returned
         self._loss_scale = 1.0
+        self.leaders_precision = ""
         self.untrained_calls: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # layers that ran in training mode
         self._on_entering: Callable[[], None] = lambda: None
 
@@ -109,7 +114,10 @@ class Passes:
             nested = self._draws.in_backward  # as a reentrant checkpoint's is
             cuts = self._cuts if self._draws.watching and not nested else None
             if self._draws.watching:
-                on_backward()
+                if not nested:
+                    on_backward()
+                if self._handover is not None:
+                    self._handover.before_backward()
                 given = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
                 roots, loss_scale = [root for root in given if isinstance(root, torch.Tensor)], self._loss_scale
                 self._note_backward(roots, nested)
@@ -149,7 +157,7 @@ class Passes:
         """`led` is the leader's step. With `goes_on`, the step's draws have been watched for a while."""
         self._leader = LeaderBatch(led) if led is not None else None
         if not (goes_on and self._draws.watching):
-            self._draws.watch(watching, Replay(led) if led is not None else None)
+            self._draws.watch(watching, Replay(led, self.leaders_precision) if led is not None else None)
 
     def running(self) -> bool:
         """Whether the loop is inside a forward or a backward pass."""
@@ -158,6 +166,8 @@ class Passes:
     def take(self) -> Seen:
         """All that was seen since the last call."""
         seen, self._seen = self._seen, Seen()
+        if self._handover is not None:
+            self._handover.leave()
         # Without outputs, the judge could not tell other noise from a wrong gradient.
         if seen.hidden_noise and not seen.micro_batches:
             raise RuntimeError(
@@ -175,6 +185,7 @@ class Passes:
         seen.draws, seen.keyed = self._draws.take()
         seen.fp8, formats = self._fp8.is_used, self._fp8.take()
         seen.keyed |= self._cuts.take() | formats if self._cuts else {}
+        seen.lines = self._cuts.lines if self._cuts else {}
         self._latest = None
         return seen
 
@@ -208,6 +219,11 @@ class Passes:
             self._open.append(None)
             return None
         if model is self._model:
+            if self._handover is not None:
+                self._handover.leave()
+                if self._leader is not None:
+                    named = named_inputs(model, args, kwargs, self._loosely)
+                    args, kwargs = with_leaders_inputs((args, kwargs), named, self._leader, self._draws.rank)
             if self._cuts:
                 args, kwargs = self._cuts.inputs_for((args, kwargs), self._leader)
             self._latest = self._new_micro_batch(model, args, kwargs)
@@ -223,7 +239,7 @@ class Passes:
             self._batch_norm.begin(self._leader, places)
         if self._cuts:
             self._cuts.begin(model, micro_batch, self._leader, places)
-        return (args, kwargs) if self._cuts else None
+        return (args, kwargs) if self._cuts or self._handover else None
 
     def _before_replica(self, replica: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A replica has the hooks of its original. DataParallel calls each on a thread of its own."""
@@ -269,3 +285,5 @@ class Passes:
         self._seen.micro_batches += shares.micro_batches() if shares is not None else [micro_batch]
         if self._loosely and self._leader and self._latest and self._latest[1] is not None and self._batch_dim == 0:
             adopt_unused_rows(micro_batch, output, self._leader.step, self._latest[1])
+        if self._handover is not None and self._latest is not None:
+            self._handover.after_model(micro_batch, output, self._leader, self._latest[1])

@@ -12,6 +12,10 @@ from .._measure.host import Tensors
 
 SHARED = "draw/shared"
 OTHER = "draw/other"
+CHOICE = "multinomial-given"  # the last axis has what was chosen, and the logarithm of its probability
+ODDS_APART_IF_WIDE = 1e-3  # as a share of their spread
+LEAST_SPREAD = 0.2
+MOST_DROPPED = 0.05
 OTHER_CONDITION = 0.1  # further apart than this, the tensors that decide a distribution are not the same one rounded
 
 
@@ -55,7 +59,9 @@ def _axis_between(own: torch.Size, other: torch.Size) -> int | None:
 class Replay:
     """One step of the leader's."""
 
-    def __init__(self, step: Tensors) -> None:
+    def __init__(self, step: Tensors, precision: str) -> None:
+        self._odds_apart = ODDS_APART_IF_WIDE if precision in ("float64", "float32") else OTHER_CONDITION
+        self._odds: list[torch.Tensor] = []  # of the leader's choices: their logarithm on each side
         self.remarks: set[str] = set()
         self._rows: list[int] = step["piece/rows"].tolist() if "piece/rows" in step else []
         self._dealt = "piece/dealt" in step
@@ -74,6 +80,8 @@ class Replay:
         if found is None:
             return None
         values, law = found
+        if own.kind == CHOICE:
+            return values
         if own.kind.endswith("-given"):
             apart = (values[..., 1:] - own.values[..., 1:]).norm() > OTHER_CONDITION * own.values[..., 1:].norm()
             self.remarks |= {OTHER} if apart else set()
@@ -89,6 +97,27 @@ class Replay:
             return (values - law[0]) / (law[1] - law[0]) * (own.law[1] - own.law[0]) + own.law[0]
         self.remarks.add(OTHER)
         return None
+
+    def has_in_another_form(self, own: Draw) -> bool:
+        """Such as the uniform numbers of a dropout that is written by hand."""
+        others = (entry for kind, entries in self._kinds.items() if kind != own.kind for entry in entries)
+        return any(
+            each.piece >= 0 and not each.used and each.draw.values.shape[1:] == own.values.shape[1:] for each in others
+        )
+
+    def weigh(self, led: torch.Tensor, own: torch.Tensor) -> None:
+        self._odds.append(torch.stack([led.flatten(), own.flatten()]))
+
+    def all_remarks(self) -> set[str]:
+        """A single choice says little of the probabilities, so those of the step are judged together."""
+        if not self._odds:
+            return self.remarks
+        led, own = torch.cat(self._odds, 1)
+        # A filter such as top-p may drop, on one side only, what lies at its edge.
+        both = own.isfinite()
+        gap, spread = (led - own)[both].square().mean().sqrt(), led.std(correction=0) + LEAST_SPREAD
+        alike = both.double().mean() >= 1 - MOST_DROPPED - 1 / len(own) and not gap > self._odds_apart * spread
+        return self.remarks if alike else self.remarks | {OTHER}
 
     def _by_sample(
         self, own: Draw, micro_batch: MicroBatch | None, places: torch.Tensor

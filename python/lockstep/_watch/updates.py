@@ -11,6 +11,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .._find.model_state import held_by
 from .._measure.host import sample_of
 from .._torch.hooks import eager
+from .._torch.sharding import own_part
+
+
+def is_empty(optimizer: Optimizer) -> bool:
+    """Whether its step is only to make its state, as before a checkpoint is saved or loaded."""
+    if optimizer.state or any(group.get("lr") != 0 for group in optimizer.param_groups):
+        return False
+    with torch._C.DisableTorchFunction():
+        gradients = [each.grad for each in held_by(optimizer) if each.grad is not None]
+        return bool(gradients) and not any(own_part(each).to_dense().any() for each in gradients)
 
 
 class Updates:
@@ -23,6 +33,7 @@ class Updates:
         self.before: Callable[[Optimizer], None] = lambda _: None
         self.after: Callable[[Optimizer], None] = lambda _: None
         self._first: torch.Tensor | None = None
+        self._is_empty = False
         self._depth = 0  # one optimizer may step another
         undo.enter_context(register_optimizer_step_pre_hook(self._enter))
         undo.enter_context(register_optimizer_step_post_hook(self._leave))
@@ -40,6 +51,9 @@ class Updates:
         self._depth += 1
         if self._depth > 1:
             return
+        self._is_empty = self.count == 0 and is_empty(optimizer)
+        if self._is_empty:
+            return
         if self._counts(optimizer):
             self.count += 1
             self.before(optimizer)
@@ -48,5 +62,5 @@ class Updates:
     @eager
     def _leave(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
-        if self._depth == 0 and self._counts(optimizer):
+        if self._depth == 0 and not self._is_empty and self._counts(optimizer):
             self.after(optimizer)
