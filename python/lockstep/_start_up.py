@@ -10,14 +10,16 @@ from types import ModuleType
 
 
 class _AfterTorch:
-    """A finder that lets the usual ones find torch, and only adds to what loading it does."""
+    """A finder that lets the usual ones find torch, and only adds to what loading it does. The recorder needs
+    safetensors.torch too, so it waits for that if the script is importing torch through it."""
 
     asking = False
+    loading = 0
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch" or self.asking:
+        if name not in ("torch", "safetensors.torch") or self.asking:
             return None
         self.asking = True
         try:
@@ -29,9 +31,16 @@ class _AfterTorch:
         load = spec.loader.exec_module
 
         def load_and_attach(module: ModuleType) -> None:
-            load(module)
-            sys.meta_path.remove(self)
-            _import_recorder("_roles.runner").attach_to_process()
+            self.loading += 1
+            try:
+                load(module)
+            finally:
+                self.loading -= 1
+            if not self.loading:
+                sys.meta_path.remove(self)
+                if module.__name__ != "torch":  # which the import is about to do
+                    vars(sys.modules["safetensors"])["torch"] = module
+                _import_recorder("_roles.runner").attach_to_process()
 
         spec.loader.exec_module = load_and_attach  # type: ignore[method-assign]
         return spec

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -24,6 +24,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lockstep
+from lockstep._roles.calling import _keep_settings
+from lockstep._roles.timing import Timing
+from lockstep._torch.sharding import whole
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -294,3 +297,40 @@ def test_without_a_gpu_the_real_tests_do_not_pass(required, status):
     command = [sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", Path(__file__).with_name("test_cuda.py")]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "LOCKSTEP_REQUIRE_GPU": required}
     assert subprocess.run(command, env=environment, capture_output=True).returncode == status
+
+
+def test_timing_waits_for_every_gpu_in_use(monkeypatch):
+    waited, timing = [], object.__new__(Timing)
+    timing._paused = 0
+    stand_ins = {"is_initialized": lambda: True, "device_count": lambda: 3, "memory_reserved": lambda gpu: gpu != 1}
+    for name, stand_in in (stand_ins | {"synchronize": lambda gpu=0: waited.append(gpu)}).items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    with timing._off_the_clock():
+        assert waited == [0, 2]
+
+
+def test_calling_a_function_does_not_initialise_cuda(monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", asked.append)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda *_: None)
+    with ExitStack() as undo:
+        _keep_settings(undo)
+    assert asked == []
+
+
+def test_an_offloaded_shard_is_gathered_on_the_device_of_its_mesh():
+    class Shard:
+        device_mesh = types.SimpleNamespace(device_type="meta")
+
+        def __init__(self, device):
+            self._local_tensor = torch.ones(2, device=device)
+
+        def to(self, device):
+            return Shard(device)
+
+        def full_tensor(self):
+            assert self._local_tensor.is_meta, "no backend type associated with device type cpu"
+            return self._local_tensor.repeat(2)
+
+    assert whole(Shard("cpu")).shape == (4,)

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import shlex
+import sys
 from functools import partial
 
 import pytest
@@ -113,10 +115,12 @@ def trains_a_bare_tensor(variant):
         optimizer.step()
 
 
-def differentiates_with_torch_func(variant):
+def differentiates_with_torch_func(variant, compiles=False):
     model = Model(variant)
     optimizer = torch.optim.AdamW(model.parameters())
     gradient = torch.func.grad(lambda weights, x, y: F.mse_loss(torch.func.functional_call(model, weights, x), y))
+    if compiles and variant != "plain":
+        gradient = torch.compile(gradient, backend="aot_eager", fullgraph=True)
     for step in range(8):
         for name, each in gradient(
             {name: each.detach() for name, each in model.named_parameters()}, *batch(step)
@@ -160,6 +164,7 @@ def judged(habit, variant, **options):
         (replaces_its_own_update, {"until": 8}),
         (trains_a_bare_tensor, {"until": 8}),
         (differentiates_with_torch_func, {}),
+        (partial(differentiates_with_torch_func, compiles=True), {}),
         (draws_other_samples, {"allow": "inputs", "until": 8}),
         (starts_apart, {"allow": "initial-state", "until": 8}),
     ],
@@ -227,3 +232,52 @@ def test_a_divergence_has_the_lines_around_it():
     first = inspect.getsourcelines(Model.forward)[1]
     assert result["first"]["line"].endswith(f"test_habits.py:{first + 1}")
     assert f"test_habits.py:{first + 2}." in result["cause"]["advice"]
+
+
+def holds_flat_buffers(variant):
+    """One for the matrices and one for the rest, each padded. The plain side has the same two groups."""
+    model = Model(variant)
+    groups = [[each for each in model.parameters() if each.dim() == axes] for axes in (2, 1)]
+    if variant == "plain":
+        return fit(model, torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "lr": 0.01}]))
+
+    def flat(tensors):
+        return F.pad(torch.cat([each.detach().flatten() for each in tensors]), (0, 3))
+
+    buffers = [flat(each).requires_grad_() for each in groups]
+    optimizer = torch.optim.AdamW([{"params": buffers[0]}, {"params": buffers[1], "lr": 0.01}])
+    for step in range(8):
+        model.zero_grad()
+        go_back(model, *batch(step))
+        for buffer, group in zip(buffers, groups, strict=True):
+            buffer.grad = flat(each.grad for each in group)
+        optimizer.step()
+        for buffer, group in zip(buffers, groups, strict=True):
+            for each, values in zip(group, buffer.detach()[:-3].split([one.numel() for one in group]), strict=True):
+                each.data.copy_(values.view_as(each))
+
+
+def test_a_flat_buffer_is_a_view_of_named_parameters():
+    assert outcome(judged(holds_flat_buffers, "fixed", until=8, speed=True)) == "pass"
+    assert judged(holds_flat_buffers, "buggy")["first"]["layer"] == "up"
+    as_reference = lockstep.diff(partial(holds_flat_buffers, "fixed"), partial(holds_flat_buffers, "plain"), 3, False)
+    assert outcome(as_reference.to_dict()) == "pass"
+
+
+def test_a_script_may_import_torch_through_safetensors():
+    script = "import safetensors.torch, torch; m = torch.nn.Linear(2, 2); o = torch.optim.SGD(m.parameters(), 0.1); "
+    command = shlex.join([sys.executable, "-c", script + "m(torch.ones(4, 2)).sum().backward(); o.step()"])
+    assert outcome(lockstep.diff(command, command, 1, speed=False, seed=0, logic=False).to_dict()) == "pass"
+
+
+def test_a_failing_rank_shows_its_own_traceback(tmp_path):
+    (script := tmp_path / "train.py").write_text("raise KeyError('of the rank')")
+    words = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        str(script),
+    ]
+    assert "KeyError: 'of the rank'" in lockstep.diff(shlex.join(words), shlex.join(words), 1).to_dict()["reason"]

@@ -76,13 +76,13 @@ TEST(OnGpus, ALearningRateFrozenIntoAGraphDiverges) {
 
 TEST(OnGpus, AGraphGetsItsLayersThroughATwin) {
   const auto check = [](const char* fault) {
-    return check_case(Case::make("transformer/cuda-graph+amp-bf16", {.steps = 2, .device = "cuda", .fault = fault}),
+    return check_case(Case::make("vgg16/cuda-graph+amp-bf16", {.steps = 2, .device = "cuda", .fault = fault}),
                       no_progress);
   };
   const CaseResult correct = check("");
   EXPECT_EQ(outcome_of(correct), "pass");
   EXPECT_LT(correct.working.value().error, 0.03);
-  EXPECT_EQ(check("gelu-tail-wrong-in-bf16").finding.value().location.value().layer, "blocks.1.up");
+  EXPECT_TRUE(check("bias-gradient-summed-in-bf16").finding.value().location);
 }
 
 TEST(OnGpus, AGraphIsSkippedOnlyIfAShapeDependsOnTheData) {

@@ -74,7 +74,14 @@ Finished run_process(const std::vector<std::string>& arguments, const Named<std:
 
 std::string last_words(const std::string& output) {
   constexpr std::size_t kMostBytes = 1500;
-  return output.substr(output.size() - std::min(output.size(), kMostBytes));
+  // After a rank has failed, torchrun says so at length, which would crowd out the rank's own traceback.
+  std::string_view words = output;
+  if (const std::size_t launcher = words.rfind(" failed (exitcode: "); launcher != std::string_view::npos) {
+    const std::size_t line = words.rfind('\n', std::min(launcher, words.rfind("] Sending process ", launcher)));
+    if (line != std::string_view::npos && words.rfind("Traceback", line) != std::string_view::npos)
+      words = words.substr(0, line + 1);
+  }
+  return std::string(words.substr(words.size() - std::min(words.size(), kMostBytes)));
 }
 
 bool tells_of_exhaustion(const std::string& output) {

@@ -1,6 +1,6 @@
 """What is trained: its tensors under trace keys."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, cycle
 from typing import Any
 
@@ -71,6 +71,7 @@ class ModelState:
         self._renamed: dict[str, str] = {}  # the modules and parameters that the leader calls otherwise
         self._copied: dict[str, int] = {}  # digests of the working copies
         self.keeps_own_slots = False  # where the leader has none of their names
+        self.behind_masters: Callable[[], list[torch.Tensor]] = list  # flat buffers, and their slots
         self.parameters = _named(model)[0] | masters
         self.working_copies = [(each, masters[name]) for name, each in _named(model)[0].items() if name in masters]
         if not self.parameters:
@@ -137,7 +138,9 @@ class ModelState:
         return {id(each) for each in tensors} <= {id(each) for each in self.parameters.values()}
 
     def has_any(self, tensors: Iterable[torch.Tensor]) -> bool:
-        return not {id(each) for each in tensors}.isdisjoint(id(each) for each in self.parameters.values())
+        return not {id(each) for each in tensors}.isdisjoint(
+            map(id, [*self.parameters.values(), *self.behind_masters()])
+        )
 
     def updated_by(self, optimizer: Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
         """By their names in the trace, to be changed in place."""
@@ -227,7 +230,11 @@ class ModelState:
         slots = [slot for parameter in self.parameters.values() for slot in self.slots_of(parameter)]
         own = [*_named(self._model)[1].values(), *self._averages().values()]
         own += list(self.ema.buffers()) if isinstance(self.ema, nn.Module) else []
-        return [each for each in [*self.parameters.values(), *own, *slots] if isinstance(each, torch.Tensor)]
+        return [
+            each
+            for each in [*self.parameters.values(), *own, *slots, *self.behind_masters()]
+            if isinstance(each, torch.Tensor)
+        ]
 
     def slots_of(self, parameter: torch.Tensor) -> list[torch.Tensor]:
         """The tensors that the optimizers keep for it, but for a count of steps."""

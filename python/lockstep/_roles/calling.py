@@ -48,7 +48,11 @@ def _keep_settings(undo: ExitStack) -> None:
     """Every call starts from the same generators, so that even a function which sets no seed repeats."""
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
-    undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+    # Reading a GPU's generator would initialise CUDA, after which the function could fork no ranks.
+    if not torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(torch.initial_seed())
+        undo.callback(torch.cuda.manual_seed_all, torch.initial_seed())
+    undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)))
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())
     undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
     undo.callback(torch.set_num_threads, torch.get_num_threads())

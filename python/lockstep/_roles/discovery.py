@@ -4,7 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,15 @@ import torch
 from torch import nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from .._find.census import AVERAGES, MODULE, instances
+from .._find.flat_shards import flat_shards_of
 from .._find.masters import masters_of
 from .._find.model_state import held_by
 from .._link.files import Leader
 from .._link.request import Request
+from .._measure.sums import is_plain
 from .._torch.patches import Patch
 from .._torch.tripwires import trip_on
 from .._watch.draws import Draws
@@ -125,7 +128,7 @@ class Discovery(ExitStack):
                 output = call(module, *args, **kwargs)
             finally:
                 self._inside = False
-            if not self._begun and not self._trains(module) and not calls_its_parts(module):
+            if not self._begun and not self._trains(module, may_be_flat=False) and not calls_its_parts(module):
                 self._formats |= narrow_formats(module, output)
             return output
 
@@ -155,24 +158,39 @@ class Discovery(ExitStack):
         self._warm_up -= 1
         self._watch_draws()
 
-    def _trains(self, module: nn.Module) -> bool:
+    def _trains(self, module: nn.Module, may_be_flat: bool = True) -> bool:
         if self._begun or self._warm_up or calls_its_parts(module):
             return False
         held = {id(each): each for optimizer in self._steps.optimizers for each in held_by(optimizer)}
-        return (
-            hasattr(module, "reshard")
-            or any(id(each) in held for each in module.parameters())
-            or bool(masters_of(module, list(held.values())))
-        )
+        if hasattr(module, "reshard") or any(id(each) in held for each in module.parameters()):
+            return True
+        if masters_of(module, list(held.values())):
+            return True
+        self._steps.flat = flat_shards_of(module, self._steps.optimizers) if may_be_flat and not self._inside else None
+        return self._steps.flat is not None
 
     def _triggering(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def begin_and_call(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling() and self._steps.optimizers and torch.is_grad_enabled():
-                self._begin(None)
+                self._begin_with((args, kwargs))
             return function(*args, **kwargs)
 
         return begin_and_call
+
+    def _begin_with(self, arguments: Any) -> None:
+        """They may be detached from the weights, which the run is about to widen."""
+        if self._begun:
+            return
+        with torch._C.DisableTorchFunction():
+            held = [each for optimizer in self._steps.optimizers for each in held_by(optimizer) if is_plain(each)]
+            given = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor) and is_plain(each)]
+            places = {(each.data_ptr(), each.shape): each for each in held}
+            aliases = [(each, places.get((each.data_ptr(), each.shape))) for each in given if each.grad_fn is None]
+        self._begin(None)
+        for alias, weight in aliases:
+            if weight is not None and weight.dtype != alias.dtype:
+                alias.data = weight.data
 
     def _before_first_update(self, optimizer: Optimizer, *what: Any) -> None:
         if not self._begun and not is_empty(optimizer):
@@ -185,7 +203,9 @@ class Discovery(ExitStack):
             return
         self._begun = True
         self._triggers.close()
-        subject = subject_of(self._steps.optimizers, called, self._old)
+        flat = self._steps.flat
+        subject = subject_of(self._steps.optimizers, called, self._old, flat)
         subject.watches, subject.formats = Watches(self._steps, self._draws, from_the_optimizer_on=True), self._formats
-        with temporarily_clear_interpreter_stack():  # of torch.func, under which nothing could be loaded
+        # Nothing could be loaded under a transform of torch.func.
+        with temporarily_clear_interpreter_stack(), flat.unflattened(gradients=False) if flat else nullcontext():
             self.recording = self._start(self, subject)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from .._find.averages import Averages
 from .._find.census import MODULE, instances
 from .._find.copies import outermost, shapes_of
+from .._find.flat_shards import FlatShards
 from .._find.masters import masters_of
 from .._find.model_state import Model, ModelState, Parts, held_by, takes_hooks, tensors_of
 from .._link.request import Request
@@ -46,9 +47,13 @@ class Subject:
     others: list[nn.Module] = field(default_factory=list)  # beside the model, such as a teacher
     formats: set[str] = field(default_factory=set)  # in which those have run already
     masters: Tensors = field(default_factory=dict)  # what the optimizers hold in place of these parameters
+    flat: FlatShards | None = None  # behind those
 
     def state(self) -> ModelState:
-        return ModelState(self.model, self.optimizers, self.ema, self.stacked, self.masters)
+        state = ModelState(self.model, self.optimizers, self.ema, self.stacked, self.masters)
+        if self.flat is not None:
+            state.behind_masters = self.flat.holders
+        return state
 
     def watch(self, undo: ExitStack, device: torch.device, request: Request | None) -> Watches:
         """Puts in place whichever of them are missing."""
@@ -93,7 +98,12 @@ def _callable_parts(module: nn.Module, called: nn.Module) -> Iterator[nn.Module]
         yield module
 
 
-def subject_of(optimizers: list[Optimizer], called: nn.Module | None, old: Container[Any]) -> Subject:
+def subject_of(
+    optimizers: list[Optimizer], called: nn.Module | None, old: Container[Any], flat: FlatShards | None
+) -> Subject:
+    if flat is not None and called is not None:
+        averages = Averages(called, old, flat.masters)
+        return Subject(called, [flat.optimizer], called, averages=averages, masters=flat.masters, flat=flat)
     modules = [each for each in instances(MODULE) if "_modules" in vars(each)]
     for module in modules:
         if hasattr(type(module), "reshard") and module not in old:  # after an evaluation, FSDP shows other parameters

@@ -40,8 +40,9 @@ class Timing:
 
     @contextmanager
     def _off_the_clock(self) -> Iterator[float]:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        for gpu in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            if torch.cuda.memory_reserved(gpu):  # waiting for any other would make a context on it
+                torch.cuda.synchronize(gpu)
         now = time.perf_counter()
         yield now - self._paused
         self._paused += time.perf_counter() - now

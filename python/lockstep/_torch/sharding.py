@@ -12,6 +12,8 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 
 def whole(tensor: Any) -> torch.Tensor:
     """All ranks of its mesh must ask at once."""
+    if is_sharded(tensor) and own_part(tensor).device.type != tensor.device_mesh.device_type:
+        tensor = tensor.to(tensor.device_mesh.device_type)  # it is offloaded, and NCCL takes nothing from the host
     gathered: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return gathered.wait() if hasattr(gathered, "wait") else gathered
 

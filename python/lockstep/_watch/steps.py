@@ -1,12 +1,13 @@
 """Finds where the user's loop takes a step."""
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from .._find.flat_shards import FlatShards
 from .._find.model_state import held_by
 from .._torch.hooks import eager
 from .._torch.patches import Patch
@@ -30,6 +31,7 @@ class Steps:
         self.before = before
         self.after = after
         self.passes_in_update = False  # whether an optimizer has called its closure again, as L-BFGS does
+        self.flat: FlatShards | None = None  # through which the two callbacks see the optimizer
         self._may_repeat = may_repeat
         self._stepped: set[Optimizer] = set()
         self._depth = 0  # an optimizer that calls its base class's step runs the hooks twice
@@ -53,7 +55,7 @@ class Steps:
             calls = self._calls
             result = real(scaler, optimizer, *args, **kwargs)
             if optimizer in self.optimizers and self._calls == calls:
-                self.before(optimizer, 1.0, True)
+                self._tell_before(optimizer, 1.0, True)
                 self._finish(optimizer)
             return result
 
@@ -94,7 +96,11 @@ class Steps:
     def _has_gradients(self, optimizer: Optimizer) -> None:
         # A fused optimizer is handed the scale and the overflow, and deals with both inside its kernel.
         scale, overflow = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        self.before(optimizer, 1.0 if scale is None else scale, False if overflow is None else overflow)
+        self._tell_before(optimizer, 1.0 if scale is None else scale, False if overflow is None else overflow)
+
+    def _tell_before(self, optimizer: Optimizer, scale: torch.Tensor | float, skipped: torch.Tensor | bool) -> None:
+        with self.flat.unflattened(gradients=True) if self.flat else nullcontext():
+            self.before(self.flat.optimizer if self.flat else optimizer, scale, skipped)
 
     @eager
     def _leave(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -114,7 +120,8 @@ class Steps:
 
     def _end(self) -> None:
         self._stepped.clear()
-        self.after()
+        with self.flat.unflattened(gradients=False) if self.flat else nullcontext():
+            self.after()
 
 
 def _ids(optimizers: Iterable[Optimizer]) -> set[int]:
