@@ -85,6 +85,8 @@ def record(
 
     def start_with(undo: ExitStack, found: Subject) -> Started:
         own = dataclasses.replace(subject, optimizers=found.optimizers, watches=found.watches)
+        if found.flat is not None:
+            own.masters, own.flat = found.masters, found.flat
         if own.called is not None and found.called is not None:
             own.called = found.called  # with the wrappers that a Trainer has put around it
         started.append(start_run(undo, own, settings, runner))
@@ -94,7 +96,7 @@ def record(
         if optimizers:
             start_with(undo, subject)
         else:
-            undo.enter_context(Discovery(start_with, settings.follow, has_past=False))
+            undo.enter_context(Discovery(start_with, settings.follow, None))
         try:
             yield
         except BaseException as error:

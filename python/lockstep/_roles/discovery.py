@@ -37,24 +37,28 @@ class Discovery(ExitStack):
     """That is the first pass with gradients after an optimizer was made. Steps and draws are watched from the
     optimizer on, since a closure runs its pass inside the step, and noise is drawn before the model is called."""
 
-    def __init__(self, start: Callable[[ExitStack, Subject], Started], request: Request) -> None:
+    def __init__(self, start: Callable[[ExitStack, Subject], Started], follow: Any, request: Request | None) -> None:
         super().__init__()
         self.recording: Started | None = None
         self.before_autocast: Callable[[], None] = lambda: None  # in a call that comes ahead of the first pass
         self._start = start
         self.until_an_optimizer = self.enter_context(ExitStack())
-        self._request = request
-        self._warm_up = request.warm_up  # the backward passes that are still to come before the training
+        self._follow = follow
+        self._has_past = request is not None and request.in_process  # the process may hold modules of earlier runs
+        self._warm_up = (
+            request.warm_up if request else 0
+        )  # the backward passes that are still to come before the training
         self._old: weakref.WeakSet[Any] = weakref.WeakSet()
         self._triggers = ExitStack()
         self._steps = Steps(self._before_first_update, lambda: None, may_repeat=True)
         self._draws = Draws()
+        self._draws.own_data = request is not None and request.adopts_inputs
         self._begun = False
         self._inside = False  # a module's call
         self._formats: set[str] = set()  # of what ran ahead of the first pass, such as a teacher
 
     def __enter__(self) -> "Discovery":
-        if self._request.in_process:  # it may hold modules of earlier runs
+        if self._has_past:
             self._old.update(instances(MODULE + AVERAGES))
         self.enter_context(self._triggers)
         make, compile_ = Patch.NEW_OPTIMIZER.current, Patch.COMPILE.current
@@ -103,7 +107,7 @@ class Discovery(ExitStack):
         return run()
 
     def _watch_draws(self) -> None:
-        leader = Leader(Path(self._request.follow)) if self._request.follow else None
+        leader = Leader(Path(self._follow)) if self._follow else None
         if leader is None or DISCOVERED in leader.header.get("declares", []):
             self._draws.take()
             self._draws.watch(True, Replay(leader.step(0), leader.header["precision"]) if leader else None)
@@ -112,7 +116,6 @@ class Discovery(ExitStack):
         self.until_an_optimizer.close()
         self._steps.install(self)
         self._draws.install(self)
-        self._draws.own_data = self._request.adopts_inputs
         self._watch_draws()
         call = Patch.MODULE_CALL.current
 

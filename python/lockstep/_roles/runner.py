@@ -67,7 +67,7 @@ class Runner(ExitStack):
             self.updates.before = self.updates.sample
         if request.discovers:
             settings = Settings(Path(request.trace), request.steps or 20, request.follow)
-            discovery = Discovery(lambda undo, found: start_run(undo, found, settings, self), request)
+            discovery = Discovery(lambda undo, found: start_run(undo, found, settings, self), request.follow, request)
             if not request.by_hand:
                 notice_updates_by_hand(discovery.until_an_optimizer, self._start_again_by_hand)
             self.discovery = self.enter_context(discovery)

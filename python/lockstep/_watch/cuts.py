@@ -107,7 +107,7 @@ class Cuts:
     def begin(
         self, model: nn.Module, micro_batch: MicroBatch, leader: LeaderBatch | None, places: torch.Tensor | None
     ) -> None:
-        self._has_narrow_loss = leader is not None and leader.step.get(LOSS_BITS) == 16
+        self._has_narrow_loss = leader is not None and bool(leader.step.get(LOSS_BITS) == 16)
         if self._lowering is not None and leader is not None:
             self._lowering.begin(leader.step)
         if leader is None:

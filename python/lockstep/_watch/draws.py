@@ -104,7 +104,8 @@ class Draws:
 
     @contextmanager
     def taking_seeds(self) -> Iterator[list[torch.Tensor]]:
-        self._thread.seeds = seeds = []
+        seeds: list[torch.Tensor] = []
+        self._thread.seeds = seeds
         try:
             yield seeds
         finally:

@@ -58,5 +58,5 @@ def _generator(kind: str, law: tuple[float, ...], mask: Mask | None) -> Callable
     if mask is not None:
         numbers = graph.call_method(mask[1], (graph.call_method("to", (numbers, mask[0])), mask[2]))
     graph.output(numbers)
-    options = {"emulate_precision_casts": mask is not None and mask[3]}
+    options: dict[str, Any] = {"emulate_precision_casts": mask is not None and mask[3]}
     return torch.compile(torch.fx.GraphModule({}, graph).forward, dynamic=True, fullgraph=True, options=options)
