@@ -186,6 +186,13 @@ test_python() {
   fi
 }
 
+# Prints the prefix of a Python with the libraries that the nightly tests train with. PyTorch Geometric needs
+# torch.jit.script, which the newest torch lacks.
+libraries_python() {
+  installed training-libraries from_pypi "torch==$cpu_version" transformers accelerate datasets trl lightning diffusers \
+    stable-baselines3 torch-geometric sentence-transformers torchao liger-kernel safetensors pytest
+}
+
 # build_target TARGET brings it up to date, and is silent if it was.
 build_target() (
   mkdir -p "$build" || fail "cannot write to $build; set LOCKSTEP_BUILD to another folder"

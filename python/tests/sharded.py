@@ -40,19 +40,21 @@ def train(how):
         optimizer.step()
 
 
-def train_flat_shards(factor):
-    """As in ZeRO, each rank's optimizer holds its own half of one flat buffer. The factor is in the second's alone."""
+def train_flat_shards(factor, dealt):
+    """As in ZeRO, each rank's optimizer holds its own half of one flat buffer. The factor is in the second's alone.
+    If the elements are dealt out in turn, no parameter can be found in the halves."""
     torch.manual_seed(0)
     model, rank = nn.Linear(15, 4), dist.get_rank()
-    shard = nn.Parameter(nn.utils.parameters_to_vector(model.parameters()).detach().chunk(2)[rank].clone())
+    own = slice(rank, None, 2) if dealt else slice(32 * rank, 32 * rank + 32)
+    shard = nn.Parameter(nn.utils.parameters_to_vector(model.parameters()).detach()[own].clone())
     optimizer = torch.optim.SGD([shard], 0.1)
     for x in torch.randn(20, 8, 15):
         model.zero_grad()
         model(x).square().mean().backward()
-        shard.grad = torch.cat([each.grad.flatten() for each in model.parameters()]).chunk(2)[rank] * factor**rank
+        shard.grad = torch.cat([each.grad.flatten() for each in model.parameters()])[own] * factor**rank
         optimizer.step()
         dist.all_gather(halves := [torch.empty_like(shard) for _ in range(2)], shard.detach())
-        nn.utils.vector_to_parameters(torch.cat(halves), model.parameters())
+        nn.utils.vector_to_parameters(torch.stack(halves, int(dealt)).flatten(), model.parameters())
 
 
 def on_two_ranks(how):
@@ -64,4 +66,4 @@ def on_two_ranks(how):
 
 def _rank(rank, how, folder):
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-    train_flat_shards(2 if how == "flat-doubled" else 1) if how.startswith("flat") else train(how)
+    train_flat_shards(2 if how.endswith("doubled") else 1, "dealt" in how) if how.startswith("flat") else train(how)

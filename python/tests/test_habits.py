@@ -221,7 +221,7 @@ def samples_its_inputs(variant):
 
 
 @pytest.mark.parametrize(
-    ("variant", "expected"), [("fixed", "pass"), (0.7, "random-stream at step 0"), (0.98, "random-stream at step 0")]
+    ("variant", "expected"), [("fixed", "pass"), (0.7, "random-stream at step 0"), (0.98, "random-stream at step 1")]
 )
 def test_sampled_choices_are_taken_over_and_their_probabilities_judged(variant, expected):
     assert outcome(judged(samples_its_inputs, variant)) == expected
@@ -281,3 +281,22 @@ def test_a_failing_rank_shows_its_own_traceback(tmp_path):
         str(script),
     ]
     assert "KeyError: 'of the rank'" in lockstep.diff(shlex.join(words), shlex.join(words), 1).to_dict()["reason"]
+
+
+def test_an_input_may_be_sparse():
+    class Mixing(Model):
+        def forward(self, x, neighbours):
+            return neighbours @ super().forward(x)
+
+    def train(variant):
+        model = Mixing(variant)
+        optimizer, neighbours = torch.optim.AdamW(model.parameters()), (torch.rand(16, 16) < 0.3).float()
+        for step in range(3):
+            optimizer.zero_grad()
+            model(
+                batch(step)[0], neighbours if variant == "plain" else neighbours.to_sparse_csr()
+            ).square().sum().backward()
+            optimizer.step()
+
+    assert outcome(judged(train, "fixed")) == "pass"
+    assert judged(train, "buggy")["first"]["layer"] == "up"

@@ -235,9 +235,17 @@ def test_a_timed_run_must_be_the_training_that_was_judged(trouble, expected):
     assert "speed" not in result
 
 
-@pytest.mark.parametrize(("how", "expected"), [("flat", "pass"), ("flat-doubled", "gradient-scale at step 0")])
-def test_flat_shards_are_compared_on_every_rank(how, expected):
-    result = lockstep.diff(partial(on_two_ranks, "flat"), partial(on_two_ranks, how), 2, speed=False)
+@pytest.mark.parametrize(
+    ("layout", "fault", "expected"),
+    [
+        ("flat", "", "pass"),
+        ("flat", "-doubled", "gradient-differs at step 0"),  # in half of a weight
+        ("flat-dealt", "", "pass"),
+        ("flat-dealt", "-doubled", "gradient-scale at step 0"),
+    ],
+)
+def test_flat_shards_are_compared_on_every_rank(layout, fault, expected):
+    result = lockstep.diff(partial(on_two_ranks, layout), partial(on_two_ranks, layout + fault), 2, speed=False)
     assert outcome(result.to_dict()) == expected
 
 

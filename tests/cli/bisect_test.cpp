@@ -56,11 +56,11 @@ TEST(Bisect, FindsNothingWhereNothingChanged) {
 }
 
 /// Runs the script in a new repository, with `add FILE TEXT` to commit, and then `bisect` for a slowdown.
-Exited bisect_after(const std::string& script) {
+Exited bisect_after(const std::string& script, const std::string& flags = "") {
   return Shell(
              "lockstep=$PWD/lockstep; export EMAIL=test@example.com GIT_AUTHOR_NAME=test GIT_COMMITTER_NAME=test; "
              "add() { echo $2 >$1 && git add $1 && git commit -qm \"$1 is $2\"; }; git init -qb main && " +
-             script + " && \"$lockstep\" bisect --good good" + kTimed)
+             script + " && \"$lockstep\" bisect --good good" + flags + kTimed)
       .wait();
 }
 
@@ -82,6 +82,16 @@ TEST(Bisect, FetchesWhatAPartialCloneLacksOrRefuses) {
   const Exited refused = bisect_after(cloned + " && rm -rf ../.git");
   EXPECT_EQ(refused.status, 2);
   EXPECT_SAYS(refused.err, "this partial clone lacks files");
+}
+
+TEST(Bisect, FindsASubmoduleBesideTheOrigin) {
+  const std::string cloned =
+      "git init -qb main part && (cd part && add file 1) && git init -qb main whole && cd whole && "
+      "git -c protocol.file.allow=always submodule --quiet add ../part && add variant 1 && git tag good && "
+      "add variant 2 && add variant 3 && mkdir -p ../far/away && git clone -q . ../far/away/clone && cd "
+      "../far/away/clone";
+  const Exited outcome = bisect_after(cloned, " --build 'git -c protocol.file.allow=always submodule update --init'");
+  EXPECT_TRUE(outcome.out.ends_with(" variant is 2\n")) << outcome.err;
 }
 
 TEST(Bisect, TimesACaseThroughBench) {

@@ -150,6 +150,11 @@ TEST(Ranks, JoinTheJobOfTheRealTorchrun) {
   EXPECT_EQ(outcome.first_case()["settings"]["replicas"], 3);
 }
 
+TEST(Ranks, AShellUnderSrunIsNoJob) {
+  const std::string variables = "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0 SLURM_PTY_PORT=1 ";
+  EXPECT_EQ(Shell(variables + "./lockstep check canary-clamp/ddp --steps 1").wait().status, 0);
+}
+
 TEST(Ranks, AnIncompleteJobIsRefused) {
   for (const char* variables : {"WORLD_SIZE=2 RANK=0", "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1"}) {
     const Exited outcome = Shell(std::string(variables) + " ./lockstep check vgg16/ddp").wait();

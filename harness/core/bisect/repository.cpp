@@ -90,6 +90,12 @@ void Repository::check_out(const std::string& commit, const std::filesystem::pat
     }
   }
   require_success(git(folder_, {"clone", "--quiet", "--shared", "--no-checkout", ".", folder}), "git clone");
+  // A submodule's relative URL is resolved against that of the origin.
+  if (const Finished origin = git(folder_, {"remote", "get-url", "origin"}); origin.status == 0) {
+    const std::string url = output_of(origin);
+    const std::string absolute = url.starts_with('.') ? (std::filesystem::path(folder_) / url).string() : url;
+    require_success(git(folder, {"remote", "set-url", "--", "origin", absolute}), "git remote");
+  }
   require_success(git(folder, {"checkout", "--quiet", "--detach", commit}), "git checkout");
 }
 

@@ -203,7 +203,10 @@ void Judge::add_sharpness(const Comparison& row, double typical) {
   if (norm == 0) return;
   const double scale = std::max(norm, typical * std::sqrt(static_cast<double>(row.gap.elements)));
   const double against = scale > tolerance::drift::kNegligibleGradient * norm ? scale : norm;
-  tally_.sharpness[row.key].add((row.allowance + row.relative) * scale / against, against, norm);
+  const double caught = (row.allowance + row.relative) * scale / against;
+  // Any error at all would have left this tensor coarse, so none can hide in a pass.
+  const bool is_exact = row.standing == Standing::Identical && caught > tolerance::kCoarse;
+  tally_.sharpness[row.key].add(is_exact ? row.allowance : caught, against, norm);
 }
 
 void Judge::find(std::int64_t index, std::optional<Finding> finding) {

@@ -29,6 +29,8 @@ std::optional<World> World::from_environment() {
   const char* address = std::getenv("MASTER_ADDR");
   // A batch script has SLURM_NTASKS too, but only what srun starts has a step, and is one task of several.
   const bool slurm = std::getenv("WORLD_SIZE") == nullptr && std::getenv("SLURM_STEP_NUM_TASKS") != nullptr;
+  // The shell of `srun --pty bash` is a step too, but only its first task reads what is typed.
+  if (slurm && address == nullptr && std::getenv("SLURM_PTY_PORT") != nullptr) return std::nullopt;
   const std::optional<int> size = number_from(slurm ? "SLURM_STEP_NUM_TASKS" : "WORLD_SIZE");
   const std::optional<int> rank = number_from(slurm ? "SLURM_PROCID" : "RANK");
   // A job of one is none, or `ddp` would pass without a second rank. A leader's own single rank is another matter.

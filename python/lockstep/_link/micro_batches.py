@@ -57,7 +57,8 @@ class MicroBatch:
     def add(self, kind: str, values: Any, batch_dim: int) -> None:
         for name, tensor in leaves(values, ""):
             key = f"{kind}/{name or 0}"
-            if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor.dim() <= batch_dim:
+            is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+            if is_wrapped or tensor.layout != torch.strided or tensor.dim() <= batch_dim:
                 self.omitted.add(key)
                 continue
             self.rows = self.rows or tensor.shape[batch_dim]

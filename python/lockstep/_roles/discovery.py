@@ -110,7 +110,7 @@ class Discovery(ExitStack):
         leader = Leader(Path(self._follow)) if self._follow else None
         if leader is None or DISCOVERED in leader.header.get("declares", []):
             self._draws.take()
-            self._draws.watch(True, Replay(leader.step(0), leader.header["precision"]) if leader else None)
+            self._draws.watch(True, Replay(leader.step(0)) if leader else None)
 
     def _arm(self) -> None:
         self.until_an_optimizer.close()

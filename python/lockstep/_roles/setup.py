@@ -92,7 +92,7 @@ def start_recording(
     draws.own_data = request is not None and request.adopts_inputs
     handover = Targets(undo) if draws.own_data else None
     passes = Passes(subject.called, parts, draws, settings.batch_dim, cuts, fp8, request is not None, handover)
-    passes.leaders_precision = leader.header["precision"] if leader is not None else ""
+    passes.follows_float64 = leader is not None and leader.header["precision"] == "float64"
     declares = {"adopted-batch-norm"} if adopts else set()
     declares |= {RERUN, SKIPS_STEPS} if request is not None else set()
     declares |= {DISCOVERED} if watches.from_the_optimizer_on else set()

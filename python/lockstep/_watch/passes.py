@@ -84,7 +84,7 @@ class Passes:
         self._seen = Seen()
         self._open: list[MicroBatch | None] = []  # the calls of the model that have not returned
         self._loss_scale = 1.0
-        self.leaders_precision = ""
+        self.follows_float64 = False
         self.untrained_calls: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # layers that ran in training mode
         self._on_entering: Callable[[], None] = lambda: None
 
@@ -157,7 +157,7 @@ class Passes:
         """`led` is the leader's step. With `goes_on`, the step's draws have been watched for a while."""
         self._leader = LeaderBatch(led) if led is not None else None
         if not (goes_on and self._draws.watching):
-            self._draws.watch(watching, Replay(led, self.leaders_precision) if led is not None else None)
+            self._draws.watch(watching, Replay(led, self.follows_float64) if led is not None else None)
 
     def running(self) -> bool:
         """Whether the loop is inside a forward or a backward pass."""

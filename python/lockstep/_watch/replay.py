@@ -13,7 +13,7 @@ from .._measure.host import Tensors
 SHARED = "draw/shared"
 OTHER = "draw/other"
 CHOICE = "multinomial-given"  # the last axis has what was chosen, and the logarithm of its probability
-ODDS_APART_IF_WIDE = 1e-3  # as a share of their spread
+ODDS_APART_IN_FLOAT64 = 1e-3  # as a share of their spread
 LEAST_SPREAD = 0.2
 MOST_DROPPED = 0.05
 OTHER_CONDITION = 0.1  # further apart than this, the tensors that decide a distribution are not the same one rounded
@@ -59,8 +59,9 @@ def _axis_between(own: torch.Size, other: torch.Size) -> int | None:
 class Replay:
     """One step of the leader's."""
 
-    def __init__(self, step: Tensors, precision: str) -> None:
-        self._odds_apart = ODDS_APART_IF_WIDE if precision in ("float64", "float32") else OTHER_CONDITION
+    def __init__(self, step: Tensors, in_float64: bool = False) -> None:
+        """In any other run, and before the first pass, a loop may sample in fewer bits than it trains in."""
+        self._odds_apart = ODDS_APART_IN_FLOAT64 if in_float64 else OTHER_CONDITION
         self._odds: list[torch.Tensor] = []  # of the leader's choices: their logarithm on each side
         self.remarks: set[str] = set()
         self._rows: list[int] = step["piece/rows"].tolist() if "piece/rows" in step else []
