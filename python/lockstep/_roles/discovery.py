@@ -45,9 +45,7 @@ class Discovery(ExitStack):
         self.until_an_optimizer = self.enter_context(ExitStack())
         self._follow = follow
         self._has_past = request is not None and request.in_process  # the process may hold modules of earlier runs
-        self._warm_up = (
-            request.warm_up if request else 0
-        )  # the backward passes that are still to come before the training
+        self._warm_up = request.warm_up if request else 0  # the backward passes that come before the training
         self._old: weakref.WeakSet[Any] = weakref.WeakSet()
         self._triggers = ExitStack()
         self._steps = Steps(self._before_first_update, lambda: None, may_repeat=True)

@@ -1,10 +1,9 @@
 """Finds the cuts of a forward pass: the calls that take a parameter together with an activation."""
 
 import dataclasses
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,11 +12,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._find.lines import line_of_call
 from .._find.model_state import ModelState
-from .._measure.host import Tensors, place_for
+from .._measure.host import Tensors
 from .._torch.hooks import IN_PLACE
 from .._vary.emulation import in_fp8
-from .fp8 import Formats, Fp8
-from .terms import CUTS, Terms
+from .fp8 import Fp8
+from .sites import Sites, Visitor, can_be_cut
+from .terms import Terms
 
 PRODUCTS = ("linear", "addmm", "mm", "bmm", "baddbmm", "rmatmul")
 ELEMENTWISE = ("add", "sub", "mul", "div", "addcmul", "cat")  # what goes into these depends on how a formula is written
@@ -26,44 +26,6 @@ SPELLINGS = {"radd": "add", "iadd": "add", "rsub": "sub", "isub": "sub", "rmul":
 DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)  # they only name the parameters
 FUNCTION = "function"  # the family of all autograd functions
 Owners = tuple[tuple[int, str], ...]  # parameters, with their places in the model
-
-
-class Visitor(Protocol):
-    """A leader keeps the tensors at its cuts, and a follower swaps them."""
-
-    writes: bool
-
-    def visit(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
-        """Gets a copy, without any loss scale. Returns what the pass is to go on with, if not its own."""
-
-    def forget(self, name: str) -> None:
-        """The leader has another quantity under that name."""
-
-    def called(self, operator: str) -> None: ...
-
-    def computed_with(self, parameter: str) -> None:
-        """Its gradient passes through the script's own code, and not only through one kernel of PyTorch's."""
-
-    def wants_returned(self, name: str, changed: bool) -> bool:
-        """Whether what a module returns is a cut too. `changed` says that it is not the result of the module's last."""
-
-    def leader_has(self, call: str) -> bool: ...
-
-    def used_fp8(self, weight: str) -> None: ...
-
-    def fp8_of(self, weight: str) -> Formats | None:
-        """Those to which the operands of its products are to be rounded."""
-
-
-@dataclasses.dataclass
-class _Site:
-    """One version of one tensor. It has several names if it is one layer's output and the next one's input."""
-
-    version: int
-    values: torch.Tensor | None = None
-    names: list[str] = dataclasses.field(default_factory=list)
-    replaced: bool = False
-    gradients: int = 0
 
 
 @dataclasses.dataclass
@@ -83,39 +45,8 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
     return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_floating_point()
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    )
-
-
 def _shares_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
-
-
-def copy_for_cut(tensor: torch.Tensor, scale: float = 1) -> torch.Tensor:
-    dtype = tensor.dtype if tensor.element_size() == 2 and scale == 1 else torch.float32
-    values = tensor.detach().to(place_for(tensor), dtype, copy=True, memory_format=torch.contiguous_format)
-    return values if scale == 1 else values.div_(scale)
-
-
-def _is_input(name: str) -> bool:
-    return name.rpartition("/")[2].startswith("in")
-
-
-def _partial_gradients(offered: dict[str, torch.Tensor | None], own: torch.Tensor) -> list[str]:
-    """Where several layers take one tensor, the leader may give each a copy of it, whose gradient is only a part."""
-    takers = [name for name in offered if _is_input(name)]
-    given = {name: each for name in takers if (each := offered[name]) is not None}
-    if len(takers) < 2 or not given:
-        return []
-    parts = [each.float() for each in given.values()]
-    whole = min([*parts, torch.stack(parts).sum(0)], key=lambda each: float((each - own.float()).norm()))
-    return [name for name in takers if name not in given or not torch.equal(given[name].float(), whole)]
 
 
 class CutFinder(TorchFunctionMode):
@@ -155,9 +86,8 @@ class CutFinder(TorchFunctionMode):
         self._aliases: dict[str, str] = {}  # what the module that is running calls its parameters
         # That module's last cut, with its results and their versions.
         self._latest: tuple[str, list[tuple[torch.Tensor, int]]] | None = None
-        self._casts_of = WeakIdKeyDictionary()  # for a cast, what it was made from, and the version of that
         self._sightings = fp8.sightings  # of FP8, at the last cut
-        self._sites = WeakIdKeyDictionary()
+        self._sites = Sites(visitor, loss_scale)
         self._owners = WeakIdKeyDictionary()
         for buffer in state.all_buffers():
             self._owners[buffer] = ()
@@ -182,7 +112,7 @@ class CutFinder(TorchFunctionMode):
         """Code between a module's last cut and its end would be blamed on the next layer, or drown in a residual."""
         latest, self._latest, self._aliases = self._latest, None, {}
         with torch._C.DisableTorchFunction():
-            if self._products_only or latest is None or not isinstance(output, torch.Tensor) or not _is_plain(output):
+            if self._products_only or latest is None or not isinstance(output, torch.Tensor) or not can_be_cut(output):
                 return None
             layer = f"{latest[0]}/module"
             name = f"{layer}/{self._calls[layer]}/out"
@@ -192,7 +122,7 @@ class CutFinder(TorchFunctionMode):
                 return None
             # The module's own hooks on the gradient must run behind this cut, or the next layer would be blamed.
             output = output.clone() if self._visitor.writes or output._backward_hooks else output
-            self._visit(name, output)
+            self._sites.visit(name, output)
             return output
 
     def __torch_function__(
@@ -209,7 +139,7 @@ class CutFinder(TorchFunctionMode):
             return self._cut_around(call, func, args, kwargs)
         result = func(*args, **kwargs)
         if family in CASTS and call.activations and isinstance(result, torch.Tensor) and result is not operands[0]:
-            self._note_cast(result, operands[0])
+            self._sites.note_cast(result, operands[0])
         for each in _tensors_in(result):
             if call.constants and not call.activations:
                 self._owners.setdefault(each, call.owners)
@@ -238,17 +168,6 @@ class CutFinder(TorchFunctionMode):
         self._visit_results([name], call, result)
         self._unbiased = (name, result) if len(call.owners) == 1 and isinstance(result, torch.Tensor) else None
         return result
-
-    def _note_cast(self, cast: torch.Tensor, source: torch.Tensor) -> None:
-        with torch._C.DisableTorchFunction():
-            if cast.grad_fn is not None and _is_plain(source := self._uncast(source)) and cast.device == source.device:
-                self._casts_of[cast] = weakref.ref(source), (source._version, cast._version)
-
-    def _uncast(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In another dtype a cast may return the tensor itself, whose gradient has the shares of its other uses too."""
-        source, versions = self._casts_of.get(tensor, (lambda: None, ()))
-        found: torch.Tensor | None = source()
-        return found if found is not None and (found._version, tensor._version) == versions else tensor
 
     def _call_of(self, family: str, operands: list[torch.Tensor]) -> _Call:
         with torch._C.DisableTorchFunction():
@@ -312,14 +231,14 @@ class CutFinder(TorchFunctionMode):
             self._note_fp8(call)
         self._calls[layer] += bool(_tensors_in(result))
         if call.family == "add" and unbiased is not None and unbiased[1] is call.activations[0]:
-            self._visit_all(f"{unbiased[0]}/out+1", _tensors_in(result), lambda _: True)
+            self._sites.visit_all(f"{unbiased[0]}/out+1", _tensors_in(result), lambda _: True)
         self._visit_results(names, call, result)
         if probed:
             small = self._terms.small
             sources = [(view, owner) for view in probed.values() for _, owner in self._owners[view] if owner in small]
             with torch._C.DisableTorchFunction():
                 for each in _tensors_in(result):
-                    if _is_plain(each) and each.grad_fn is not None:
+                    if can_be_cut(each) and each.grad_fn is not None:
                         self._terms.watch(each, sources, self._loss_scale)
         return result
 
@@ -339,7 +258,7 @@ class CutFinder(TorchFunctionMode):
 
     def _visit_inputs(self, names: list[str], call: _Call) -> None:
         for name in names:
-            self._visit_all(f"{name}/in", call.activations, lambda tensor: tensor.grad_fn is not None)
+            self._sites.visit_all(f"{name}/in", call.activations, lambda tensor: tensor.grad_fn is not None)
 
     def _visit_results(self, names: list[str], call: _Call, result: Any) -> None:
         results, self._unbiased = _tensors_in(result), None
@@ -350,10 +269,10 @@ class CutFinder(TorchFunctionMode):
             if not isinstance(each, torch.nn.Parameter):
                 self._owners.pop(each, None)
         with torch._C.DisableTorchFunction():
-            self._latest = self._owner_of(call), [(each, each._version) for each in results if _is_plain(each)]
+            self._latest = self._owner_of(call), [(each, each._version) for each in results if can_be_cut(each)]
         role = "out" if len(call.owners) == 1 else f"out+{len(call.owners) - 1}"  # with a bias, it is another tensor
         for name in names:
-            self._visit_all(
+            self._sites.visit_all(
                 f"{name}/{role}",
                 results,
                 lambda tensor: not any(_shares_memory(tensor, each) for each in call.constants),
@@ -362,8 +281,8 @@ class CutFinder(TorchFunctionMode):
     def _as_own_input(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Compiled code shows only this layer's share of the gradient, which a view of the tensor then gets."""
         with torch._C.DisableTorchFunction():
-            view = tensor.view_as(tensor) if _is_plain(tensor) else tensor
-        self._visit_all(name, [view], lambda _: tensor.grad_fn is not None)
+            view = tensor.view_as(tensor) if can_be_cut(tensor) else tensor
+        self._sites.visit_all(name, [view], lambda _: tensor.grad_fn is not None)
         return view
 
     def _own_views(self, constants: list[torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -376,51 +295,3 @@ class CutFinder(TorchFunctionMode):
                         views[id(each)] = view = each.view_as(each)
                         self._owners[view] = self._owners[each]
         return views
-
-    def _visit_all(self, name: str, tensors: list[torch.Tensor], may_write: Callable[[torch.Tensor], bool]) -> None:
-        """A follower must not write to a tensor that the pass has not made itself."""
-        with torch._C.DisableTorchFunction():
-            for place, tensor in enumerate(filter(_is_plain, tensors)):
-                if not self._visitor.writes or (may_write(tensor) and torch._debug_has_internal_overlap(tensor) != 1):
-                    self._visit(f"{name}-{place}" if place else name, tensor)
-
-    def _site_of(self, tensor: torch.Tensor) -> _Site:
-        site: _Site | None = self._sites.get(tensor)
-        if site is not None and site.version == tensor._version:
-            return site
-        new = self._sites[tensor] = _Site(tensor._version)
-        node: Any = tensor.grad_fn
-        if node is not None:
-            node.metadata.setdefault(CUTS, {})[tensor.output_nr] = new.names
-        if tensor.requires_grad:
-            tensor.register_hook(lambda gradient: self._visit_gradient(new, gradient))
-        return new
-
-    def _visit(self, name: str, tensor: torch.Tensor) -> None:
-        site = self._site_of(tensor)
-        site.values = copy_for_cut(tensor) if site.values is None else site.values
-        self._site_of(self._uncast(tensor) if _is_input(name) else tensor).names.append(name)
-        if not site.replaced and (given := self._visitor.visit(name, site.values)) is not None:
-            site.replaced = True
-            # In place and past autograd's count of versions, so that skip connections and saved tensors hold it too.
-            tensor.data.copy_(given)
-
-    def _visit_gradient(self, site: _Site, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        with torch._C.DisableTorchFunction():
-            scale = self._loss_scale()
-            if gradient is None or not _is_plain(gradient) or not scale or not site.names:
-                return None
-            values = copy_for_cut(gradient, scale)
-            site.gradients += 1
-            suffix = ".grad" if site.gradients == 1 else f".grad{site.gradients}"
-            # The layer that took the tensor has made its gradient, and so comes first.
-            offered = {name + suffix: self._visitor.visit(name + suffix, values) for name in reversed(site.names)}
-            for name in _partial_gradients(offered, values):
-                self._visitor.forget(name)
-                del offered[name]
-            given = next((each for each in offered.values() if each is not None), None)
-            if given is None:
-                return None
-            theirs = torch.empty_like(gradient).copy_(given.float() * scale)
-            # A second derivative needs the graph behind it.
-            return theirs + (gradient - gradient.detach()) if gradient.requires_grad else theirs

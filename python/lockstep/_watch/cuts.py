@@ -18,11 +18,12 @@ from .._torch.patches import Patch
 from .._vary.emulation import Emulation
 from .._vary.lowering import LOSS_BITS, Lowering, like_the_leaders
 from .._vary.widening import make_in_float64
-from .cut_finder import CutFinder, Visitor
+from .cut_finder import CutFinder
 from .fp8 import Fp8
 from .products import Products, is_compiled
 from .replicas import Share, copied_tensors
 from .rounded_sums import RoundedSoftmaxSums
+from .sites import Visitor
 from .terms import Terms
 from .visitors import ONLY_PRODUCTS, Follower, Keeper
 

@@ -23,8 +23,8 @@ from .._torch.cuda_graphs import is_capturing
 from .._torch.hooks import eager
 from .._torch.kernels import BELOW, intercept
 from .._torch.sharding import whole
-from .cut_finder import copy_for_cut
 from .fp8 import Fp8
+from .sites import copy_for_cut
 from .visitors import IN_FP8
 
 PRODUCTS = ("mm", "mm.out", "addmm", "addmm.out", "bmm", "bmm.out")
