@@ -75,14 +75,21 @@ TEST(OnGpus, ALearningRateFrozenIntoAGraphDiverges) {
 }
 
 TEST(OnGpus, AGraphGetsItsLayersThroughATwin) {
-  const auto check = [](const char* fault) {
-    return check_case(Case::make("vgg16/cuda-graph+amp-bf16", {.steps = 2, .device = "cuda", .fault = fault}),
-                      no_progress);
-  };
-  const CaseResult correct = check("");
+  Case chosen = Case::make("vgg16/cuda-graph+amp-bf16", {.steps = 2, .device = "cuda"});
+  const CaseResult correct = check_case(chosen, no_progress);
   EXPECT_EQ(outcome_of(correct), "pass");
   EXPECT_LT(correct.working.value().error, 0.03);
-  EXPECT_TRUE(check("bias-gradient-summed-in-bf16").finding.value().location);
+
+  const auto spoil_the_graph_alone = [](Loop& loop) {
+    loop.differentiate.wrap([&loop](const auto& differentiate, const MicroBatch& micro_batch) {
+      const Pass pass = differentiate(micro_batch);
+      if (!loop.config.cuts) loop.parameters.begin()->second.mutable_grad().mul_(1.05);
+      return pass;
+    });
+  };
+  const Fault fault{.inject = spoil_the_graph_alone};
+  chosen.fault = &fault;
+  EXPECT_EQ(check_case(chosen, no_progress).checks.back().verdict, Verdict::Diverged);
 }
 
 TEST(OnGpus, AGraphIsSkippedOnlyIfAShapeDependsOnTheData) {
