@@ -82,7 +82,7 @@ TEST(OnGpus, AGraphGetsItsLayersThroughATwin) {
 
   const auto spoil_the_graph_alone = [](Loop& loop) {
     loop.differentiate.wrap([&loop](const auto& differentiate, const MicroBatch& micro_batch) {
-      const Pass pass = differentiate(micro_batch);
+      Pass pass = differentiate(micro_batch);
       if (!loop.config.cuts) loop.parameters.begin()->second.mutable_grad().mul_(1.05);
       return pass;
     });
