@@ -11,7 +11,7 @@ from torch._guards import CompileContext
 
 from .._link.micro_batches import Draw, MicroBatch
 from .._measure.digests import digest
-from .._measure.host import Tensors
+from .._measure.host import Tensors, on_host
 from .._torch.cuda_graphs import is_capturing, refuse_capture
 from .._torch.hooks import eager, infers_shapes, runs_inductors_code
 from .._torch.kernels import BELOW, intercept
@@ -99,6 +99,10 @@ class Draws:
             self._thread.replica = self._replicas if number is None else number
             self._replicas = max(self._replicas, self._thread.replica + 1)
 
+    @property
+    def _own_group(self) -> int:
+        return self._group + (self._thread.replica or 0)
+
     def next_group(self) -> None:
         self._group += 1
 
@@ -120,10 +124,10 @@ class Draws:
             self._add(kind, law, drawn)
 
     def _add(self, kind: str, law: tuple[float, ...], drawn: torch.Tensor) -> None:
-        values = drawn.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        group = self._group + (self._thread.replica or 0)
-        if values.numel() > 0:
-            self._note(Draw(kind, tuple(map(float, law)), values, self.rank, group), self._micro_batch)
+        if drawn.numel() > 0:
+            self._note(
+                Draw(kind, tuple(map(float, law)), on_host(drawn), self.rank, self._own_group), self._micro_batch
+            )
 
     def take(self) -> tuple[list[Draw], Tensors]:
         """The step's draws outside the model, and what a follower has to say of the leader's."""
@@ -178,8 +182,8 @@ class Draws:
                 return (odds.gather(-1, chosen).double() / odds.sum(-1, keepdim=True, dtype=torch.float64)).log().cpu()
 
             values = torch.stack([chosen.cpu().double(), logarithms()], -1)
-            group = self._group + (self._thread.replica or 0)
-            given = self._note(Draw(CHOICE, (float(odds.shape[-1]),), values, self.rank, group), self._micro_batch)
+            draw = Draw(CHOICE, (float(odds.shape[-1]),), values, self.rank, self._own_group)
+            given = self._note(draw, self._micro_batch)
             if given is not None and self._replay is not None and given.shape == values.shape:
                 chosen.copy_(given[..., 0])
                 self._replay.weigh(given[..., 1], logarithms())
@@ -221,7 +225,7 @@ class Draws:
         micro_batch = self._micro_batch
         if drawn.numel() == 0 or drawn.is_complex() or (micro_batch is None and drawn.numel() > LARGEST_DRAW):
             return
-        draw = _described(name, named, drawn, self.rank, self._group + (self._thread.replica or 0))
+        draw = _described(name, named, drawn, self.rank, self._own_group)
         if self._is_own_data() and (draw.kind in ("random", "randperm") or not self._has_called):
             return
         state = drawn.device, digest(before)
