@@ -190,7 +190,7 @@ test_python() {
 # torch.jit.script, which the newest torch lacks.
 libraries_python() {
   installed training-libraries from_pypi "torch==$cpu_version" transformers accelerate datasets trl lightning diffusers \
-    stable-baselines3 torch-geometric sentence-transformers torchao liger-kernel safetensors pytest
+    stable-baselines3 torch-geometric sentence-transformers deepspeed torchao liger-kernel safetensors pytest
 }
 
 # build_target TARGET brings it up to date, and is silent if it was.

@@ -3,8 +3,6 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
-#include <numeric>
-
 #include "harness/torch/train/registry.hpp"
 #include "modes/flat_shards.hpp"
 #include "modes/ranks.hpp"
@@ -32,9 +30,7 @@ void keep_own_stage(Loop& loop, const Stages& stages, int stage) {
 }
 
 StageLinks links_of(const Loop& loop, const Stages& stages, const Group& group) {
-  std::vector<int> all(group.size());
-  std::iota(all.begin(), all.end(), 0);
-  StageLinks links{&group, &group.among(all, "backward"), loop.config.device, loop.config.dtype()};
+  StageLinks links{&group, loop.config.device, loop.config.dtype()};
   if (group.rank() > 0) links.first = stages.boundaries[group.rank() - 1];
   if (group.rank() + 1 < group.size()) links.last = stages.boundaries[group.rank()];
   return links;
@@ -44,13 +40,21 @@ Pass run_schedule(Loop& loop, Pipeline& mode, const Group& group, const MicroBat
   const StageLinks links = links_of(loop, mode.stages, group);
   std::deque<Pipeline::InFlight> in_flight;
   std::vector<Pass> passes;
+  // NCCL wants two neighbours to send and receive in one order. The stage before sends its next activation before it
+  // asks for a gradient, so that is taken first here too.
+  std::unique_ptr<StagePass> owing;
+  const auto send_gradient = [&] {
+    if (owing) std::exchange(owing, nullptr)->send_gradient();
+  };
   const auto backward = [&] {
-    const Pipeline::InFlight oldest = mode.next_backward(in_flight);
+    send_gradient();
+    Pipeline::InFlight oldest = mode.next_backward(in_flight);
     loop.backward_pass(oldest.micro_batch, oldest.pass);
-    oldest.stage->send_gradient();
+    owing = std::move(oldest.stage);
   };
   for (const Batch& batch : split(whole.batch, kPipelineMicroBatches)) {
     Pipeline::InFlight next{.micro_batch = whole, .stage = std::make_unique<StagePass>(links)};
+    send_gradient();
     next.micro_batch.batch = batch;
     next.micro_batch.last = whole.last && std::ssize(passes) + 1 == kPipelineMicroBatches;
     {
@@ -64,8 +68,8 @@ Pass run_schedule(Loop& loop, Pipeline& mode, const Group& group, const MicroBat
     if (std::ssize(in_flight) == group.size() - group.rank()) backward();
   }
   while (!in_flight.empty()) backward();
-  links.forward->finish_sending();
-  links.backward->finish_sending();
+  send_gradient();
+  group.finish_sending();
   if (whole.last) mode.sum_tied_gradients();
   return join(passes);
 }

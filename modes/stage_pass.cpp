@@ -22,20 +22,22 @@ struct LaterStages : torch::autograd::Function<LaterStages> {
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* node,
                                                  const torch::autograd::variable_list& /*incoming*/) {
     const StageLinks& links = SavedCapsule<StageLinks>::of(node);
-    return {links.backward->receive(links.backward->rank() + 1, links.device).second, {}, {}};
+    return {links.stages->receive(links.stages->rank() + 1, links.device).second, {}, {}};
   }
 };
 
 }  // namespace
 
-Pass StagePass::forward(const std::function<Pass()>& pass) {
+StagePass::StagePass(const StageLinks& links) : links_(links) {
   header_.fields["regions"] = nlohmann::json::array();
+  if (!links_.first) return;
+  std::tie(header_, received_) = links_.stages->receive(links_.stages->rank() - 1, links_.device);
+  received_.requires_grad_(header_.fields["needs_gradient"]);
+}
+
+Pass StagePass::forward(const std::function<Pass()>& pass) {
   const auto leave = c10::make_scope_exit([this] { skipping_.reset(); });
-  if (links_.first) {
-    std::tie(header_, received_) = links_.forward->receive(links_.forward->rank() - 1, links_.device);
-    received_.requires_grad_(header_.fields["needs_gradient"]);
-    skipping_.emplace();
-  }
+  if (links_.first) skipping_.emplace();
   try {
     Pass whole = pass();
     if (!links_.last && !skipping_) return whole;
@@ -75,12 +77,12 @@ at::Tensor StagePass::cross(const at::Tensor& tensor, Context& context) {
   for (std::size_t draw = 0; draw < draws.size(); ++draw) header_.tensors.set(std::to_string(draw), draws[draw]);
   header_.fields["needs_gradient"] = tensor.requires_grad();
   sent_ = tensor;
-  links_.forward->send(header_, tensor, links_.forward->rank() + 1);
+  links_.stages->send(header_, tensor, links_.stages->rank() + 1);
   throw EarlyExit();  // NOLINT(bugprone-std-exception-baseclass): see EarlyExit
 }
 
 void StagePass::send_gradient() const {
-  if (links_.first) links_.backward->send({}, received_.grad(), links_.backward->rank() - 1);
+  if (links_.first) links_.stages->send({}, received_.grad(), links_.stages->rank() - 1);
 }
 
 }  // namespace lockstep

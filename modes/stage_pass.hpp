@@ -9,8 +9,7 @@ namespace lockstep {
 
 /// A stage's place in its pipeline.
 struct StageLinks {
-  const Group* forward;   ///< the stages, for activations
-  const Group* backward;  ///< the same, for gradients, which thus never wait behind an activation
+  const Group* stages;
   at::Device device;
   at::ScalarType dtype;              ///< of the loss
   std::optional<std::size_t> first;  ///< the boundary at which it takes over from the stage before
@@ -22,7 +21,8 @@ struct StageLinks {
 /// at its last boundary.
 class StagePass {
  public:
-  explicit StagePass(const StageLinks& links) : links_(links) {}
+  /// Takes its input from the stage before.
+  explicit StagePass(const StageLinks& links);
 
   /// Before the last stage, the loss is a zero whose backward pass fetches the gradient from the next.
   Pass forward(const std::function<Pass()>& pass);

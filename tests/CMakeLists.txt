@@ -121,6 +121,8 @@ nightly_test(CompiledArchitecturesAreJudgedSharply "${python_tests}/run" "${pyth
 nightly_test(RealLibrariesAreJudgedRightly "${PROJECT_SOURCE_DIR}/ci/with-libraries" "${python_tests}/sweep_libraries.py")
 nightly_test(Fp8AndLigerAreJudgedRightly "${PROJECT_SOURCE_DIR}/ci/with-libraries" -m pytest -p no:cacheprovider
              "${python_tests}/test_kernel_libraries.py")
+nightly_test(ZeroAndStateIn8BitsAreJudgedRightly "${PROJECT_SOURCE_DIR}/ci/with-libraries" -m pytest -p no:cacheprovider
+             "${python_tests}/test_zero.py")
 nightly_test(TheResolutionHoldsForEveryParameter "${python_tests}/run" "${python_tests}/sweep_parameters.py")
 nightly_test(LongRunsOfOthersPass "${python_tests}/run" "${python_tests}/sweep_long_runs.py")
 nightly_test(BisectFindsEveryPlantedCommit "${python_tests}/run" "${python_tests}/sweep_bisect.py")

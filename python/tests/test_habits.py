@@ -300,3 +300,87 @@ def test_an_input_may_be_sparse():
 
     assert outcome(judged(train, "fixed")) == "pass"
     assert judged(train, "buggy")["first"]["layer"] == "up"
+
+
+def pads_each_micro_batch(variant):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(20, 16, 0), nn.Tanh(), nn.Linear(16, 20))
+    optimizer, parts = torch.optim.SGD(model.parameters(), 0.1), 1 if variant == "plain" else 2
+    for _ in range(3):
+        rows = [torch.randint(1, 20, (length,))[: 10 if variant == "buggy" else None] for length in (3, 5, 9, 12)]
+        optimizer.zero_grad()
+        for part in range(parts):
+            x = nn.utils.rnn.pad_sequence(rows[part * 4 // parts : (part + 1) * 4 // parts], batch_first=True)
+            (F.cross_entropy(model(x).flatten(0, 1), x.flatten(), ignore_index=0, reduction="sum") / 29).backward()
+        optimizer.step()
+
+
+def test_inputs_that_are_padded_to_other_widths_are_compared():
+    assert outcome(judged(pads_each_micro_batch, "fixed")) == "pass"
+    assert outcome(judged(pads_each_micro_batch, "buggy")) == "inputs-differ at step 0"
+
+
+def test_a_frozen_weight_may_be_packed_into_the_bytes_of_floats():
+    class Packed(Model):
+        def __init__(self, variant):
+            super().__init__(variant)
+            self.codes = nn.Parameter(torch.randint(248, 256, (4, 4), dtype=torch.uint8).view(torch.bfloat16), False)
+            assert self.codes.isnan().any()
+
+        def forward(self, x):
+            hidden = super().forward(x)
+            return hidden @ ((self.codes.view(torch.uint8) & 15).to(hidden.dtype) / 16)
+
+    def train(variant):
+        model = Packed(variant)
+        fit(model, torch.optim.AdamW([*model.up.parameters(), *model.down.parameters()], foreach=variant != "plain"))
+
+    assert outcome(judged(train, "fixed")) == "pass"
+    assert judged(train, "buggy")["first"]["layer"] == "up"
+
+
+def test_a_nan_on_both_sides_gets_its_layer():
+    def train():
+        model = Model("plain")
+        model.down.register_forward_pre_hook(lambda _, inputs: inputs[0].log())
+        fit(model)
+
+    result = lockstep.diff(train, train, 2, speed=False)
+    assert result.verdict == "inconclusive"
+    assert "first NaN or infinity is in the forward pass of down" in " ".join(result.to_dict()["notes"])
+
+
+def test_a_checkpoint_around_batch_norm_gets_advice_that_fits():
+    def train(variant):
+        model = Model("plain")
+        model.up = nn.Sequential(model.up, nn.BatchNorm1d(32), nn.Tanh())
+        if variant == "buggy":
+            model.up.forward = partial(torch.utils.checkpoint.checkpoint, model.up.forward, use_reentrant=False)
+        fit(model)
+
+    assert "as activation checkpointing does" in judged(train, "buggy")["cause"]["advice"]
+
+
+def test_clipping_by_hand_does_not_shift_the_blame():
+    def train(variant):
+        model = Model(variant)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def clip():
+            norm = torch.cat([each.grad.flatten() for each in model.parameters()]).norm()
+            torch._foreach_div_([each.grad for each in model.parameters()], 10 * norm)
+
+        for step in range(3):
+            optimizer.zero_grad()
+            go_back(model, *batch(step))
+            clip()
+            optimizer.step()
+
+    assert judged(train, "buggy")["first"]["layer"] == "up"
+
+
+def test_the_log_of_a_chatty_training_stays_short(tmp_path):
+    size = tmp_path / "size"
+    chatty = f"head -c 30000000 /dev/zero; sleep 1; stat -L -c %s /proc/$$/fd/2 | tee {size}; false"
+    assert lockstep.diff(chatty, chatty, 1).verdict == "error"
+    assert int(size.read_text()) < 2_000_000

@@ -130,6 +130,16 @@ std::vector<Trend> sample(const std::string& name) {
   return find_trends(read_history(std::string(kSourceFolder) + "/tests/history/samples/" + name + ".csv"));
 }
 
+TEST(Trend, ACommandThatLooksLikeACaseIsBisectedAsItIs) {
+  for (const auto& [ratio, training] : {std::pair{"", " build/train\n"}, {"0.9", "bench build/train --no-history"}}) {
+    std::string text = "time,commit,name,machine,samples_per_second,deterministic_ratio\n";
+    for (int day = 1; day < 10; ++day)
+      text += fmt::format("2026-09-0{0}T02:00:00Z,c{0}abc,build/train,ci,{1},{2}\n", day, (day < 6 ? 1000 : 500) + day,
+                          ratio);
+    EXPECT_SAYS(as_text(find_trends(parse_history(text, "h.csv")), "h.csv"), training);
+  }
+}
+
 TEST(Trend, AYoungSeriesThatHalvesAlarms) {
   const Trend trend = sample("young").at(0);
   EXPECT_TRUE(trend.alarms());

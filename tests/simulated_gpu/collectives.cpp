@@ -1,6 +1,9 @@
 // The ranks' devices exchange their tensors' twins over Gloo.
 
 #include <ATen/ATen.h>
+#include <unistd.h>
+
+#include <map>
 
 #include "harness/torch/distributed/gpu_transport.hpp"
 #include "tests/simulated_gpu/devices.hpp"
@@ -30,7 +33,12 @@ class Done final : public c10d::Work {
 class DeviceBackend final : public c10d::Backend {
  public:
   explicit DeviceBackend(const GpuTransport::Rank& rank)
-      : c10d::Backend(rank.gloo->getRank(), rank.gloo->getSize()), gloo_(rank.gloo), as_nccl_(rank.own_gpus) {}
+      : c10d::Backend(rank.gloo->getRank(), rank.gloo->getSize()), gloo_(rank.gloo), as_nccl_(rank.own_gpus) {
+    const BelowEverything plain;
+    at::Tensor own = at::full({1}, getpid(), at::kLong);
+    processes_ = at::empty({getSize()}, at::kLong);
+    gloo_->_allgather_base(processes_, own)->wait();
+  }
 
   // NOLINTNEXTLINE(readability-const-return-type): as c10d declares it
   [[nodiscard]] const std::string getBackendName() const override { return "simulated"; }
@@ -51,14 +59,29 @@ class DeviceBackend final : public c10d::Backend {
   // A sender must not wait, or two stages could each wait for the other.
   Work send(std::vector<at::Tensor>& tensors, int rank, int tag) override {
     const BelowEverything plain;
+    std::vector<at::Tensor> place{at::full({1}, next_exchange_with(rank), at::kLong)};
+    places_sent_.emplace_back(gloo_->send(place, rank, kPlaceTag), place[0]);
     std::vector<at::Tensor> twins = twins_of(tensors);
     return gloo_->send(twins, rank, tag);
   }
   Work recv(std::vector<at::Tensor>& tensors, int rank, int tag) override {
+    const BelowEverything plain;
+    std::vector<at::Tensor> place{at::empty({1}, at::kLong)};
+    gloo_->recv(place, rank, kPlaceTag)->wait();
+    TORCH_CHECK(place[0].item<std::int64_t>() == next_exchange_with(rank) || !as_nccl_,
+                "two ranks send and receive in different orders, which can hang NCCL");
     return carry(tensors, [&](auto& twins) { return gloo_->recv(twins, rank, tag); });
   }
 
  private:
+  static constexpr int kPlaceTag = 99;
+
+  /// Sends and receives count alike, on whichever communicator.
+  [[nodiscard]] std::int64_t next_exchange_with(int rank) const {
+    static std::map<std::int64_t, std::int64_t> counts;
+    return counts[processes_[rank].item<std::int64_t>()]++;
+  }
+
   Work carry(const std::vector<at::Tensor>& tensors,
              const std::function<Work(std::vector<at::Tensor>&)>& collective) const {
     const BelowEverything plain;
@@ -81,6 +104,8 @@ class DeviceBackend final : public c10d::Backend {
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
   bool as_nccl_;
+  at::Tensor processes_;
+  std::vector<std::pair<Work, at::Tensor>> places_sent_;
   at::Device device_ = resolved();
 };
 

@@ -9,6 +9,7 @@
 #include "harness/core/diff/timing.hpp"
 #include "harness/core/diff/warnings.hpp"
 #include "harness/core/engine/account.hpp"
+#include "harness/core/judge/margins.hpp"
 #include "harness/core/rules/trace_pair.hpp"
 #include "harness/core/system/wording.hpp"
 
@@ -111,9 +112,13 @@ class Diff {
 
  private:
   [[nodiscard]] bool wants(const Run& run) const {
-    return reruns_ && ((options_->judges_logic && !one_has_fp8_) || !run.leader().float64);
+    return reruns_ && ((options_->judges_logic && why_no_logic_ == nullptr) || !run.leader().float64);
   }
   bool have_ranks_apart() { return has_ranks_apart(leader_.trace()) && has_ranks_apart(follower_.trace()); }
+  bool has_quantised_state() {
+    return leader_.trace().header().declares.contains(declared::kQuantisedState) ||
+           follower_.trace().header().declares.contains(declared::kQuantisedState);
+  }
   std::int64_t first_steps() { return leader_.trace().header().start + leader_.trace().header().steps; }
   bool goes_on() {
     return options_->until > first_steps() && leader_.trace().header().steps == leader_.trace().header().asked;
@@ -165,8 +170,14 @@ class Diff {
       return result;
     }
     reruns_ = true;
-    one_has_fp8_ = TracePair{follower_.trace().header(), leader_.trace().header()}.one_has_fp8();
-    if (one_has_fp8_) pair_.deepest = Depth::Layers;
+    if (TracePair{follower_.trace().header(), leader_.trace().header()}.one_has_fp8())
+      why_no_logic_ = "FP8 would round in float64 too";
+    if (has_quantised_state()) {
+      why_no_logic_ = "an optimizer with quantised state has no float64";
+      pair_.compare.tolerances.push_back({.keys = "optim/*", .gap = tolerance::kQuantisedState});
+      options.tolerances = pair_.compare.tolerances;
+    }
+    if (why_no_logic_ != nullptr) pair_.deepest = Depth::Layers;
     options.most_steps = kMostSteps;
     if (options.turns) options.turns->release = [this] { runner_.company().release(); };
     if (leader_.trace().header().asked > kLogicStepsIfLarge && is_large(leader_.trace()))
@@ -190,12 +201,14 @@ class Diff {
     }
   }
 
-  void add_what_was_left_out(CaseResult& result) const {
+  void add_what_was_left_out(CaseResult& result) {
     const auto add = [&](Omission kind, const char* what, const char* why) {
       result.unjudged.push_back({kind, what, why});
     };
     if (!options_->judges_logic) add(Omission::Check, "the logic", "you gave --no-logic");
-    if (one_has_fp8_) add(Omission::Check, "the logic", "FP8 would round in float64 too");
+    if (has_quantised_state())
+      add(Omission::Rounded, "optim/*", "that is stored quantised, so it was judged down to an error of 5%");
+    if (why_no_logic_ != nullptr) add(Omission::Check, "the logic", why_no_logic_);
     if (options_->allowed.contains(Omission::Inputs))
       add(Omission::Inputs, "the choice of samples", "the reference trained on the candidate's inputs and targets");
     if (options_->allowed.contains(Omission::InitialState))
@@ -255,7 +268,7 @@ class Diff {
 
   const DiffOptions* options_;
   bool reruns_ = false;  ///< not until the first run of each side has shown that they start alike
-  bool one_has_fp8_ = false;
+  const char* why_no_logic_ = nullptr;
   Warnings warnings_;
   Runner runner_;
   TrainingPair pair_;

@@ -17,10 +17,11 @@
 namespace lockstep {
 namespace {
 
+bool is_finite(const Array& array) { return measure(array, array).elements == array.size(); }
+
 bool overflowed(const Record& step) {
-  return std::ranges::any_of(step, [](const auto& item) {
-    return kind_of(item.first) == Kind::Gradient && measure(item.second, item.second).elements < item.second.size();
-  });
+  return std::ranges::any_of(
+      step, [](const auto& item) { return kind_of(item.first) == Kind::Gradient && !is_finite(item.second); });
 }
 
 /// Whether the user allows an error in a tensor of a kind that `wanted` accepts.
@@ -127,7 +128,10 @@ class LayerWalk {
     if (allows_results_only(context_->tolerances, led))
       return skip(Omission::Check,
                   "--tolerance allows an error in outputs or gradients, and none in the keys under cut/");
-    if ((context_->setup.may_skip(index) || context_->setup.own_loop) && overflowed(led)) return judge_.skip(number);
+    if ((context_->setup.may_skip(index) || context_->setup.own_loop) && overflowed(led)) {
+      if (pair_ && !std::ranges::count(pair_->candidate.skipped, index)) note_first_nan(index, led);
+      return judge_.skip(number);
+    }
     RoundedUpdates updates;
     LayerBuffers buffers;
     LayerRows rows = compare(index, led, runs_.own.variation, [&](const LayerStep& step) {
@@ -213,6 +217,23 @@ class LayerWalk {
     return rows;
   }
 
+  /// Where both sides have one, no check diverges, and so none would say where it arose.
+  void note_first_nan(std::int64_t index, const Record& led) {
+    if (std::exchange(saw_nan_, true)) return;
+    truth_->load(state_.record(), index, runs_.truth.variation);
+    const Record truth = truth_->follow(led);
+    for (const LayerTensor& tensor : layer_tensors({.truth = truth, .own = truth, .candidate = led})) {
+      const auto has_nan = [](const Triple& part) { return !is_finite(*part.candidate.values); };
+      if (tensor.layer.empty() || std::ranges::none_of(tensor.micro_batches, has_nan)) continue;
+      const std::string* line = pair_->reference.lines.find(tensor.layer);
+      context_->notes.push_back(
+          fmt::format("The candidate's first NaN or infinity is in the {} pass of {}{}, at step {}: {}.",
+                      tensor.backward ? "backward" : "forward", tensor.layer, line != nullptr ? " (" + *line + ")" : "",
+                      context_->start + index, tensor.key));
+      return;
+    }
+  }
+
   void note_lost_updates() {
     if (lost_ > tolerance::layers::kMostLost) {
       context_->notes.push_back(
@@ -234,6 +255,7 @@ class LayerWalk {
   std::optional<Unjudged> skipped_;
   std::set<std::string> judged_state_;
   bool routes_ = false;
+  bool saw_nan_ = false;
   std::int64_t sound_steps_ = 0;
   double lost_ = 0;
   std::optional<std::vector<std::string>> stuck_;  ///< in every step so far

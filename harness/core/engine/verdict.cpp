@@ -67,7 +67,9 @@ void locate(Finding& finding, const Finding& layers) {
   finding.phase = layers.phase;
   finding.evidence.insert(kernel ? finding.evidence.end() : finding.evidence.begin(), layers.evidence.begin(),
                           layers.evidence.end());
-  if (!kernel) finding.advice = layers.advice + " " + finding.advice;
+  // The usual advice lists all that it might be, which the layer has narrowed down.
+  if (!kernel)
+    finding.advice = layers.advice + (finding.advice == advice_for(finding.cause) ? "" : " " + finding.advice);
 }
 
 /// The audit knows operators and no tensors. Another check may have seen where the damage shows.
@@ -77,9 +79,6 @@ Finding completed(Finding finding, const Checks& checks) {
     if (finding.tensor.starts_with("kernel/")) finding.tensor = check.finding->tensor;
     if (finding.map.steps.empty()) finding.map = check.finding->map;
   }
-  // The layers say only where to look. That does not lead to a stale weight, whose cause is in the loop.
-  if (finding.location && finding.cause == Cause::ForwardDiffers)
-    finding.advice += fmt::format(" {}", advice_for(finding.cause));
   if (const Finding* layers = finding_of_layers(checks)) locate(finding, *layers);
   return finding;
 }

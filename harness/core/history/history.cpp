@@ -36,7 +36,8 @@ class RowReader {
  public:
   explicit RowReader(const Sheet& sheet) : sheet_(&sheet) {
     for (const char* name : kRequired) places_[name] = sheet.column(name);
-    for (const char* name : {"libtorch", "driver", "accepted", "history_version"}) places_[name] = sheet.column(name);
+    for (const char* name : {"libtorch", "driver", "accepted", "deterministic_ratio", "history_version"})
+      places_[name] = sheet.column(name);
   }
 
   void add(const Cells& cells, std::size_t line) {
@@ -66,7 +67,8 @@ class RowReader {
                     .libtorch = text("libtorch"),
                     .driver = text("driver"),
                     .accepted = text("accepted"),
-                    .line = line});
+                    .line = line,
+                    .is_of_diff = places_["deterministic_ratio"] < width && cell("deterministic_ratio").empty()});
   }
 
   History finish() {

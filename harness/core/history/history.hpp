@@ -22,6 +22,7 @@ struct TimedRun {
   std::string driver;
   std::string accepted;  ///< the reason for a slowdown that begins here
   std::size_t line = 0;
+  bool is_of_diff = false;  ///< which leaves the cell for the deterministic ratio empty
 };
 
 /// The runs of one name on one machine, in order of time.

@@ -24,10 +24,12 @@ bool differ(const std::string& before, const std::string& after) {
 }
 
 /// What reruns a series: `bench` for a case, and otherwise its name, which `diff` takes from the candidate's command.
-std::string training_of(const std::string& name) {
+std::string training_of(const Series& series) {
+  const std::string& name = series.name;
   static const std::regex kCase(R"([\w-]+/[\w+-]+( --.*)?)");
-  if (std::regex_match(name, kCase)) return own_command({"bench"}) + " " + name + " --no-history";
-  return name.find(' ') != std::string::npos ? name : "COMMAND";
+  if (!series.runs.back().is_of_diff && std::regex_match(name, kCase))
+    return own_command({"bench"}) + " " + name + " --no-history";
+  return name.find_first_of(" /") != std::string::npos ? name : "COMMAND";
 }
 
 /// Empty if the history does not name two commits.
@@ -39,7 +41,7 @@ std::string bisect_command(const Series& series, const Change& change) {
   const std::string good = commit_at(change.run - 1);
   const std::string bad = commit_at(change.drifts_to.value_or(change.run));
   if (!differ(good, bad) || good == "unknown" || bad == "unknown") return "";
-  return own_command({"bisect", "--speed", "--good", good, "--bad", bad, training_of(series.name)});
+  return own_command({"bisect", "--speed", "--good", good, "--bad", bad, training_of(series)});
 }
 
 std::string describe_age(const Trend& trend) {

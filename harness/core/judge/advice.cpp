@@ -41,6 +41,16 @@ std::string advice_for(Cause cause, const Comparisons& rows, Surroundings surrou
     return "The candidate is finite, so start with the reference: look for an overflow or a division by zero that the "
            "candidate avoids.";
   }
+  const auto counted_again = [](const Comparison& row) {
+    return row.key.ends_with("num_batches_tracked") && row.gap.candidate() > row.gap.reference();
+  };
+  const auto is_wrong_pass = [](const Comparison& row) { return row.kind < Kind::Parameter && row.diverges(); };
+  if (cause == Cause::BatchStatistics && std::ranges::any_of(rows, counted_again) &&
+      std::ranges::none_of(rows, is_wrong_pass)) {
+    return "The candidate runs this layer again in training mode, as activation checkpointing does to recompute it, "
+           "and "
+           "so updates its statistics twice. Keep it out of the checkpoint, or put its buffers back afterwards.";
+  }
   if (cause == Cause::BatchStatistics && surroundings.one_replica) {
     return "Normalisation sees other samples, or its running averages move another way. Look for micro-batches, a "
            "recomputation that updates them twice, and a layer in the wrong one of training and evaluation mode.";

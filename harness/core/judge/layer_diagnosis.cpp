@@ -58,6 +58,8 @@ std::string where_to_look(const LayerRows& rows, Place first) {
                              first->backward ? before->layer : first->layer);
   }
   std::string advice = fmt::format("Look at the {} pass of {}.", first->backward ? "backward" : "forward", code);
+  if (!first->backward && before != rows.rend() && before->layer == first->layer && first->kind == Kind::Cut)
+    advice += " Its input agrees, so it has another formula or argument, or a stale copy of its weight.";
   if (first->backward && before == rows.rend())
     advice +=
         fmt::format(" That includes the loss: its masks, and the count that it is averaged over. {}", kMeanOfMeans);
@@ -95,6 +97,12 @@ std::optional<Finding> diagnose_layers(const LayerRows& rows, Precision format) 
   const auto is_wrong_parameter = [&](const LayerRow& row) { return is_parameter(row) && row.diverges(); };
   const auto wrong = std::ranges::count_if(rows, is_wrong_parameter);
   const bool only_parameters = wrong == std::ranges::count_if(rows, &LayerRow::diverges);
+  // Clipping that the recorder has not seen scales every parameter's gradient for an error further on.
+  const auto is_more_than_scaled = [&](const LayerRow& row) {
+    return row.diverges() && !(is_parameter(row) && row.factor);
+  };
+  if (const auto later = std::ranges::find_if(first, rows.end(), is_more_than_scaled); later != rows.end())
+    first = later;
   // No error passes from one parameter's gradient to another's, except through clipping, so the worst is to blame.
   if (only_parameters) first = std::ranges::max_element(rows, {}, excess_of);
 

@@ -111,6 +111,9 @@ inline double update(Precision storage, const Gap& increment, double memory = 1)
   return (of_value(storage) * std::sqrt(increment.origin_squares)) + (share * increment.reference());
 }
 
+/// An optimizer's state in 8 bits, with a scale for each block, is stored to within 1 to 3%.
+inline constexpr double kQuantisedState = 0.05;
+
 /// The relative error allowed to a learning rate, which no optimizer holds in fewer than 32 bits.
 inline double rate(Precision storage) { return of_value(std::min(storage, Precision::Float32)); }
 

@@ -103,6 +103,16 @@ std::string end_of(const std::filesystem::path& log) {
   return {std::istreambuf_iterator<char>(stream), {}};
 }
 
+/// Only its end is ever shown.
+void keep_short(const std::filesystem::path& log) {
+  constexpr std::uintmax_t kMostBytes = 1'000'000;
+  std::error_code gone;
+  if (std::filesystem::file_size(log, gone) <= kMostBytes || gone) return;
+  const std::string end = end_of(log);
+  std::filesystem::resize_file(log, 0, gone);
+  std::ofstream(log, std::ios::binary | std::ios::app) << end;
+}
+
 }  // namespace
 
 HeldSignals::HeldSignals() {
@@ -138,13 +148,14 @@ bool kill_marked(const std::string& mark) {
 
 Finished run_job(const Job& job) {
   const int input = open("/dev/null", O_RDONLY | O_CLOEXEC);
-  const int output = open(job.log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+  const int output = open(job.log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0600);
   const Reaper reaper(job, output, input);
   close(input);
   std::optional<int> status;
   while (!std::filesystem::exists(job.done) && !(status = wait_for_child(reaper.shell(), WNOHANG))) {
     throw_if_interrupted();
     if (job.is_overdue()) return {.status = 1, .output = end_of(job.log)};
+    keep_short(job.log);
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   throw_if_interrupted();

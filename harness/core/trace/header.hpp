@@ -75,6 +75,7 @@ inline constexpr const char* kCompiled = "compiled";
 inline constexpr const char* kGraphless = "graphless";
 inline constexpr const char* kFp8 = "fp8";
 inline constexpr const char* kOtherOptimizer = "other-optimizer";
+inline constexpr const char* kQuantisedState = "quantised-state";
 inline constexpr const char* kRoundedEarly = "rounded-early";
 inline constexpr const char* kLeaderRoundedEarly = "leader-rounded-early";
 inline constexpr const char* kPassesInUpdate = "passes-in-update";

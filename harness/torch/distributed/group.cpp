@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include <map>
+#include <numeric>
 #include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -26,8 +27,10 @@ using Store = c10::intrusive_ptr<c10d::Store>;
 using Backend = c10::intrusive_ptr<c10d::Backend>;
 using BackendType = c10d::ProcessGroup::BackendType;
 
-/// The leader keeps the time. This only ends a rank of a given job whose leader has vanished without a trace.
+/// A rank waits for its next message while the leader does other work. Gloo notices by itself if a process has died.
 constexpr std::chrono::hours kPatience(24);
+/// NCCL does not notice, so a rank gives its GPU up after so many of a step's timeouts. The leader has spoken by then.
+constexpr int kTimeoutsOnGpu = 2;
 /// The tag that keeps the messages of `send` apart from those of `gather`.
 constexpr int kBetweenRanks = 1;
 
@@ -91,6 +94,7 @@ void scatter_into(auto& group, at::Tensor& part, at::Tensor& whole) {
 
 struct Group::Parts {
   World world;
+  std::chrono::seconds timeout;
   Store store;
   Backend messages;
   Backend gloo;
@@ -118,7 +122,7 @@ struct Group::Parts {
         gpu_transport_factory()({.store = c10::make_intrusive<c10d::PrefixStore>("gpu", store),
                                  .gloo = gloo,
                                  .own_gpus = own,
-                                 .timeout = kPatience,
+                                 .timeout = kTimeoutsOnGpu * timeout,
                                  .group_name = name});
     gpu_transport = transport.name;
     // As init_process_group(device_id=...) does. From 2.16 on, binding the device is what makes NCCL's communicator.
@@ -142,6 +146,7 @@ struct Group::Parts {
 
 Group::Group(const World& world, std::chrono::seconds timeout) : parts_(std::make_unique<Parts>()) {
   parts_->world = world;
+  parts_->timeout = timeout;
   parts_->store = open_store(world, timeout);
   parts_->open();
 }
@@ -173,15 +178,26 @@ at::Device Group::use_gpu() {
   return device;
 }
 
-const Group& Group::among(const std::vector<int>& ranks, const std::string& purpose) const {
-  if (std::ssize(ranks) == size() && purpose.empty()) return *this;
-  const std::string name = fmt::format("{}/{}{}", parts_->name, purpose, fmt::join(ranks, "-"));
+const Group& Group::among(const std::vector<int>& ranks) const {
+  return std::ssize(ranks) == size() ? *this
+                                     : subgroup(ranks, fmt::format("{}/{}", parts_->name, fmt::join(ranks, "-")));
+}
+
+const Group& Group::for_production() const {
+  if (!parts_->gpu || at::globalContext().deterministicAlgorithms()) return *this;
+  std::vector<int> all(size());
+  std::iota(all.begin(), all.end(), 0);
+  return subgroup(all, parts_->name + "/production");
+}
+
+const Group& Group::subgroup(const std::vector<int>& ranks, const std::string& name) const {
   std::unique_ptr<Group>& group = parts_->subgroups[name];
   if (!group) {
     auto parts = std::make_unique<Parts>();
     parts->world.rank = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
     parts->world.size = static_cast<int>(ranks.size());
     parts->name = name;
+    parts->timeout = parts_->timeout;
     parts->store = c10::make_intrusive<c10d::PrefixStore>(name, parts_->store);
     for (const int each : ranks) parts->ranks_in_job.push_back(rank_in_job(each));
     parts->open();

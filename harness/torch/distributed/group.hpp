@@ -18,7 +18,7 @@ namespace lockstep {
 /// The ranks of a job, as one of them sees them. Every rank must make the same calls in the same order.
 class Group {
  public:
-  /// Meets the other ranks, over Gloo.
+  /// Meets the other ranks, over Gloo. `timeout` is that of a step.
   Group(const World& world, std::chrono::seconds timeout);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
@@ -28,8 +28,11 @@ class Group {
   /// bytes.
   at::Device use_gpu();
 
-  /// Some of these ranks, this one among them. All of those must ask, and each `purpose` has connections of its own.
-  [[nodiscard]] const Group& among(const std::vector<int>& ranks, const std::string& purpose = "") const;
+  /// Some of these ranks, this one among them. All of those must ask.
+  [[nodiscard]] const Group& among(const std::vector<int>& ranks) const;
+  /// The same ranks, for a timed training. NCCL leaves NVLS out of a communicator that is opened while algorithms must
+  /// be deterministic, so that gets one of its own.
+  [[nodiscard]] const Group& for_production() const;
   /// The ranks that differ from this one only along that axis.
   [[nodiscard]] const Group& along(const Mesh& mesh, Axis axis) const;
 
@@ -81,6 +84,7 @@ class Group {
  private:
   struct Parts;
   explicit Group(std::unique_ptr<Parts> parts);
+  [[nodiscard]] const Group& subgroup(const std::vector<int>& ranks, const std::string& name) const;
   std::unique_ptr<Parts> parts_;
 };
 

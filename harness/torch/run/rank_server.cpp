@@ -84,8 +84,8 @@ class Server {
   Case case_of(const Json& request) {
     Case chosen = Case::make(request["case"], request["spec"].get<RunSpec>());
     TrainingConfig& config = chosen.config;
-    config.group = &group_;
     if (config.device.is_cuda()) config.device = group_.use_gpu();
+    config.group = &group_.for_production();
     config.storage = request["storage"];
     config.timed = request["timed"];
     config.audited = request["audited"];

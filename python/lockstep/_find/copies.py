@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._link.files import unwrapped
 from .._measure.host import Tensors, sample_of
 from .._measure.sums import is_plain
+from .._torch.names import unwrapped
 from .._torch.sharding import own_part
 from .census import AVERAGES, MODULE, instances
 from .model_state import Model, buffers_of, tensors_of
@@ -50,15 +50,16 @@ class Copies:
     def __init__(self, model: Model, masters: Tensors, old: Container[Any]) -> None:
         """`masters` are trained in place of their namesakes. `old` has the modules of earlier runs in this process."""
         self.own = tensors_of(model)
+        self._live = [*self.own.values(), *masters.values()]
+        self.own |= {name: each for name, each in masters.items() if each.shape != self.own[name].shape}  # as in ZeRO 3
         self.trained = {name: each for name, each in self.own.items() if each.requires_grad}
         self._buffers = set(buffers_of(model))
-        self._masters = masters
         self._old = old
         self._taken: set[int] = set()
 
     def find(self, called: Container[nn.Module]) -> list[Copy]:
         """Each once, under its best name. The buffers of `called` layers are their own, and no copies."""
-        live = filter(_is_dense, [*self.own.values(), *self._masters.values()])
+        live = filter(_is_dense, self._live)
         self._taken = {_place_of(each)[0] for each in live}
         found = [each for each in self._all(called) if not each.weights.keys().isdisjoint(self.trained)]
         kept: list[tuple[set[tuple[int, int]], Copy]] = []

@@ -14,7 +14,7 @@ def calling_line(wrappers: tuple[str, ...] = ()) -> tuple[Path, int]:
     frame = inspect.currentframe()
     while frame is not None and frame.f_back is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(LIBRARIES) and not file.endswith(wrappers):
+        if not file.startswith(LIBRARIES) and not file.endswith(wrappers) and "/deepspeed/" not in file:
             break
         frame = frame.f_back
     return (Path(frame.f_code.co_filename), frame.f_lineno) if frame is not None else (Path(), 0)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from .._link.files import unwrapped
 from .._measure.host import Tensors
+from .._torch.names import unwrapped
 from .._torch.tripwires import plain_type
 
 

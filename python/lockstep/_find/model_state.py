@@ -8,11 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._link.files import unwrapped
 from .._measure.digests import digest, fingerprint
-from .._measure.held import load
+from .._measure.held import fetched, is_gone, load
 from .._measure.host import Tensors, borrowed, copy_of, on_host
+from .._torch.names import unwrapped
 from .._torch.sharding import is_sharded, own_part
+from .quantised import as_stored, is_quantised
 
 Model = nn.Module | Sequence[nn.Module] | Mapping[str, torch.Tensor]
 STALE_ELEMENTS = 16  # with fewer, stochastic rounding may leave a tensor as it was
@@ -72,7 +73,7 @@ class ModelState:
         self._copied: dict[str, int] = {}  # digests of the working copies
         self.keeps_own_slots = False  # where the leader has none of their names
         self.behind_masters: Callable[[], list[torch.Tensor]] = list  # flat buffers, and their slots
-        self.parameters = _named(model)[0] | masters
+        self.parameters = {name: as_stored(each) for name, each in _named(model)[0].items()} | masters
         self.working_copies = [(each, masters[name]) for name, each in _named(model)[0].items() if name in masters]
         if not self.parameters:
             raise ValueError("the model has no parameters")
@@ -196,8 +197,12 @@ class ModelState:
                     parameter.grad = torch.zeros_like(parameter)
                     load(parameter.grad, given)
 
+    def _whole_copies(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Between its passes, ZeRO 3 leaves the others empty."""
+        return [(copy, master) for copy, master in self.working_copies if copy.shape == master.shape]
+
     def refresh_working_copies(self) -> None:
-        for copy, master in self.working_copies:
+        for copy, master in self._whole_copies():
             copy.detach().copy_(master.detach())
 
     def has_gradients(self) -> bool:
@@ -209,7 +214,7 @@ class ModelState:
         """The working copies that have stood still since the last call, though their masters round to other values."""
         stale: Tensors = {}
         names = {id(master): name for name, master in self.parameters.items()}
-        for copy, master in self.working_copies:
+        for copy, master in self._whole_copies():
             name, now = names[id(master)], digest(on_host(copy))
             if self._copied.get(name) == now and int((master.detach().to(copy) != copy).sum()) >= STALE_ELEMENTS:
                 stale[f"param/{name}"] = on_host(copy).to(master.dtype)
@@ -223,7 +228,7 @@ class ModelState:
 
     def weights(self) -> Tensors:
         """The parameters and buffers, to be changed in place."""
-        return {key: own_part(tensor) for key, tensor in self._live_state() if not key.startswith("optim/")}
+        return {key: own_part(tensor) for key, tensor in self._live_state() if key.startswith(("param/", "buffer/"))}
 
     def holders(self) -> list[torch.Tensor]:
         """The very tensors of the state and the average. A count of steps is left out: kernels want it as it is."""
@@ -239,7 +244,10 @@ class ModelState:
     def slots_of(self, parameter: torch.Tensor) -> list[torch.Tensor]:
         """The tensors that the optimizers keep for it, but for a count of steps."""
         slots = [item for optimizer in self._optimizers for item in optimizer.state.get(parameter, {}).items()]
-        return [value for slot, value in slots if slot != "step" and isinstance(value, torch.Tensor)]
+        return [value for slot, value in slots if slot != "step" and torch.is_tensor(value) and not is_quantised(value)]
+
+    def has_quantised_slots(self) -> bool:
+        return any(is_quantised(value) for _, slots in self._slots() for value in slots.values())
 
     def memory(self) -> float:
         """The steps that the optimizers' slowest moving average remembers."""
@@ -265,6 +273,8 @@ class ModelState:
                 given = values.get(f"optim/{self._name(0, name)}/{slot}")
                 if given is not None and isinstance(own, int | float):
                     slots[slot] = type(own)(given.item())
+                elif given is not None and is_quantised(own) and not is_gone(given):
+                    own.copy_(fetched(given, own.device).float())
         self.load_weights({key: each for key, each in values.items() if key not in has_already})
 
     def load_weights(self, values: Tensors) -> None:
@@ -300,6 +310,10 @@ class ModelState:
             for slot, value in slots.items():
                 if isinstance(value, int | float):
                     value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
+                if is_quantised(value):
+                    for part in value.__tensor_flatten__()[0]:  # quantising it again would not give these
+                        yield f"packed/{name}/{slot}/{part}", getattr(value, part)
+                    value = value.dequantize()
                 if isinstance(value, torch.Tensor):
                     yield from self._each("optim", name, value, f"/{slot}")
 

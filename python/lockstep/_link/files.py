@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from .._measure.digests import digest
 from .._measure.held import stand_in
 from .._measure.host import Tensors
+from .._torch.names import unwrapped
 from .channel import Elsewhere
 from .holder import Place
 from .turns import Turns
@@ -202,8 +203,3 @@ class Leader:
 
     def _open(self, step: int) -> Any:
         return safe_open(file_of(self.folder, step), "pt")
-
-
-def unwrapped(name: str) -> str:
-    """Without what DistributedDataParallel, torch.compile and checkpointing put into it."""
-    return re.sub(r"(?<![^./])(module|_orig_mod|_checkpoint_wrapped_module)\.", "", name)

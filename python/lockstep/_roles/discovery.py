@@ -208,5 +208,5 @@ class Discovery(ExitStack):
         subject = subject_of(self._steps.optimizers, called, self._old, flat)
         subject.watches, subject.formats = Watches(self._steps, self._draws, from_the_optimizer_on=True), self._formats
         # Nothing could be loaded under a transform of torch.func.
-        with temporarily_clear_interpreter_stack(), flat.unflattened(gradients=False) if flat else nullcontext():
+        with temporarily_clear_interpreter_stack(), flat.unflattened() if flat else nullcontext():
             self.recording = self._start(self, subject)

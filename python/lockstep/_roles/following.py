@@ -14,7 +14,7 @@ from .._link.request import STATE, Request
 from .._measure.digests import same_bits
 from .._measure.held import fetched, is_finite, is_gone
 from .._measure.host import Tensors, is_lent, owned
-from .header import COPIED, RESTING
+from .header import COPIED, QUANTISED_STATE, RESTING
 from .turn_taking import TurnTaking
 
 MOMENTA = "momenta"  # of each group that has a rate
@@ -248,6 +248,8 @@ class Following(Leading):
     def _update_is_wasted(self, optimizer: Optimizer, led: Tensors) -> bool:
         """A run that is not asked for its new state can spare the time and the memory of a large model's update."""
         request = self._request
+        if request is not None and request.cuts_only and QUANTISED_STATE in self._leader.header["declares"]:
+            return True  # that optimizer takes no float64
         if request is None or request.room is None or not _only_updates(optimizer):
             return False
         return not any(request.keeps(key, each) for key, each in led.items() if key.startswith(("param/", "optim/")))

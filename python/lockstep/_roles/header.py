@@ -19,6 +19,7 @@ DISCOVERED = "discovered"
 GRAPHLESS = "graphless"
 SKIPS_STEPS = "skips-steps"
 PASSES_IN_UPDATE = "passes-in-update"
+QUANTISED_STATE = "quantised-state"
 RESTING, COPIED = "resting-average", "copied-average"
 FEW_SAMPLES = 4
 USUAL_KINDS = ("input", "draw", "output", "loss", "grad", "grad_norm", "lr", "param", "buffer", "optim")

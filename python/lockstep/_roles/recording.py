@@ -13,6 +13,7 @@ from .._find.model_state import ModelState
 from .._find.ranks import Ranks
 from .._link.files import ENTERING, Writer
 from .._link.micro_batches import join
+from .._link.padding import padded_inputs
 from .._link.plan import Plan
 from .._measure.digests import fingerprint
 from .._measure.host import Tensors, owned
@@ -206,6 +207,9 @@ class Recording:
             ranks = through_stages(without_twins(ranks, self.ranks.shards))
         micro_batches = [micro_batch for seen in ranks for micro_batch in seen.micro_batches]
         record, omitted = join(micro_batches, [draw for seen in ranks for draw in seen.draws])
+        if self.request is not None:
+            padded = padded_inputs(micro_batches, self.role.step(self._index))
+            record, omitted = record | padded, omitted - padded.keys()
         if self.ranks.deals:
             record["piece/dealt"] = torch.tensor(True)
         self.header.add_step(self._index, ranks, omitted, self._skipped)

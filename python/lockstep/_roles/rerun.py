@@ -13,7 +13,7 @@ from .._link.request import Request
 from .._measure.host import Tensors
 from .._vary.displacement import DISPLACED, displace, keeps_own_weights
 from .._watch.steps import Steps
-from .header import PASSES_IN_UPDATE, Header
+from .header import PASSES_IN_UPDATE, QUANTISED_STATE, Header
 from .initial_state import NEAR, NEAR_IN_FLOAT32, InitialState
 from .other_trainings import OtherTrainings, place_of_update
 from .runner import Runner
@@ -100,7 +100,9 @@ class Rerun:
         return self._roundings.take(rank) if self._roundings is not None else {}
 
     def after_update(self, index: int, record: Tensors) -> None:
-        self._header.declare({PASSES_IN_UPDATE: self._steps.passes_in_update})
+        self._header.declare(
+            {PASSES_IN_UPDATE: self._steps.passes_in_update, QUANTISED_STATE: self._state.has_quantised_slots()}
+        )
         if self.request.switched_off:
             self._header.set_facts(switched_off=" ".join(sorted(self._runner.switches.used)))
         if self._roundings is not None and self._leader is not None:

@@ -80,7 +80,7 @@ def start_recording(
     if runner is not None and runner.widening is not None:
         runner.widening.widen(state.holders())
         for copy, master in state.working_copies:
-            copy.data = master.detach().clone()
+            copy.data = copy.data if copy.dtype == master.dtype else master.detach().clone()
         if not runner.request.cuts:  # a follower of float32 must compute the very same data
             make_in_float64(undo)
 

@@ -103,7 +103,7 @@ def subject_of(
 ) -> Subject:
     if flat is not None and called is not None:
         averages = Averages(called, old, flat.masters)
-        return Subject(called, [flat.optimizer], called, averages=averages, masters=flat.masters, flat=flat)
+        return Subject(called, flat.optimizers, called, averages=averages, masters=flat.masters, flat=flat)
     modules = [each for each in instances(MODULE) if "_modules" in vars(each)]
     for module in modules:
         if hasattr(type(module), "reshard") and module not in old:  # after an evaluation, FSDP shows other parameters

@@ -14,6 +14,7 @@ from .._torch.cuda_graphs import Captures
 from .._torch.patches import Patch
 from .._torch.sharding import is_sharded
 from .._torch.threads import in_other_threads
+from .._torch.zero import before_zero_flattens
 from .narrow_functions import NarrowFunctions
 from .roundings import Roundings
 
@@ -58,7 +59,8 @@ class Widening:
             self._stay_wide()
 
     def widen_before_wrapping(self) -> None:
-        """DistributedDataParallel and fully_shard build their buffers for the dtypes that they find."""
+        """DistributedDataParallel, fully_shard and ZeRO build their buffers for the dtypes that they find."""
+        before_zero_flattens(self._undo, self._widen_engine)
         replicate = Patch.NEW_DDP.current
 
         def replicate_wide(
@@ -79,6 +81,11 @@ class Widening:
         Patch.NEW_FSDP_GROUP.apply(self._undo, shard_wide)
         for field in (Patch.FSDP_PARAMETER_DTYPE, Patch.FSDP_REDUCE_DTYPE, Patch.FSDP_OUTPUT_DTYPE):
             field.apply(self._undo, property(lambda _: None, lambda *_: None))
+
+    def _widen_engine(self, engine: torch.nn.Module, undo: ExitStack) -> None:
+        parts = (each.ds_tensor for each in engine.parameters() if hasattr(each, "ds_tensor"))
+        self.widen([*engine.parameters(), *engine.buffers(), *parts])
+        make_in_float64(undo)
 
     def _stay_wide(self) -> None:
         # Nothing overflows now, and the scaler's own kernels want float32.

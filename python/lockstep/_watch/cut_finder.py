@@ -131,7 +131,8 @@ class CutFinder(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or self.paused or func in DERIVATIVES:  # compiled code stays as it is
             return func(*args, **kwargs)
-        family = _family_of(func)
+        if (family := _family_of(func)) == "set":  # as ZeRO 3 gathers a parameter
+            return func(*args, **kwargs)
         takes_only_form = family == "to" or family.endswith("_as")
         operands = _tensors_in(args[:1] if takes_only_form else (args, kwargs))
         call = self._call_of(family, operands)

@@ -45,6 +45,7 @@ class _Site:
     """One version of one tensor. It has several names if it is one layer's output and the next one's input."""
 
     version: int
+    requires_grad: bool  # the result of an autograd function does only once that has returned
     values: torch.Tensor | None = None
     names: list[str] = dataclasses.field(default_factory=list)
     replaced: bool = False
@@ -109,9 +110,9 @@ class Sites:
 
     def _site_of(self, tensor: torch.Tensor) -> _Site:
         site: _Site | None = self._sites.get(tensor)
-        if site is not None and site.version == tensor._version:
+        if site is not None and (site.version, site.requires_grad) == (tensor._version, tensor.requires_grad):
             return site
-        new = self._sites[tensor] = _Site(tensor._version)
+        new = self._sites[tensor] = _Site(tensor._version, tensor.requires_grad)
         node: Any = tensor.grad_fn
         if node is not None:
             node.metadata.setdefault(CUTS, {})[tensor.output_nr] = new.names

@@ -73,7 +73,7 @@ class Steps:
         self._depth += 1
         if self._depth > 1:
             return None
-        if self._may_repeat and optimizer in self._stepped:
+        if self._may_repeat and not self._stepped.isdisjoint(self._seen_as(optimizer)):
             self._end()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -99,8 +99,12 @@ class Steps:
         self._tell_before(optimizer, 1.0 if scale is None else scale, False if overflow is None else overflow)
 
     def _tell_before(self, optimizer: Optimizer, scale: torch.Tensor | float, skipped: torch.Tensor | bool) -> None:
-        with self.flat.unflattened(gradients=True) if self.flat else nullcontext():
-            self.before(self.flat.optimizer if self.flat else optimizer, scale, skipped)
+        with self.flat.unflattened(self.flat.stepping()) if self.flat else nullcontext():
+            for each in self._seen_as(optimizer):
+                self.before(each, scale, skipped)
+
+    def _seen_as(self, optimizer: Optimizer) -> list[Optimizer]:
+        return self.flat.stepping() if self.flat else [optimizer]
 
     @eager
     def _leave(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -109,18 +113,15 @@ class Steps:
             self._finish(optimizer)
 
     def _finish(self, optimizer: Optimizer) -> None:
-        self._stepped.add(optimizer)
+        self._stepped.update(self._seen_as(optimizer))
+        known = self.flat.optimizers if self.flat else self.optimizers
         # One optimizer may step another, or have been made and dropped.
-        if (
-            _ids(self._stepped) >= _ids(self.optimizers)
-            if self._may_repeat
-            else len(self._stepped) == len(self.optimizers)
-        ):
+        if _ids(self._stepped) >= _ids(known) if self._may_repeat else len(self._stepped) == len(known):
             self._end()
 
     def _end(self) -> None:
         self._stepped.clear()
-        with self.flat.unflattened(gradients=False) if self.flat else nullcontext():
+        with self.flat.unflattened() if self.flat else nullcontext():
             self.after()
 
 
