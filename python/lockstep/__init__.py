@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._diff import Result, diff
+from ._diff import diff
+from ._diff_call import diff_call
+from ._result import Result
 
 if TYPE_CHECKING:
     from ._recorder import record
 
-__all__ = ["Result", "diff", "record"]
+__all__ = ["Result", "diff", "diff_call", "record"]
 
 
 def __getattr__(name: str) -> Any:

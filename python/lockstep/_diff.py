@@ -1,55 +1,22 @@
 """The function `diff`. The program leads, and asks this process to call the sides that are functions."""
 
-import copy
 import gc
 import json
 import signal
 import socket
-import subprocess
-import tempfile
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from ._find.census import past_set_aside
-from ._program import program
+from ._result import Result, flags_of_waivers, run_program
 
 Side = str | Callable[[], object]
 
 
 class Stalled(BaseException):
     """Ends a function that has taken no step in time."""
-
-
-class Result:
-    """What `diff` found. As a string, it is the report."""
-
-    def __init__(self, case: dict[str, Any], report: str) -> None:
-        self._case = case
-        self._report = report
-
-    @property
-    def verdict(self) -> str:
-        """One of "identical", "equivalent", "diverged", "inconclusive" and "error"."""
-        return str(self._case["verdict"])
-
-    def to_dict(self) -> dict[str, Any]:
-        """The case's entry in the JSON result."""
-        return copy.deepcopy(self._case)
-
-    def assert_equivalent(self) -> None:
-        """Raises an AssertionError with the report, unless the verdict is a pass."""
-        __tracebackhide__ = True
-        if self.verdict not in ("identical", "equivalent"):
-            raise AssertionError(self._report)
-
-    def __str__(self) -> str:
-        return self._report
-
-    def __repr__(self) -> str:
-        return f"<lockstep.Result: {self.verdict}>"
 
 
 def diff(
@@ -100,12 +67,8 @@ def diff(
         "name": name,
     }
     flags = [f"--{flag}={value}" for flag, value in values.items() if value is not None]
-    flags += [f"--allow={kind}" for kind in (allow.replace(",", " ").split() if isinstance(allow, str) else allow)]
+    flags += flags_of_waivers(allow, tolerance, known_failure)
     flags += ["--no-speed"] * (not speed) + ["--no-logic"] * (not logic) + ["--strict"] * strict
-    for keys, gap, reason in tolerance:
-        flags += ["--tolerance", "*", keys, str(gap), reason]
-    if known_failure is not None:
-        flags += ["--known-failure", "*", known_failure]
     return run_diff(reference, candidate, flags)
 
 
@@ -116,30 +79,12 @@ def run_diff(reference: Side, candidate: Side | None, flags: list[str]) -> Resul
             raise TypeError(f"the {role} must be a shell command or a function, not {type(side).__name__}")
     functions = {role: side for role, side in sides.items() if not isinstance(side, str)}
     names = [side if isinstance(side, str) else getattr(side, "__name__", role) for role, side in sides.items()]
-    ours, theirs = socket.socketpair()
-    with ours, theirs, tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
-        result, report, errors = (Path(folder, name) for name in ("result.json", "report", "errors"))
-        words = [program(), "diff", *flags, f"--json={result}", f"--channel={theirs.fileno()}"]
-        words += [*(f"--function={role}" for role in functions), "--", *names]
-        with report.open("w") as out, errors.open("w") as error:
-            process = subprocess.Popen(words, stdout=out, stderr=error, pass_fds=[theirs.fileno()])
-        theirs.close()
-        try:
-            with ours.makefile("rw") as channel:
-                _serve(channel, functions, may_stall=any(flag.startswith("--timeout") for flag in flags))
-        except BaseException:
-            process.terminate()
-            raise
-        finally:
-            ours.close()
-            process.wait()
-        if not result.exists():
-            said = errors.read_text(errors="replace").strip()
-            if process.returncode == 2:
-                raise ValueError(said.rpartition("error: ")[2])
-            raise RuntimeError(f"{words[0]} ended with status {process.returncode}: {said}")
-        text = report.read_text(errors="replace").strip().rpartition("\n")[0].strip()  # without the count of cases
-        return Result(json.loads(result.read_bytes())["cases"][0], text)
+
+    def serve(channel: socket.socket, _: str) -> None:
+        with channel.makefile("rw") as lines:
+            _serve(lines, functions, may_stall=any(flag.startswith("--timeout") for flag in flags))
+
+    return run_program(lambda _: [*flags, *(f"--function={role}" for role in functions)], names, serve)
 
 
 def _serve(channel: IO[str], functions: dict[str, Callable[[], object]], may_stall: bool) -> None:

@@ -246,8 +246,9 @@ void add_diff(CLI::App& app, Command& command) {
   add_text(*verb, "--history", command.history, "FILE", "Append the speed to this history");
   verb->get_option("--history")->excludes("--no-speed");
   add_labels(*verb, command);
-  // How lockstep.diff drives it.
+  // How lockstep.diff and diff_call drive it.
   verb->add_option("--channel", command.channel)->group("");
+  verb->add_option("--calls", command.calls)->group("");
   verb->add_option("--function", command.functions)->allow_extra_args(false)->group("");
 }
 

@@ -46,6 +46,7 @@ struct Command {
   std::string build;
   bool speed = false;                  ///< `bisect` looks for a slowdown
   int channel = -1;                    ///< a socket to the Python that called `diff`
+  std::string calls;                   ///< the folder of its tensors, if it has called `diff_call`
   std::vector<std::string> functions;  ///< the sides that it runs itself
 
   /// Whether its speeds go into a history.

@@ -5,6 +5,7 @@
 
 #include <iostream>
 
+#include "harness/core/calls/calls.hpp"
 #include "harness/core/cli/bisecting.hpp"
 #include "harness/core/cli/judging.hpp"
 #include "harness/core/cli/outputs.hpp"
@@ -50,14 +51,27 @@ CaseResult upgrade_script(const Command& command, const Progress& progress) {
                         .allowed = command.options.allowed});
 }
 
+CaseResult run_calls(const Command& command) {
+  const std::string name = command.name.empty() ? command.to : command.name;
+  CaseResult result = diff_calls({.channel = command.channel,
+                                  .room = command.calls,
+                                  .timed = !command.no_speed,
+                                  .tolerances = tolerances_for(name, command.options),
+                                  .demands = {command.options.max_resolution, command.options.allowed}});
+  result.name = name;
+  if (result.speed) result.speed->series = name;
+  return result;
+}
+
 int run_verb(const Program& program, const Command& command, Console& console) {
   if (command.needs_libtorch()) return program.run_other_verb(command, console);
   if (command.verb == "history") return show_history(command, console);
   if (command.verb == "bisect") return run_bisect(command, console);
   if (command.verb == "report") return make_report(command, console);
   if (command.verb == "diff") {
-    return run_judging_verb(command, console, describe_machine(),
-                            [&](const Progress&, const AddCase& add) { add(run_diff(command, console)); });
+    return run_judging_verb(command, console, describe_machine(), [&](const Progress&, const AddCase& add) {
+      add(command.calls.empty() ? run_diff(command, console) : run_calls(command));
+    });
   }
   return run_judging_verb(
       command, console, program.describe_environment(), [&](const Progress& progress, const AddCase& add) {

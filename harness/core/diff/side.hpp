@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <nlohmann/json_fwd.hpp>
 
 #include "harness/core/system/job.hpp"
 
@@ -32,5 +33,8 @@ Launch in_shell(std::string command);
 
 /// Has the Python at the other end of a socket call one of its functions. Each request and answer is a line of JSON.
 Launch in_caller(int channel, std::string function);
+
+/// One line each way, with the Python that has started this process.
+nlohmann::json ask_caller(int channel, const nlohmann::json& request, const std::function<bool()>& is_overdue);
 
 }  // namespace lockstep

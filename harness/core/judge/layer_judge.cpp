@@ -77,7 +77,7 @@ void LayerJudge::step(std::int64_t index, LayerRows rows) {
     if (row.state == Flipped) continue;
     ++tally_.tensors;
     tally_.allowance_used = std::max(tally_.allowance_used, error / depth.allowance);
-    if (row.kind != Kind::Gradient) continue;
+    if (row.kind != Kind::Gradient && row.kind != other_) continue;
     tally_.resolution = std::max(tally_.resolution.value_or(0), depth.allowance * row.to_typical);
     tally_.worst_gap = std::max(tally_.worst_gap, error * row.to_typical);
   }

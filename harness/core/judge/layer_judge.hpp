@@ -48,7 +48,9 @@ using LayerRows = std::vector<LayerRow>;
 /// Keeps the first layer that diverges, and how sharply each tensor was judged.
 class LayerJudge {
  public:
-  explicit LayerJudge(Precision format) : tally_{.check = kLayersCheck, .precision = format} {}
+  /// It must judge a gradient to pass, or else a tensor of the `other` kind.
+  explicit LayerJudge(Precision format, Kind other = Kind::Gradient)
+      : tally_{.check = kLayersCheck, .precision = format}, other_(other) {}
 
   void step(std::int64_t index, LayerRows rows);
   void skip(std::int64_t index);
@@ -68,6 +70,7 @@ class LayerJudge {
   void add_sharpness(const LayerRow& row, double error);
 
   Judgement tally_;
+  Kind other_;
   std::map<std::pair<Omission, std::string>, std::string_view> omissions_;
   bool gradients_open_ = false;
   bool saw_flips_ = false;

@@ -201,7 +201,7 @@ namespace layers {
 /// The step of rounding that the other margins count in. One correct float32 kernel has been seen to err 19 times as
 /// much as another, and there is room to spare. TF32 is cut off by some kernels and rounded by others.
 constexpr double unit(Precision format) {
-  if (format == Precision::Float32) return 256 * eps(format);
+  if (format <= Precision::Float32) return 256 * eps(format);
   return format == Precision::Tf32 ? 2 * eps(format) : eps(format);
 }
 
@@ -217,7 +217,7 @@ inline constexpr double kMostCancelled = 2;
 /// The times that the candidate may err as much as the reference. If that was measured on very few elements, it may
 /// have been small by chance, and the margin keeps that chance near 1e-5.
 inline double margin(Precision format, double elements) {
-  return std::max(format == Precision::Float32 ? 16.0 : 4.0, std::pow(10, 5 / elements));
+  return std::max(format <= Precision::Float32 ? 16.0 : 4.0, std::pow(10, 5 / elements));
 }
 
 /// The same for a product in FP8. That rounds each operand once, so correct code differs far less. All its rows share
@@ -257,7 +257,7 @@ inline constexpr std::size_t kRarelyFlips = 100'000;
 inline constexpr int kFar = 4;
 
 /// A follower that doubts the cuts takes over only those within this share of its own.
-constexpr double reach(Precision format) { return format == Precision::Float32 ? 1e-3 : 4 * unit(format); }
+constexpr double reach(Precision format) { return format <= Precision::Float32 ? 1e-3 : 4 * unit(format); }
 /// A cut holds another quantity only if doubting it mends a tensor, with at most so many that agree in between.
 inline constexpr int kMendsWithin = 8;
 /// A value that is off by this much, has no gradient and changes no result when it is doubted, is never used.
@@ -283,6 +283,20 @@ inline constexpr double kSpacings = 1;
 inline constexpr double kMostLost = 0.1;
 
 }  // namespace layers
+
+// One call, which is judged as a layer is.
+namespace calls {
+
+/// Kernels may rightly lose digits on values of another scale than their example's, but not half of them.
+inline double gross(Precision format) { return std::sqrt(layers::unit(format)); }
+/// The largest of many errors scatters more than their norm, so it gets this many times the margin.
+inline constexpr double kWorstElement = 2;
+/// An element may round as one of so many times the root mean square does, since its terms may be that large.
+inline constexpr double kLargeElement = 4;
+/// A flip that the reference lacks comes back on so many other values with a chance of 0.1% at most.
+inline constexpr int kRedraws = 4;
+
+}  // namespace calls
 
 // The cheap checks of a long run, whose sides drift apart between the steps that are judged in full.
 namespace pulses {

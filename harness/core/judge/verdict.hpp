@@ -52,7 +52,14 @@ struct Location {
 
 /// Where two runs first diverge, and why.
 struct Finding {
-  std::int64_t step = 0;
+  /// On which a call diverges.
+  struct Input {
+    std::string words;
+    std::int64_t place = 0;  ///< among those that the caller has derived
+    std::int64_t draw = 0;   ///< of its values
+  };
+
+  std::int64_t step = 0;  ///< or a call's example
   std::string tensor;
   std::string phase;  ///< reads on from "at step 3, "
   Cause cause = Cause::Unknown;
@@ -64,6 +71,7 @@ struct Finding {
   double error = 0;  ///< the relative error of `tensor`, if it was measured
   std::optional<Location> location;
   std::string cured_by;  ///< a speed-up without which the candidate agrees
+  std::optional<Input> input;
 };
 
 inline constexpr const char* kKernelCheck = "kernels";

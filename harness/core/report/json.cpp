@@ -43,6 +43,8 @@ void add_outcome(Json& json, const Outcome& outcome) {
   if (!outcome.finding) return;
   const Finding& finding = *outcome.finding;
   json["first"] = {{"step", finding.step}, {"tensor", finding.tensor}};
+  if (const auto& input = finding.input)
+    json["first"]["input"] = {{"words", input->words}, {"place", input->place}, {"draw", input->draw}};
   if (finding.location) add_location(json["first"], *finding.location);
   json["cause"] = {{"id", id_of(finding.cause)},
                    {"phase", finding.phase},
@@ -86,6 +88,13 @@ Json of_speed(const Speed& speed) {
             {"members", speed.members},
             {"replicas", speed.replicas}};
   if (speed.deterministic_ratio) json["deterministic_ratio"] = number(*speed.deterministic_ratio);
+  for (std::size_t place = 0; place < speed.passes.size(); ++place) {
+    const Speed::Pass& pass = speed.passes[place];
+    json[place == 0 ? "forward" : "backward"] = {{"seconds", number(pass.seconds.median)},
+                                                 {"seconds_quartiles", quartiles(pass.seconds)},
+                                                 {"reference_seconds", number(pass.reference_seconds.median)},
+                                                 {"reference_seconds_quartiles", quartiles(pass.reference_seconds)}};
+  }
   if (speed.held_bytes) json["held_bytes"] = *speed.held_bytes;
   if (speed.reference_peak_bytes) json["reference_peak_bytes"] = *speed.reference_peak_bytes;
   return json;
@@ -188,6 +197,8 @@ Json of_case(const CaseResult& result) {
                       {"ema", judged.average.empty() ? Json() : Json(judged.average)},
                       {"training", judged.training.empty() ? Json() : Json(judged.training)}};
   }
+  if (result.judged.examples > 0)
+    json["judged"] = {{"examples", result.judged.examples}, {"derived_inputs", result.judged.derived}};
   json["unjudged"] = Json::array();
   for (const Unjudged& entry : result.unjudged)
     json["unjudged"].push_back({{"kind", name_of(entry.kind)}, {"what", entry.what}, {"why", entry.why}});
@@ -234,7 +245,7 @@ double number_in(const nlohmann::json& json) {
 std::vector<Unjudged> unjudged_in(const nlohmann::json& one) {
   std::vector<Unjudged> entries;
   for (const nlohmann::json& entry : one.value("unjudged", nlohmann::json::array()))
-    entries.push_back({named(entry.at("kind"), Omission::Tolerance, name_of), entry.at("what"), entry.at("why")});
+    entries.push_back({named(entry.at("kind"), Omission::InitialState, name_of), entry.at("what"), entry.at("why")});
   return entries;
 }
 

@@ -21,6 +21,11 @@ struct Spread {
 };
 
 struct Speed {
+  struct Pass {
+    Spread seconds;
+    Spread reference_seconds;
+  };
+
   std::string series;  ///< the case's name, and its settings that are not the default
   std::int64_t members = 1;
   std::int64_t replicas = 1;
@@ -31,6 +36,7 @@ struct Speed {
   std::optional<double> deterministic_ratio;  ///< its speed with deterministic kernels, over that without
   std::optional<std::int64_t> reference_peak_bytes;
   std::optional<std::int64_t> held_bytes;  ///< between two steps
+  std::vector<Pass> passes;                ///< of a call: forward, and backward if there is one
 };
 
 /// A difference from plain training that the mode declares, and its size at step 0.
@@ -93,6 +99,9 @@ struct Judged {
   std::int64_t parameters = 0;
   std::string average;   ///< what holds the EMA that was compared; empty if there is none
   std::string training;  ///< the file and line of its optimizer's step
+  // Of a call:
+  std::int64_t examples = 0;
+  std::int64_t derived = 0;
   // Of a long run:
   std::int64_t checked = 0;       ///< the steps that got the cheap checks, from the first on
   Losses losses;                  ///< of both sides as they ran

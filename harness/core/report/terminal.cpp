@@ -40,10 +40,12 @@ std::string sharpness_of(const CaseResult& result) {
     text += "bit for bit";
   } else {
     const bool some = !working.coarser.empty() && working.coarser.size() < working.tensors.size();
-    text +=
-        fmt::format("{}down to an error of {} in any {}{}", working.error > tolerance::kCoarse ? "but coarse: " : "",
-                    as_share(working.error), working.by_layers ? "layer" : "gradient",
-                    some ? fmt::format(", but coarse in {}", so_many(std::ssize(working.coarser), "tensor")) : "");
+    text += fmt::format("{}down to an error of {} in any {}{}",
+                        working.error > tolerance::kCoarse ? "but coarse: " : "", as_share(working.error),
+                        working.by_layers            ? "layer"
+                        : result.judged.examples > 0 ? "result"
+                                                     : "gradient",
+                        some ? fmt::format(", but coarse in {}", so_many(std::ssize(working.coarser), "tensor")) : "");
   }
   if (!working.in_fp8.empty()) text += fmt::format(", and of {} in the products of FP8", as_share(working.fp8_error));
   for (const Judgement& check : result.checks) {
@@ -55,7 +57,8 @@ std::string sharpness_of(const CaseResult& result) {
 
 std::string headline(const CaseResult& result) {
   if (const auto& finding = result.finding) {
-    return fmt::format("DIVERGED at step {}, {}: {}", finding->step, finding->phase, id_of(finding->cause));
+    const std::string where = finding->input ? "on " + finding->input->words : fmt::format("at step {}", finding->step);
+    return fmt::format("DIVERGED {}, {}: {}", where, finding->phase, id_of(finding->cause));
   }
   if (passes(result.verdict) && result.working) return sharpness_of(result);
   if (result.verdict == Verdict::Skipped) return "skipped: " + result.reason;
@@ -63,14 +66,15 @@ std::string headline(const CaseResult& result) {
   return result.verdict == Verdict::Error ? "ERROR" : "INCONCLUSIVE";
 }
 
-std::string check_line(const Judgement& check) {
+std::string check_line(const Judgement& check, bool of_calls) {
   std::string line = fmt::format("  {:<14} {:<9} ", check.check, name_of(check.precision));
   if (check.verdict == Verdict::Inconclusive) return line + "settled nothing by itself\n";
   if (!passes(check.verdict)) return line + fmt::format("{}\n", name_of(check.verdict));
   const bool audit = check.check == kKernelCheck;
-  line += fmt::format("{}, {}", so_many(check.steps, "step"), so_many(check.tensors, audit ? "call" : "tensor"));
+  line += fmt::format("{}, {}", so_many(check.steps, of_calls ? "call" : "step"),
+                      so_many(check.tensors, audit ? "call" : "tensor"));
   if (!check.skipped_steps.empty()) line += fmt::format(", {} skipped for overflow", check.skipped_steps.size());
-  if (check.resolution && check.check != kLayersCheck)
+  if (check.resolution && check.check != kLayersCheck && !of_calls)
     line += fmt::format("; gradients within {:.0e}, resolution {:.1e}", check.worst_gap, *check.resolution);
   return line + "\n";
 }
@@ -101,7 +105,23 @@ std::string account_of(const CaseResult& result) {
   return lines.empty() ? text : text + paragraph(fmt::format("Not judged:\n{}", fmt::join(lines, "\n")));
 }
 
+std::string speed_of_a_call(const Speed& own) {
+  std::string text = fmt::format("  {:.2f}x the reference ({:.2f} to {:.2f}): medians and quartiles of {}\n",
+                                 own.speedup.median, own.speedup.low, own.speedup.high, own.repetitions);
+  const auto in_ms = [](const Spread& time) {
+    return fmt::format("{:.3g} ms ({:.3g} to {:.3g})", 1e3 * time.median, 1e3 * time.low, 1e3 * time.high);
+  };
+  for (const Speed::Pass& pass : own.passes) {
+    text += fmt::format("  {:<8} {}, and {} for the reference\n", &pass == own.passes.data() ? "forward" : "backward",
+                        in_ms(pass.seconds), in_ms(pass.reference_seconds));
+  }
+  return text + fmt::format("  {:.3g} MB of memory at most, and {:.3g} MB for the reference\n",
+                            static_cast<double>(own.peak_bytes) / 1e6,
+                            static_cast<double>(own.reference_peak_bytes.value_or(0)) / 1e6);
+}
+
 std::string speed_lines(const Speed& own, const std::vector<Speed>& scaling) {
+  if (!own.passes.empty()) return speed_of_a_call(own);
   const Spread& rate = own.samples_per_second;
   std::string text = fmt::format(
       "  {:.0f} samples/s ({:.0f} to {:.0f}), {:.2f}x the reference ({:.2f} to {:.2f}): medians and quartiles of {}\n",
@@ -144,7 +164,7 @@ std::string details(const CaseResult& result) {
   } else if (passes(result.verdict) && result.speed && result.settings) {
     text += speed_lines(*result.speed, result.scaling);
   } else if (passes(result.verdict)) {
-    for (const Judgement& check : result.checks) text += check_line(check);
+    for (const Judgement& check : result.checks) text += check_line(check, result.judged.examples > 0);
     if (result.speed) text += speed_lines(*result.speed, result.scaling);
   } else if (const std::size_t end = result.reason.find(":\n");
              result.verdict == Verdict::Error && end != std::string::npos) {

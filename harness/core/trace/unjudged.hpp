@@ -20,6 +20,8 @@ enum class Omission : std::uint8_t {
   Training,
   Timing,
   Steps,
+  Arguments,
+  Parameters,
   Generator,
   // What these leave out, another check covers, or it cannot reach the weights.
   Check,
@@ -40,10 +42,10 @@ enum class Omission : std::uint8_t {
 };
 
 /// In the order of Omission.
-inline constexpr std::array<std::string_view, 24> kOmissions{
-    "rerun",     "difference", "coarse",   "updates",   "average", "training",  "timing", "steps",
-    "generator", "check",      "overflow", "cancels",   "flips",   "unused",    "cuts",   "tensors",
-    "noisy",     "rounded",    "fp8",      "attention", "kernels", "tolerance", "inputs", "initial-state"};
+inline constexpr std::array<std::string_view, 26> kOmissions{
+    "rerun",      "difference", "coarse", "updates",   "average", "training",  "timing", "steps",        "arguments",
+    "parameters", "generator",  "check",  "overflow",  "cancels", "flips",     "unused", "cuts",         "tensors",
+    "noisy",      "rounded",    "fp8",    "attention", "kernels", "tolerance", "inputs", "initial-state"};
 
 constexpr std::string_view name_of(Omission kind) { return kOmissions.at(static_cast<std::size_t>(kind)); }
 

@@ -5,7 +5,7 @@ import os
 import selectors
 import socket
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -31,17 +31,37 @@ class Server:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
 
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._selector.close()
+        self._listener.close()
+
     def forget(self) -> None:
         self._answers.clear()
 
     def serve(self, seconds: float) -> None:
         """Until nobody has asked for so long."""
         while ready := self._selector.select(seconds):
-            for key, _ in ready:
-                if key.fileobj is self._listener:
-                    self._selector.register(self._listener.accept()[0], selectors.EVENT_READ)
-                elif isinstance(key.fileobj, socket.socket):
-                    self._hear(key.fileobj)
+            self._attend(key.fileobj for key, _ in ready)
+
+    def serve_until(self, other: socket.socket) -> None:
+        """Until that can be read."""
+        self._selector.register(other, selectors.EVENT_READ)
+        try:
+            while other not in (ready := [key.fileobj for key, _ in self._selector.select()]):
+                self._attend(ready)
+            self._attend(each for each in ready if each is not other)
+        finally:
+            self._selector.unregister(other)
+
+    def _attend(self, ready: Iterable[object]) -> None:
+        for each in ready:
+            if each is self._listener:
+                self._selector.register(self._listener.accept()[0], selectors.EVENT_READ)
+            elif isinstance(each, socket.socket):
+                self._hear(each)
 
     def _hear(self, client: socket.socket) -> None:
         try:

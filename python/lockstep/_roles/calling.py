@@ -5,7 +5,7 @@ import os
 import random
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from .._link.file_guard import guard_python_writers
 from .._link.request import Finished, Request
+from .._torch.tf32 import keep_tf32
 from .runner import Runner
 from .shared_objects import SharedObjects
 
@@ -60,7 +61,7 @@ def _keep_settings(undo: ExitStack) -> None:
     for device in ("cpu", "cuda"):
         undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
         undo.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
-    _keep_tf32(undo)
+    keep_tf32(undo)
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled(), warn_only=warn_only)
     for flag in ("enabled", "benchmark", "deterministic"):
@@ -74,18 +75,6 @@ def _keep_settings(undo: ExitStack) -> None:
     # Code that was compiled for one run's hooks and dtypes would count against the next run's limit of recompilations.
     undo.callback(torch.compiler.reset)
     torch.compiler.reset()
-
-
-def _keep_tf32(undo: ExitStack) -> None:
-    """Otherwise the candidate's setting would hold for the reference too."""
-    if hasattr(torch._C, "_set_fp32_precision_setter"):
-        for backend in ("cuda", "mkldnn"):
-            for operator in ("matmul", "conv", "rnn"):
-                own = torch._C._get_fp32_precision_getter(backend, operator)
-                undo.callback(torch._C._set_fp32_precision_setter, backend, operator, own)
-    with suppress(RuntimeError):  # the older flags cannot be read once they contradict the newer
-        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        undo.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
 
 
 def _leave_modes(depth: int) -> None:

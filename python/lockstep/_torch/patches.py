@@ -32,6 +32,7 @@ class Patch(Enum):
     CLIP = "torch.nn.utils", "clip_grads_with_norm_", "parameters", "max_norm", "total_norm"
     CLIP_WITHIN = "torch.nn.utils.clip_grad", "_clip_grads_with_norm_", "parameters", "max_norm", "total_norm"
     ATTENTION = "torch.nn.functional", "scaled_dot_product_attention"
+    ENTER_AUTOCAST = "torch.amp:autocast", "__enter__", "self"
     GRAPH_CAPTURE = "torch.cuda:CUDAGraph", "capture_begin"
     GRAPH_REPLAY = "torch.cuda:CUDAGraph", "replay", "self"
     FUNCTION_APPLY = "torch.autograd:Function", "apply"

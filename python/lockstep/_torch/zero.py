@@ -14,7 +14,7 @@ from .patches import Patch, replace
 def before_zero_flattens(undo: ExitStack, widen: Callable[[torch.nn.Module, ExitStack], None]) -> None:
     """`widen` gets the engine, and a stack that closes once the buffers are made. Whoever makes the optimizer, that
     comes first, so the library is looked for then."""
-    make, patched = Patch.NEW_OPTIMIZER.current, []
+    make, patched = Patch.NEW_OPTIMIZER.current, list[object]()
 
     def widening(flatten: Callable[..., Any]) -> Callable[..., Any]:
         def flatten_wide(engine: torch.nn.Module, optimizer: Any) -> Any:

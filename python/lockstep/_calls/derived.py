@@ -1,0 +1,164 @@
+"""Derives further inputs from an example. They keep what a kernel may rely on: signs, zeros, ties and order, masks,
+indices and probabilities."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from .._measure.host import Tensors
+from .._measure.sums import is_plain
+from .arguments import Arguments, is_real, laid_out_alike
+
+LARGER = 128  # exp overflows on a normal variable times this
+SMALLER = 1024  # its variance is then below the usual epsilons
+MOST_ENLARGED = 3  # arguments, each alone
+FEWEST_VALUES = 4  # a tensor with no more is a mask or a constant
+SAMPLED = 1024
+
+
+@dataclass(frozen=True)
+class Derivation:
+    kind: str  # as harness/core/calls/caller.hpp has them
+    words: str  # read on from "example 0"
+    ways: list[Callable[[Arguments], Arguments]]  # of which the first that the reference takes counts
+
+
+class Example:
+    def __init__(self, arguments: Arguments) -> None:
+        self.arguments = arguments
+        self._dense = {name: each for name, each in arguments.tensors.items() if _is_dense(each)}
+        self.free = [name for name, each in self._dense.items() if _is_free(each)]
+        self._first = next(iter(self._dense.values()), torch.empty(0))
+        self._rows = [name for name, each in self._dense.items() if _has_rows(each, len(self._first))]
+
+    def with_values(self, draw: int) -> Arguments:
+        """Draw 0 is the example itself."""
+        if draw == 0:
+            return self.arguments
+        chance = random.Random(draw)
+        scale, bend, shift = (
+            chance.uniform(0.8, 1),
+            chance.uniform(0.1, 0.4),
+            1 + (draw - 1) % max(1, len(self._first) - 1),
+        )
+        changed: Tensors = {}
+        for name in {*self.free, *self._rows}:
+            values = self._dense[name]
+            values = _bent(values, scale, bend) if name in self.free else values
+            values = values.roll(shift, 0) if name in self._rows else values
+            changed[name] = torch.empty_strided(
+                values.shape, self._dense[name].stride(), dtype=values.dtype, device=values.device
+            ).copy_(values)
+        return self.arguments.with_tensors(changed)
+
+    def derivations(self) -> Iterator[Derivation]:
+        yield Derivation("again", " with other values, in a second call", [lambda same: same])
+        if any(each.numel() > 1 for each in self._dense.values()):
+            yield Derivation("strides", " with other strides", [self._restrided])
+        for axis, size in enumerate(self._first.shape[:-1] or self._first.shape):
+            if size >= 4 and size % 2 == 0 and size not in self._first.shape[:axis]:
+                ways = [partial(self._shortened, size, axes) for axes in self._axes_like(axis)]
+                if ways:
+                    yield Derivation("size", f" with {size - 1} in place of {size} along axis {axis}", [*ways])
+        for name in self.free[:MOST_ENLARGED]:
+            yield Derivation("larger", f" with {name} {LARGER} times as large", [partial(_scaled, [name], LARGER)])
+        if self.free:
+            words = f" with values {SMALLER} times as small"
+            yield Derivation("smaller", words, [partial(_scaled, self.free, 1 / SMALLER)])
+
+    def _restrided(self, arguments: Arguments) -> Arguments:
+        return arguments.with_tensors({name: restrided(arguments.tensors[name]) for name in self._dense})
+
+    def _axes_like(self, axis: int) -> Iterator[dict[str, list[int]]]:
+        """Guesses at the axes of each argument that stand for the same thing as this one of the first."""
+        first, tensors = self._first, self.arguments.tensors
+        size = first.shape[axis]
+        numbers = [each for each in tree_leaves(self.arguments.given) if type(each) is int]
+        if size in numbers or any(size in each.shape for name, each in tensors.items() if name not in self._dense):
+            return
+        every = {name: [at for at, n in enumerate(each.shape) if n == size] for name, each in self._dense.items()}
+        peers = {
+            name: [axis]
+            for name, each in self._dense.items()
+            if axis in every[name] and (each.dim() == first.dim() or not each.is_floating_point())
+        }
+        guesses = [every] * (first.dim() == 1 or size != first.shape[-1]) + [peers, dict(list(peers.items())[:1])]
+        for place, guess in enumerate(guesses):
+            # An index or a length that has come to lie outside would end a GPU's context, not just the call.
+            whole = self._shortened(size, guess, self.arguments).tensors.values()
+            largest = [
+                int(each.max()) for each in whole if _is_dense(each) and each.dtype in (torch.int32, torch.int64)
+            ]
+            if guess not in guesses[:place] and not any(size - 1 <= each <= size for each in largest):
+                yield guess
+
+    @staticmethod
+    def _shortened(size: int, axes: dict[str, list[int]], arguments: Arguments) -> Arguments:
+        changed: Tensors = {}
+        for name, own in axes.items():
+            for axis in own:
+                changed[name] = changed.get(name, arguments.tensors[name]).narrow(axis, 0, size - 1).clone()
+        return arguments.with_tensors(changed)
+
+    def jittered(self, arguments: Arguments, probe: int, dtype: torch.dtype) -> Arguments:
+        """Moved as rounding to that dtype might have."""
+        generator, changed = torch.Generator().manual_seed(probe), {}
+        for name in self.free:
+            values = arguments.tensors[name]
+            moves = torch.randint(-1, 2, values.shape, generator=generator, dtype=torch.int8, device="cpu")
+            wide = values.to(torch.promote_types(values.dtype, torch.float32))
+            changed[name] = laid_out_alike(values).copy_(wide + wide * moves.to(wide) * torch.finfo(dtype).eps)
+        return arguments.with_tensors(changed)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    overlaps = is_plain(tensor) and torch._debug_has_internal_overlap(tensor) == 1
+    return is_plain(tensor) and tensor.dim() > 0 and tensor.numel() > 0 and not overlaps and not tensor.is_quantized
+
+
+def _is_free(tensor: torch.Tensor) -> bool:
+    """Whether its values could just as well be others."""
+    if not is_real(tensor):
+        return False
+    sample = tensor.flatten()[:: (tensor.numel() // SAMPLED) | 1].float()
+    if len(sample.unique()) <= min(FEWEST_VALUES, len(sample) // 2) or bool((sample == sample.round()).all()):
+        return False
+    row = tensor[(0,) * (tensor.dim() - 1)].float()
+    sums = [row.sum() if row.min() >= 0 else None, row.exp().sum(), row.square().sum()]
+    last = tensor[(-1,) * (tensor.dim() - 1)].float()
+    ends = [last.sum(), last.exp().sum(), last.square().sum()]
+    return not any(
+        one is not None and abs(one - 1) < 0.01 and abs(other - 1) < 0.01 for one, other in zip(sums, ends, strict=True)
+    )
+
+
+def _has_rows(tensor: torch.Tensor, count: int) -> bool:
+    """Whether they can come in another order. A square matrix may be triangular, and offsets are sorted."""
+    if len(tensor) != count or tensor.element_size() == 1 and tensor.is_floating_point():
+        return False
+    if tensor.dim() == 1:
+        return tensor.is_complex() or not bool((tensor[1:] >= tensor[:-1]).all())
+    return tensor.shape != (count, count)
+
+
+def _bent(tensor: torch.Tensor, scale: float, bend: float) -> torch.Tensor:
+    """Through one odd, rising function, which no normalisation undoes."""
+    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    sizes = wide.abs().nan_to_num_(0, 0, 0)
+    return sizes.div_(sizes.max()).mul_(-bend * scale).add_(scale).mul_(wide).to(tensor.dtype)
+
+
+def _scaled(names: list[str], factor: float, arguments: Arguments) -> Arguments:
+    return arguments.with_tensors({name: laid_out_alike(arguments.tensors[name]).mul_(factor) for name in names})
+
+
+def restrided(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, with the axes the other way round in memory, or else with gaps."""
+    backwards = tensor.permute(*reversed(range(tensor.dim()))) if tensor.dim() else tensor
+    if not backwards.is_contiguous():
+        return backwards.contiguous().permute(*reversed(range(tensor.dim())))
+    return torch.stack([tensor, torch.zeros_like(tensor)], -1)[..., 0]

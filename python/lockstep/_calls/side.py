@@ -1,0 +1,166 @@
+"""One of the two functions, and what a call of it gives."""
+
+import functools
+import zlib
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from .._find.model_state import ModelState
+from .._link.micro_batches import leaves
+from .._measure.host import Tensors, copy_of, drawn_like
+from .._torch.tf32 import allows_tf32, keep_tf32
+from .._watch.draws import generator_state
+from .._watch.precision import nodes_behind
+from .arguments import Arguments, same_values
+from .derived import restrided
+from .holdings import holdings_of, those_that_run
+
+FEW_ELEMENTS = 32
+Around = Callable[[], AbstractContextManager[Any]]
+
+
+class Refusal(Exception):
+    """A side has raised, which is the cause of this."""
+
+    def __init__(self, role: str) -> None:
+        self.role = role
+
+
+@dataclass
+class Outcome:
+    outputs: Tensors
+    gradients: dict[int | str, torch.Tensor] = field(default_factory=dict)  # an argument's by name, others by identity
+    changed: Tensors = field(default_factory=dict)  # arguments, as the forward pass left them
+    left: Tensors = field(default_factory=dict)  # and those that differ in the end
+    buffers: Tensors = field(default_factory=dict)
+    differentiable: set[str] = field(default_factory=set)
+    draws: bool = False
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Passes:
+    """How a call is made."""
+
+    forward: Around = nullcontext
+    backward: Around = nullcontext
+    without: Container[str] = ()  # the outputs that get no gradient
+    restrided: bool = False  # those gradients
+
+
+@functools.lru_cache(maxsize=4)
+def _drawn(place: int, shape: torch.Size, device: torch.device) -> torch.Tensor:
+    """Sixteen bits hold these exactly. A lone one is far from 0 and from 1."""
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{place} {shape}".encode()))
+    normal = functools.partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+    values = drawn_like(torch.empty((), device=device).expand(shape), normal)
+    if shape.numel() < FEW_ELEMENTS:
+        values = values.sign() * (0.3 + 0.4 * values.abs().tanh())
+    return values.bfloat16()
+
+
+def forget_gradients() -> None:
+    _drawn.cache_clear()
+
+
+class Side:
+    def __init__(self, role: str, function: Callable[..., Any], others: list[Any]) -> None:
+        """`others` are the arguments that are no tensors."""
+        self.role = role
+        self.function = function
+        self.modules, self.loose = holdings_of(function, others)
+
+    def keep_modules_that_run(self, arguments: Arguments) -> None:
+        if len(self.modules) > 1:
+            self.modules = those_that_run(self.modules, lambda: self.function(*arguments.copies().to_pass()))
+
+    @functools.cached_property
+    def model(self) -> nn.Module:
+        return self.modules[0] if len(self.modules) == 1 else nn.ModuleList(self.modules)
+
+    @functools.cached_property
+    def state(self) -> ModelState | None:
+        has_parameters = next(self.model.parameters(), None) is not None
+        return ModelState(self.model, [], None, False, {}) if has_parameters else None
+
+    def parameters(self) -> Tensors:
+        own = self.state.parameters if self.state is not None else {}
+        return {name: each for name, each in self.loose.items() if each.requires_grad and each.is_leaf} | own
+
+    def buffers(self) -> Tensors:
+        return self.state.buffers() if self.state is not None else dict(self.model.named_buffers())
+
+    def held(self) -> list[torch.Tensor]:
+        return [*self.model.parameters(), *self.model.buffers(), *self.loose.values()]
+
+    def call(self, own: Arguments, given: Arguments, passes: Passes) -> Outcome:
+        """On its `own` copy of the `given` arguments. Every call starts from the same random numbers."""
+        tensors = [*own.tensors.values(), *self.held()]
+        device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
+        with ExitStack() as undo:
+            undo.enter_context(torch.random.fork_rng([device.index] * (device.type == "cuda")))
+            keep_tf32(undo)
+            trained = {id(each): each for each in [*own.tensors.values(), *self.parameters().values()]}
+            for each in trained.values():
+                _set_gradient_aside(undo, each)
+            before, passed = generator_state(device), own.to_pass()
+            with self._refusing(), passes.forward():
+                results = _tensors_in(self.function(*passed))
+            outcome = Outcome({name: copy_of(each) for name, each in results.items()})
+            outcome.changed = _changed(own, given)
+            outcome.differentiable = {name for name, each in results.items() if each.requires_grad}
+            roots, gradients = [], []
+            for name, result in results.items():
+                if result.requires_grad and name not in passes.without:
+                    roots.append(torch.view_as_real(result.resolve_conj()) if result.is_complex() else result)
+                    drawn = _drawn(len(roots), roots[-1].shape, result.device).to(roots[-1].dtype, copy=True)
+                    gradients.append(restrided(drawn) if passes.restrided else drawn)
+            for each in (node.variable for root in roots for node in nodes_behind(root) if hasattr(node, "variable")):
+                if id(each) not in trained:
+                    self.loose[f"tensor-{len(self.loose)}"] = trained[id(each)] = each
+                    _set_gradient_aside(undo, each)
+            with self._refusing(), passes.backward():
+                if roots:
+                    torch.autograd.backward(roots, gradients)
+            names = {id(each): name for name, each in own.tensors.items()}
+            outcome.gradients = {
+                names.get(key, key): copy_of(each.grad) for key, each in trained.items() if each.grad is not None
+            }
+            outcome.left = _changed(own, given) if roots else outcome.changed
+            outcome.buffers = {name: copy_of(each) for name, each in self.buffers().items()}
+            outcome.draws = not torch.equal(before, generator_state(device))
+            outcome.tf32 = device.type == "cuda" and allows_tf32("matmul")
+        return outcome
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise Refusal(self.role) from error
+
+
+def _set_gradient_aside(undo: ExitStack, tensor: torch.Tensor) -> None:
+    undo.callback(setattr, tensor, "grad", tensor.grad)
+    tensor.grad = None
+
+
+def _tensors_in(result: Any) -> Tensors:
+    """One of a class of its own may compute only when it is used, so it is used here."""
+    numbers = (
+        tree_map_only((int, float), torch.tensor, result)
+        if type(result) in (int, float, bool, tuple, list, dict)
+        else result
+    )
+    return {name or "0": each if type(each) is torch.Tensor else each.clone() for name, each in leaves(numbers, "")}
+
+
+def _changed(own: Arguments, given: Arguments) -> Tensors:
+    pairs = ((name, each, given.tensors[name]) for name, each in own.tensors.items())
+    return {name: copy_of(each) for name, each, old in pairs if not same_values(each, old.to(each.dtype))}
