@@ -83,7 +83,7 @@ target_link_libraries(held_sums PRIVATE lockstep_held_sums)
 set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
 set(pytest "${python_tests}/run" -m pytest -p no:cacheprovider)
 foreach(file recorder traces runner diff diff_trainings diff_commands long_runs unjudged users_things bisect version_2 layers real_models
-             turns reductions compiled compiled_noise fp8 functions fused_dropout habits switches cuda_reenacted cuda cuda_graphs cuda_diff cuda_turns)
+             turns reductions compiled compiled_noise fp8 functions fused_dropout habits calls call_modules switches cuda_reenacted cuda cuda_graphs cuda_diff cuda_turns)
   add_test(NAME Python.${file} COMMAND ${pytest} -m "not slow" "${python_tests}/test_${file}.py")
   set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
@@ -123,6 +123,7 @@ nightly_test(Fp8AndLigerAreJudgedRightly "${PROJECT_SOURCE_DIR}/ci/with-librarie
              "${python_tests}/test_kernel_libraries.py")
 nightly_test(ZeroAndStateIn8BitsAreJudgedRightly "${PROJECT_SOURCE_DIR}/ci/with-libraries" -m pytest -p no:cacheprovider
              "${python_tests}/test_zero.py")
+nightly_test(KernelsOfOthersAreJudgedRightly "${PROJECT_SOURCE_DIR}/ci/with-libraries" "${python_tests}/sweep_kernels.py")
 nightly_test(TheResolutionHoldsForEveryParameter "${python_tests}/run" "${python_tests}/sweep_parameters.py")
 nightly_test(LongRunsOfOthersPass "${python_tests}/run" "${python_tests}/sweep_long_runs.py")
 nightly_test(BisectFindsEveryPlantedCommit "${python_tests}/run" "${python_tests}/sweep_bisect.py")

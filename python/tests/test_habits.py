@@ -384,3 +384,46 @@ def test_the_log_of_a_chatty_training_stays_short(tmp_path):
     chatty = f"head -c 30000000 /dev/zero; sleep 1; stat -L -c %s /proc/$$/fd/2 | tee {size}; false"
     assert lockstep.diff(chatty, chatty, 1).verdict == "error"
     assert int(size.read_text()) < 2_000_000
+
+
+@pytest.mark.parametrize("parts", [(1, 4), (4, 1)])
+def test_a_batch_may_be_drawn_a_micro_batch_ahead(parts):
+    def train(count):
+        model, data = Model("plain"), batch(0, 1000)[0]
+        optimizer, x = torch.optim.SGD(model.parameters(), 0.1), data[torch.randint(1000, (8 // count,))]
+        for _ in range(4):
+            optimizer.zero_grad()
+            for _ in range(count):
+                loss, x = model(x).square().mean() / count, data[torch.randint(1000, (8 // count,))]
+                loss.backward()
+            optimizer.step()
+
+    assert outcome(lockstep.diff(*(partial(train, each) for each in parts), 3, False).to_dict()) == "pass"
+
+
+def test_a_bounded_draw_is_never_given_a_seed():
+    def train(variant):
+        model = Model(variant)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if variant != "plain":
+            torch.empty((), dtype=torch.int64).random_()  # as each rank's loader does
+        for step in range(3):
+            optimizer.zero_grad()
+            assert torch.randint(10, (1,)) < 10
+            go_back(model, *batch(step))
+            optimizer.step()
+
+    assert outcome(judged(train, "fixed")) == "pass"
+
+
+def test_a_scalar_parameter_may_have_an_axis_on_one_side():
+    class Scaled(Model):
+        def __init__(self, variant):
+            super().__init__(variant)
+            self.scale = nn.Parameter(torch.full(() if variant == "plain" else (1,), 2.0))
+
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    assert outcome(judged(lambda variant: fit(Scaled(variant)), "fixed")) == "pass"
+    assert judged(lambda variant: fit(Scaled(variant)), "buggy")["first"]["layer"] == "up"

@@ -4,9 +4,9 @@ import os
 from functools import partial
 from importlib import import_module
 
-import numpy as np
 import pytest
 import torch
+from interpreter import complete_the_interpreter
 from support import outcome
 from test_fp8 import Leak
 
@@ -100,22 +100,6 @@ def test_a_bug_in_fp8_is_located(bug, layer, last):
     pytest.importorskip("torchao")
     result = judged(partial(in_fp8, "tensorwise"), bug, *last)
     assert result["first"]["layer"].startswith(f"model.layers.{layer}")
-
-
-def complete_the_interpreter(patch):
-    """It has no libdevice, and leaves a kernel's float arguments as Python's."""
-    language, interpreter = import_module("triton.language"), import_module("triton.runtime.interpreter")
-    convert = interpreter._implicit_cvt
-
-    def convert_floats_too(value):
-        if not isinstance(value, float):
-            return convert(value)
-        return language.tensor(
-            interpreter.TensorHandle(np.array([value], np.float32), language.float32), language.float32
-        )
-
-    patch.setattr(interpreter, "_implicit_cvt", convert_floats_too)
-    patch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda x: language.rsqrt(x))
 
 
 def with_liger(model, patch):

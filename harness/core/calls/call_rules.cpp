@@ -63,6 +63,9 @@ LayerRows CallRules::rows_of(const CallInput& input, const CallTrial& trial) con
   LayerRows rows = compare_layers(trial.step(), trial.format, tolerances);
   // The contract has answered for a tensor that one side lacks.
   std::erase_if(rows, [](const LayerRow& row) { return row.kind != Kind::Cut && row.elements == 0; });
+  // Large values saturate, and leave so little of a gradient that its error says nothing.
+  if (input.kind == CallInput::Kind::Larger)
+    std::erase_if(rows, [](const LayerRow& row) { return row.backward && std::isfinite(row.depth.error); });
   const bool has_cuts = std::ranges::any_of(rows, [](const LayerRow& row) { return row.kind == Kind::Cut; });
   for (LayerRow& row : rows) {
     if (row.kind == Kind::Gradient && (!has_cuts || std::ranges::count(arguments, Key::parse(row.depth.key).name) > 0))
@@ -87,11 +90,15 @@ CallRows CallRules::of_whole(const CallInput& input, const CallTrial& trial) con
   });
 
   // Where the reference's own error is no measure of what rounding can do, that of its arguments is.
-  if (input.is_rescaled() || trial.decisions.routes || format == Precision::Float64 || !trial.facts.at("has_float64")) {
-    settle(
-        rows, [](const LayerRow& row) { return row.diverges() && std::isfinite(row.depth.error); },
-        [&] { return rows_of(input, caller_->jittered(input)); });
-  }
+  const bool own_is_no_measure =
+      input.is_rescaled() || trial.decisions.routes || format == Precision::Float64 || !trial.facts.at("has_float64");
+  const auto may_be_magnified = [&](const LayerRow& row) {
+    // A backward pass may start from the rounded output, where the plain code has kept more.
+    const bool from_the_output =
+        row.backward && !row.factor && row.depth.error <= tolerance::calls::kFromTheOutput * bounds::unit(format);
+    return row.diverges() && std::isfinite(row.depth.error) && (own_is_no_measure || from_the_output);
+  };
+  settle(rows, may_be_magnified, [&] { return rows_of(input, caller_->jittered(input)); });
   const auto is_unsteady = [&](const LayerRow& row) {
     return row.elements < bounds::kFewElements && std::isfinite(row.depth.error) && !input.is_rescaled() &&
            row.apart > 0 && row.depth.error > bounds::kFloor * bounds::unit(format);

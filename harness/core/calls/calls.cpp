@@ -157,7 +157,8 @@ class CallWalk {
   }
 
   void report(Finding finding, const CallInput& input, const CallTrial& trial, bool is_breach) {
-    if (trial.facts.at("draws") && !is_breach && finding.cause != Cause::NonFinite) {
+    const nlohmann::json& draws = trial.facts.at("draws");
+    if (draws.at("reference") && !is_breach && finding.cause != Cause::NonFinite) {
       found_.reason = fmt::format(
           "The sides differ on {}, but random numbers are drawn, and one seed need not give both the same. Switch "
           "dropout off, or pass the noise as an argument.\n{}",
@@ -165,6 +166,10 @@ class CallWalk {
       return;
     }
     advise(finding, input, trial.format, is_breach);
+    if (draws.at("candidate") && !draws["reference"] && !is_breach) {
+      finding.cause = Cause::RandomStream;
+      finding.advice = "The candidate draws random numbers, and the reference none. Is it in training mode?";
+    }
     const std::vector<std::string> apart = caller_.facts().at("apart");
     if (!apart.empty() && !is_breach && !options_->demands.allowed->contains(Omission::InitialState)) {
       finding.cause = Cause::InitialStateDiffers;
@@ -183,6 +188,7 @@ class CallWalk {
       if (const std::string value = caller_.facts().at(fact); !value.empty())
         result.environment.set(std::string_view(fact) == "torch" ? "libtorch" : fact, value);
     }
+    std::map<Precision, std::vector<Judgement>> by_format;  // those of the examples
     for (const auto& [kind, judge] : judges_) {
       Judgement check = judge.judgement();
       check.check = kind.first;
@@ -191,21 +197,25 @@ class CallWalk {
         check.sharpness.clear();
         check.resolution.reset();
       }
-      if (check.verdict != Verdict::Skipped) result.checks.push_back(std::move(check));
+      if (check.verdict == Verdict::Skipped) continue;
+      if (!check.sharpness.empty()) by_format[check.precision].push_back(check);
+      result.checks.push_back(std::move(check));
     }
+    std::ranges::stable_partition(result.checks, [](const Judgement& check) { return check.check != kDerivedCheck; });
     if (!result.finding && result.reason.empty() && !has_judged_)
       result.reason = "The examples gave no result but zeros, NaN or empty tensors, which proves nothing.";
     if (result.finding || !result.reason.empty()) {
       result.verdict = result.finding ? Verdict::Diverged : Verdict::Inconclusive;
       return result;
     }
-    const bool is_exact = same_bits_ || result.checks.empty();
+    const bool is_exact = same_bits_ || by_format.empty();
     result.verdict =
         same_bits_ && result.unjudged.end() == std::ranges::find(result.unjudged, Omission::Flips, &Unjudged::kind)
             ? Verdict::Identical
             : Verdict::Equivalent;
-    result.working = is_exact ? WorkingResolution{.precision = format_}
-                              : working_resolution_of(result.checks, {.arithmetic = format_});
+    result.working = {.precision = format_};
+    for (const auto& [format, checks] : is_exact ? decltype(by_format)() : by_format)
+      add_later_resolution(working_resolution_of(checks, {.arithmetic = format}), *result.working);
     if (!is_exact) result.resolution = result.working->tensors.front().second;
     if (!caller_.facts().at("with_gradients"))
       result.unjudged.push_back({Omission::Check, "the gradients", "diff_call was called under no_grad"});

@@ -54,6 +54,12 @@ std::optional<Finding> breach_at(const std::string& key, const Array& own, const
 }  // namespace
 
 std::optional<Finding> breach_in(const CallTrial& trial) {
+  if (const std::vector<std::string> spoilt = trial.facts.at("spoilt"); !spoilt.empty()) {
+    return breach(
+        "output/" + spoilt.front(), Cause::StaleState,
+        fmt::format("This call has overwritten the output '{}' of the call before.", spoilt.front()),
+        "Return new memory from each call. If the caller is meant to copy it, do that in the function that you pass.");
+  }
   for (const nlohmann::json& count : trial.facts.at("counts")) {
     if (count.at("wrong") == 0) continue;
     return breach(count.at("key"), Cause::ForwardDiffers,

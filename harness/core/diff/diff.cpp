@@ -187,7 +187,10 @@ class Diff {
       for (const auto& home : {homes_.leader, homes_.follower})
         std::filesystem::remove_all(home / Run{.float64 = true}.folder());
     };
-    return compare_traces(follower_, leader_, options);
+    CaseResult result = compare_traces(follower_, leader_, options);
+    if (result.finding && result.finding->cause == Cause::InputsDiffer)
+      result.finding->advice += offer(Omission::Inputs, "draw other samples");
+    return result;
   }
 
   /// A loop may also clear gradients that it has added up elsewhere, so passes count as a warm-up only once the sides
@@ -226,17 +229,23 @@ class Diff {
     }
   }
 
+  [[nodiscard]] std::string offer(Omission kind, const char* what) const {
+    return options_->allowed.contains(kind)
+               ? ""
+               : fmt::format(" If they are meant to {}, add --allow {}.", what, name_of(kind));
+  }
+
   [[nodiscard]] std::string advice_on_starting_alike(Cause cause) const {
     const std::string seed = options_->seed || !options_->steps ? "" : " If the script sets no seed, add --seed 0.";
     if (cause == Cause::InitialStateDiffers) {
       return "Both sides must start from the same weights. Load one checkpoint, or call torch.manual_seed before the "
              "model is built, and build it before you stack, wrap or shard it." +
-             seed + " If they are meant to start apart, add --allow initial-state.";
+             seed + offer(Omission::InitialState, "start apart");
     }
     return "Both sides must take the same samples in each step. Seed the data and its sampler alike, keep the batch "
            "over all ranks and micro-batches the same, and use one kind of sampler: a DistributedSampler also works "
            "with num_replicas=1 and rank=0." +
-           seed + " If they are meant to draw other samples, add --allow inputs.";
+           seed + offer(Omission::Inputs, "draw other samples");
   }
 
   /// The follower stops where its leader did, so only a run of its own shows whether it would have gone on.

@@ -293,6 +293,8 @@ inline double gross(Precision format) { return std::sqrt(layers::unit(format)); 
 inline constexpr double kWorstElement = 2;
 /// An element may round as one of so many times the root mean square does, since its terms may be that large.
 inline constexpr double kLargeElement = 4;
+/// The units by which a gradient may be off that takes the exponential of a rounded output of 8, as log_softmax's does.
+inline constexpr double kFromTheOutput = 4;
 /// A flip that the reference lacks comes back on so many other values with a chance of 0.1% at most.
 inline constexpr int kRedraws = 4;
 

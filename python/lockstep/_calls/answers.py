@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import socket
 import traceback
 from collections.abc import Callable
@@ -58,7 +59,7 @@ class Answers:
                 try:
                     answer = self._answer(json.loads(line))
                 except Refusal as refusal:
-                    answer = {"refused": refusal.role, "error": "".join(traceback.format_exception(refusal.__cause__))}
+                    answer = {"refused": refusal.role, "error": _traceback_of(refusal.__cause__ or refusal)}
                 print(json.dumps(answer), file=lines, flush=True)
 
     def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -97,3 +98,12 @@ class Answers:
                 self._held[place := next(self._numbers)] = tensor.contiguous()
             places.append([key, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), place])
         return places
+
+
+def _traceback_of(error: BaseException) -> str:
+    """Without the frames of lockstep."""
+    told = traceback.TracebackException.from_exception(error)
+    told.stack[:] = [
+        each for each in told.stack if not each.filename.startswith(os.path.dirname(os.path.dirname(__file__)))
+    ]
+    return "".join(told.format(chain=False))

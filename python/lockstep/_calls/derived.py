@@ -13,7 +13,8 @@ from .._measure.host import Tensors
 from .._measure.sums import is_plain
 from .arguments import Arguments, is_real, laid_out_alike
 
-LARGER = 128  # exp overflows on a normal variable times this
+LARGER = 1024  # as the outliers of a large model are
+LARGER_IN_FLOAT16 = 128  # exp still overflows on a normal variable times this
 SMALLER = 1024  # its variance is then below the usual epsilons
 MOST_ENLARGED = 3  # arguments, each alone
 FEWEST_VALUES = 4  # a tensor with no more is a mask or a constant
@@ -65,7 +66,8 @@ class Example:
                 if ways:
                     yield Derivation("size", f" with {size - 1} in place of {size} along axis {axis}", [*ways])
         for name in self.free[:MOST_ENLARGED]:
-            yield Derivation("larger", f" with {name} {LARGER} times as large", [partial(_scaled, [name], LARGER)])
+            factor = LARGER_IN_FLOAT16 if self._dense[name].dtype == torch.float16 else LARGER
+            yield Derivation("larger", f" with {name} {factor} times as large", [partial(_scaled, [name], factor)])
         if self.free:
             words = f" with values {SMALLER} times as small"
             yield Derivation("smaller", words, [partial(_scaled, self.free, 1 / SMALLER)])
@@ -127,13 +129,10 @@ def _is_free(tensor: torch.Tensor) -> bool:
     sample = tensor.flatten()[:: (tensor.numel() // SAMPLED) | 1].float()
     if len(sample.unique()) <= min(FEWEST_VALUES, len(sample) // 2) or bool((sample == sample.round()).all()):
         return False
-    row = tensor[(0,) * (tensor.dim() - 1)].float()
-    sums = [row.sum() if row.min() >= 0 else None, row.exp().sum(), row.square().sum()]
-    last = tensor[(-1,) * (tensor.dim() - 1)].float()
-    ends = [last.sum(), last.exp().sum(), last.square().sum()]
-    return not any(
-        one is not None and abs(one - 1) < 0.01 and abs(other - 1) < 0.01 for one, other in zip(sums, ends, strict=True)
-    )
+    # Probabilities, their logarithms, and unit vectors.
+    rows = torch.stack([tensor[(end,) * (tensor.dim() - 1)] for end in (0, -1)]).float()
+    sums = rows.where(rows >= 0, torch.nan).sum(1), rows.exp().sum(1), rows.square().sum(1)
+    return not any(bool(((each - 1).abs() < 0.01).all()) for each in sums)
 
 
 def _has_rows(tensor: torch.Tensor, count: int) -> bool:

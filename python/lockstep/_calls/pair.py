@@ -19,7 +19,7 @@ from .._vary.widening import Widening, make_in_float64
 from .._watch.precision import FORMATS, coarsest, format_of
 from .arguments import Arguments, is_real, same_values
 from .holdings import keep_attributes, keep_values
-from .side import Outcome, Passes, Refusal, Side
+from .side import Outcome, Passes, Refusal, Side, set_gradient_aside
 
 WITH_CUTS = Request(True, True, 0, 0, False, 0, False, False, False, None, None)
 
@@ -179,6 +179,7 @@ class Pair:
                 values[id(own)] = self._kept.get(id(theirs), theirs)
         is_buffer = set(map(id, self.plain.model.buffers()))
         for tensor in {id(each): each for each in self.plain.held() if each.is_leaf and is_plain(each)}.values():
+            set_gradient_aside(undo, tensor)
             new = values.get(id(tensor), tensor).detach()
             new = new if new.shape == tensor.shape else tensor.detach()
             usual = dtypes.get(id(tensor), new.dtype if id(tensor) in values else arithmetic.arguments or tensor.dtype)

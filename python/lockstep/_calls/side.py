@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 from .._find.model_state import ModelState
 from .._link.micro_batches import leaves
 from .._measure.host import Tensors, copy_of, drawn_like
+from .._measure.sums import is_plain
+from .._torch.cuda_graphs import around_replays
 from .._torch.tf32 import allows_tf32, keep_tf32
 from .._watch.draws import generator_state
 from .._watch.precision import nodes_behind
@@ -42,6 +44,8 @@ class Outcome:
     differentiable: set[str] = field(default_factory=set)
     draws: bool = False
     tf32: bool = False
+    returned: Tensors = field(default_factory=dict)  # the very tensors, if the passes ask for them
+    spoilt: list[str] = field(default_factory=list)  # those of an earlier call that this one has changed
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Passes:
     backward: Around = nullcontext
     without: Container[str] = ()  # the outputs that get no gradient
     restrided: bool = False  # those gradients
+    earlier: Outcome | None = None  # whose results its caller still has
 
 
 @functools.lru_cache(maxsize=4)
@@ -106,25 +111,33 @@ class Side:
         with ExitStack() as undo:
             undo.enter_context(torch.random.fork_rng([device.index] * (device.type == "cuda")))
             keep_tf32(undo)
+            replays: list[None] = []
+            if passes.earlier is not None and device.type == "cuda":
+                around_replays(undo, lambda: nullcontext(replays.append(None)))
             trained = {id(each): each for each in [*own.tensors.values(), *self.parameters().values()]}
             for each in trained.values():
-                _set_gradient_aside(undo, each)
+                set_gradient_aside(undo, each)
             before, passed = generator_state(device), own.to_pass()
             with self._refusing(), passes.forward():
                 results = _tensors_in(self.function(*passed))
             outcome = Outcome({name: copy_of(each) for name, each in results.items()})
             outcome.changed = _changed(own, given)
+            if passes.earlier is not None and not replays:  # a CUDA graph's results are known to be lent
+                outcome.returned, outcome.spoilt = (
+                    _apart_from(results, [*own.tensors.values(), *self.model.parameters(), *self.model.buffers()]),
+                    _spoilt(passes.earlier),
+                )
             outcome.differentiable = {name for name, each in results.items() if each.requires_grad}
             roots, gradients = [], []
             for name, result in results.items():
-                if result.requires_grad and name not in passes.without:
+                if result.requires_grad and name not in passes.without and not outcome.spoilt:
                     roots.append(torch.view_as_real(result.resolve_conj()) if result.is_complex() else result)
                     drawn = _drawn(len(roots), roots[-1].shape, result.device).to(roots[-1].dtype, copy=True)
                     gradients.append(restrided(drawn) if passes.restrided else drawn)
             for each in (node.variable for root in roots for node in nodes_behind(root) if hasattr(node, "variable")):
                 if id(each) not in trained:
                     self.loose[f"tensor-{len(self.loose)}"] = trained[id(each)] = each
-                    _set_gradient_aside(undo, each)
+                    set_gradient_aside(undo, each)
             with self._refusing(), passes.backward():
                 if roots:
                     torch.autograd.backward(roots, gradients)
@@ -146,7 +159,7 @@ class Side:
             raise Refusal(self.role) from error
 
 
-def _set_gradient_aside(undo: ExitStack, tensor: torch.Tensor) -> None:
+def set_gradient_aside(undo: ExitStack, tensor: torch.Tensor) -> None:
     undo.callback(setattr, tensor, "grad", tensor.grad)
     tensor.grad = None
 
@@ -158,7 +171,25 @@ def _tensors_in(result: Any) -> Tensors:
         if type(result) in (int, float, bool, tuple, list, dict)
         else result
     )
-    return {name or "0": each if type(each) is torch.Tensor else each.clone() for name, each in leaves(numbers, "")}
+    return {
+        name or "0": each if type(each) is torch.Tensor else each.clone()
+        for name, each in leaves(numbers, "")
+        if not each.is_meta
+    }
+
+
+def _apart_from(results: Tensors, others: list[torch.Tensor]) -> Tensors:
+    """A view of an argument or a buffer may rightly change with that."""
+    taken = {each.untyped_storage().data_ptr() for each in others if is_plain(each)}
+    return {
+        name: each.detach()
+        for name, each in results.items()
+        if is_plain(each) and each.untyped_storage().data_ptr() not in taken
+    }
+
+
+def _spoilt(earlier: Outcome) -> list[str]:
+    return [name for name, each in earlier.returned.items() if not same_values(copy_of(each), earlier.outputs[name])]
 
 
 def _changed(own: Arguments, given: Arguments) -> Tensors:

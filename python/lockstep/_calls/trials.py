@@ -92,8 +92,9 @@ class Trials:
 
     def _call(self, place: int, draw: int) -> Call:
         if self.latest is None or self.latest.key != (place, draw):
-            self.latest = None
-            self.latest = self.call_candidate(place, draw)
+            earlier = self.latest.outcome if self.latest is not None else Outcome({})
+            self.latest = self.call_candidate(place, draw, Passes(earlier=earlier))
+            self.latest.passes = replace(self.latest.passes, earlier=None)
         return self.latest
 
     def whole(self, place: int, draw: int, jitters: bool) -> Trial:
@@ -112,16 +113,18 @@ class Trials:
             return self._own(call, self.inputs[place].example.jittered(call.arguments, probe, dtype), passes)[0]
 
         trial = self._trial(call, truth, jittered(0) if jitters else own, call.outcome)
+        lowered = arithmetic != Arithmetic() or any(a.dtype != b.dtype for a, b in pair.namesakes.values())
         trial.facts |= {
             "format": format_,
-            "lowered": arithmetic != Arithmetic() or any(a.dtype != b.dtype for a, b in pair.namesakes.values()),
-            "draws": own.draws or call.outcome.draws,
+            "lowered": lowered,
+            "draws": {"reference": own.draws, "candidate": call.outcome.draws},
+            "spoilt": call.outcome.spoilt,
             "detached": sorted(own.differentiable - call.outcome.differentiable),
             "overwritten": _overwritten(call.outcome, own),
             "dtypes": [
                 [name, str(each.dtype), str(call.outcome.outputs[name].dtype)]
                 for name, each in own.outputs.items()
-                if name in call.outcome.outputs and each.dtype != call.outcome.outputs[name].dtype
+                if not lowered and name in call.outcome.outputs and each.dtype != call.outcome.outputs[name].dtype
             ],
             "counts": _take_whole_numbers(trial, lambda probe: pair.results(jittered(probe), pair.plain)[0]),
         }

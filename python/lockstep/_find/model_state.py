@@ -70,6 +70,7 @@ class ModelState:
         self._stacked = stacked
         self._optimizers = optimizers
         self._renamed: dict[str, str] = {}  # the modules and parameters that the leader calls otherwise
+        self._scalars: dict[str, torch.Size] = {}  # as the leader has them; FSDP2 needs an axis
         self._copied: dict[str, int] = {}  # digests of the working copies
         self.keeps_own_slots = False  # where the leader has none of their names
         self.behind_masters: Callable[[], list[torch.Tensor]] = list  # flat buffers, and their slots
@@ -101,6 +102,7 @@ class ModelState:
     def take_names_of(self, order: list[str], state: Tensors) -> None:
         """Two scripts may hold one model under other names. Its parameters then come in the same order."""
         shapes = [state.get(f"param/{name}", torch.empty(0)).shape for name in order]
+        self._scalars = {name: shape for name, shape in zip(order, shapes, strict=True) if shape.numel() == 1}
         if (
             self._stacked
             or set(order) == set(self.parameters)
@@ -289,6 +291,8 @@ class ModelState:
     def _each(self, kind: str, name: str, tensor: torch.Tensor, slot: str = "") -> Iterator[tuple[str, torch.Tensor]]:
         """A stack gives one view for each member. They share what has no rows, such as a count of steps."""
         tensor = tensor.detach()
+        if tensor.numel() == 1 and slot != "/step" and tensor.shape != self._scalars.get(name, tensor.shape):
+            tensor = tensor if is_sharded(tensor) else tensor.view(self._scalars[name])
         members = len(next(iter(self.parameters.values()))) if self._stacked else 1
         for member in range(members):
             yield (

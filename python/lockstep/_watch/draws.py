@@ -62,6 +62,7 @@ class Draws:
         self._lock = threading.Lock()
         self._replicas = 0
         self._replay: Replay | None = None
+        self._last_replay: Replay | None = None
         self._served: dict[int, int] = {}
         self._micro_batch: MicroBatch | None = None
         self._latest: MicroBatch | None = None
@@ -79,7 +80,9 @@ class Draws:
         intercept(undo, ["multinomial"], self._choose)
 
     def watch(self, watching: bool, replay: Replay | None) -> None:
-        self.watching, self._replay = watching, replay
+        if replay is not None and self._last_replay is not None:
+            replay.come_after(self._last_replay)
+        self.watching, self._replay, self._last_replay = watching, replay, replay or self._last_replay
 
     def begin(self, micro_batch: MicroBatch, places: torch.Tensor | None) -> None:
         """A call of the model, with the leader's row for each of its own."""

@@ -14,6 +14,7 @@ SHARED = "draw/shared"
 OTHER = "draw/other"
 CHOICE = "multinomial-given"  # the last axis has what was chosen, and the logarithm of its probability
 ODDS_APART_IN_FLOAT64 = 1e-3  # as a share of their spread
+SAME_STREAM_BITS = 16
 LEAST_SPREAD = 0.2
 MOST_DROPPED = 0.05
 OTHER_CONDITION = 0.1  # further apart than this, the tensors that decide a distribution are not the same one rounded
@@ -64,6 +65,7 @@ class Replay:
         self._odds_apart = ODDS_APART_IN_FLOAT64 if in_float64 else OTHER_CONDITION
         self._odds: list[torch.Tensor] = []  # of the leader's choices: their logarithm on each side
         self.remarks: set[str] = set()
+        self._earlier: list[_Entry] = []  # the whole numbers of the step before
         self._rows: list[int] = step["piece/rows"].tolist() if "piece/rows" in step else []
         self._dealt = "piece/dealt" in step
         self._kinds: dict[str, list[_Entry]] = defaultdict(list)
@@ -71,6 +73,9 @@ class Replay:
         for entry in _entries(step):
             self._kinds[entry.draw.kind].append(entry)
             self._equal[entry.draw.kind, entry.draw.values.shape, digest(entry.draw.values)].append(entry)
+
+    def come_after(self, earlier: "Replay") -> None:
+        self._earlier = earlier._kinds["random"]
 
     def give(
         self, own: Draw, micro_batch: MicroBatch | None, places: torch.Tensor | None, served: dict[int, int]
@@ -81,6 +86,8 @@ class Replay:
         if found is None:
             return None
         values, law = found
+        if micro_batch is None and own.kind == "random" and self._is_in_the_stream(own):
+            return own.values
         if own.kind == CHOICE:
             return values
         if own.kind.endswith("-given"):
@@ -146,6 +153,23 @@ class Replay:
                 ].draw.law
         return None
 
+    def _is_in_the_stream(self, own: Draw) -> bool:
+        """A loop that fetches its next micro-batch ahead draws the leader's numbers, but some in another step."""
+        led = [
+            each.draw
+            for each in [*self._earlier, *self._kinds[own.kind]]
+            if each.piece < 0 and each.draw.law == own.law
+        ]
+        if len(own.law) == 0 or any(each.rank != own.rank for each in led) or own.rank > 0 or not led:
+            return False
+        stream, numbers = torch.cat([each.values.flatten() for each in led]), own.values.flatten()
+        bits = math.log2(max(1, own.law[-1] - (own.law[0] if len(own.law) > 1 else 0)))
+        for place in (stream == numbers[:1]).nonzero().flatten().tolist() if len(numbers) else ():
+            shared = stream[place : place + len(numbers)]
+            if len(shared) * bits >= SAME_STREAM_BITS and torch.equal(shared, numbers[: len(shared)]):
+                return True
+        return False
+
     def _same_numbers(self, own: Draw) -> tuple[torch.Tensor, tuple[float, ...]] | None:
         """Ranks with one seed have each made this draw."""
         twins = [each for each in self._equal[own.kind, own.values.shape, digest(own.values)] if not each.used]
@@ -159,6 +183,8 @@ class Replay:
         """The next one that fits: whole, in part, or joined with those of the next calls and ranks."""
         shape, needed = own.values.shape, own.values.numel()
         fitting = [each for each in self._kinds[own.kind] if _axis_between(shape, each.draw.values.shape) is not None]
+        if own.kind == "random":  # one without bounds is a seed
+            fitting = [each for each in fitting if bool(each.draw.law) == bool(own.law)]
         if own.kind == "randperm":
             fitting = [each for each in fitting if each.draw.values.shape == shape]
         fitting = sorted(
