@@ -1,6 +1,6 @@
 """Judges correct kernels of PyTorch and of Liger against plain formulas: sweep_kernels.py [GLOB...].
 
-None may diverge, and 95% must pass. With its first result or its gradients 5% too large, each must diverge. Without a
+None may diverge, and 95% must pass. With its results or its gradients 5% too large, each must diverge. Without a
 GPU, Triton interprets Liger's, and float16 stands in for bfloat16, which NumPy lacks.
 """
 
@@ -188,8 +188,8 @@ def example_of(makers, dtype):
 def with_an_error(kernel, backward):
     def call(*arguments):
         results = kernel(*arguments)
-        first, *others = results if isinstance(results, tuple) else [results]
-        return steeper(first, 1.05) if backward else steeper(first * 1.05, 1 / 1.05), *others
+        results = results if isinstance(results, tuple) else [results]
+        return [steeper(each, 1.05) if backward else steeper(each * 1.05, 1 / 1.05) for each in results]
 
     return call
 

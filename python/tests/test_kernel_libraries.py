@@ -1,13 +1,14 @@
 """A Llama with torchao's FP8 layers, and one with Liger's kernels. Without a GPU, Triton interprets those."""
 
 import os
+import runpy
 from functools import partial
 from importlib import import_module
 
 import pytest
 import torch
 from interpreter import complete_the_interpreter
-from support import outcome
+from support import ROOT, outcome
 from test_fp8 import Leak
 
 import lockstep
@@ -149,3 +150,10 @@ def test_an_error_in_one_of_them_is_located(module, function, method, layer):
     pytest.importorskip("liger_kernel")
     result = judged(with_liger, partial(spoilt, module, function, method), logic=False)
     assert result["first"]["layer"].startswith(layer)
+
+
+def test_the_tutorials_kernel():
+    pytest.importorskip("triton")
+    main = runpy.run_path(str(ROOT / "examples/python/softmax_kernel.py"))["main"]
+    assert str(main("broken")).splitlines()[0] in (ROOT / "docs/tutorial-triton.md").read_text()
+    assert main("fixed").verdict == "equivalent"

@@ -106,7 +106,7 @@ def test_a_smooth_model_gets_no_allowance_for_flips(tmp_path):
 @pytest.mark.parametrize("seed", range(8))
 def test_batch_norm_on_two_samples_raises_no_alarm(tmp_path, seed):
     plain = Training("batch-norm", "sgd", seed=seed, batch=2, steps=12, clip=0.5)
-    assert free(tmp_path, plain, reordered=True)["verdict"] != "diverged"
+    assert free(tmp_path, plain, reordered=True)["verdict"] == "equivalent"
 
 
 def test_masks_that_repeat_are_found(tmp_path):
@@ -138,7 +138,7 @@ def test_a_loss_scaler_may_skip_steps(tmp_path, fused):
     assert outcome(result) == "pass"
     assert result["checks"][0]["skipped_steps"][0] == 0
     assert header(tmp_path / "fast")["precision"] == "float16"
-    assert free(tmp_path / "free", plain, **half)["verdict"] != "diverged"
+    assert free(tmp_path / "free", plain, **half)["verdict"] == "inconclusive"  # the runs drift apart at once
     assert (
         outcome(followed(tmp_path / "wrong", plain, **half, fault=ScaleGradients(7, 2))) == "gradient-scale at step 7"
     )

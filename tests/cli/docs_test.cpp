@@ -62,16 +62,20 @@ TEST(Snippets, AreTakenFromTheExamplesThatAreBuiltAndRun) {
   }
 }
 
+std::set<std::string> flags_in(const std::string& text) {
+  static const std::regex kFlag("--[a-z][a-z-]+");
+  return {std::sregex_token_iterator(text.begin(), text.end(), kFlag), std::sregex_token_iterator()};
+}
+
 TEST(Help, EveryFlagOfEveryVerbIsInTheManual) {
   std::string manual;
   for (const std::string& page : texts_in("docs", ".md")) manual += page;
-  const std::regex flag("--[a-z][a-z-]+");
+  const std::set<std::string> documented = flags_in(manual);
   for (const char* verb : {"list", "check", "selftest", "bench", "history", "report", "record", "compare", "diff",
                            "bisect", "upgrade", "replay"}) {
     const std::string help = run(verb + std::string(" --help")).out;
     EXPECT_SAYS(help, verb);
-    for (std::sregex_iterator found(help.begin(), help.end(), flag); found != std::sregex_iterator(); ++found)
-      EXPECT_NE(manual.find(found->str()), std::string::npos) << verb << " " << found->str();
+    for (const std::string& flag : flags_in(help)) EXPECT_TRUE(documented.contains(flag)) << verb << " " << flag;
   }
 }
 

@@ -90,12 +90,6 @@ TEST(Upgrade, TimesTheTwoSidesInTurnsAndGivesQuartiles) {
   EXPECT_EQ(upgrade["to"]["samples_per_second_quartiles"], (std::vector{300, 700}));
 }
 
-TEST(Upgrade, TakesTurnsWithABuildOfTheFirstReleaseToo) {
-  const nlohmann::json upgrade = upgrade_with_rates(
-      "*--time-in-turns) exit 2;; *--time) printf O >>turns; exec ./lockstep \"$@\";;", "ONNOONNOONNOONNOON");
-  EXPECT_GT(upgrade["from"]["samples_per_second"], 0);
-}
-
 TEST(Upgrade, AFollowerTakesTheStoredStateAndInputsAtEachStep) {
   for (const std::string name : {"ensemble/vmap", "resnet50/sharded-optimizer", "resnet50/tensor-parallel"}) {
     // Under its own seed it would have other weights and samples.

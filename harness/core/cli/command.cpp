@@ -186,7 +186,6 @@ void add_record(CLI::App& app, Command& command) {
           "--run", [&command](const std::string& text) { command.run = nlohmann::json::parse(text); })
       ->group("");
   verb->add_option("--operator-log", options.operator_log)->group("");
-  verb->add_flag("--time", command.time)->group("");
   verb->add_flag("--time-in-turns", command.time_in_turns)->group("");
 }
 

@@ -22,7 +22,6 @@ struct Command {
   bool overwrite = false;
   bool all_runs = false;
   Run run;  ///< the one that `record` writes
-  bool time = false;
   bool time_in_turns = false;
   std::string from;
   std::string to;

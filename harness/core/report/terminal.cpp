@@ -106,7 +106,7 @@ std::string account_of(const CaseResult& result) {
 }
 
 std::string speed_of_a_call(const Speed& own) {
-  std::string text = fmt::format("  {:.2f}x the reference ({:.2f} to {:.2f}): medians and quartiles of {}\n",
+  std::string text = fmt::format("  {:.3g}x the reference ({:.3g} to {:.3g}): medians and quartiles of {}\n",
                                  own.speedup.median, own.speedup.low, own.speedup.high, own.repetitions);
   const auto in_ms = [](const Spread& time) {
     return fmt::format("{:.3g} ms ({:.3g} to {:.3g})", 1e3 * time.median, 1e3 * time.low, 1e3 * time.high);

@@ -34,7 +34,10 @@ Installation provided(const char* what, const std::string& flag, const std::stri
 Installation Installation::program(const std::string& flag, const std::string& name) {
   const std::string help = is_executable(name) ? run_process({fs::absolute(name), "record", "--help"}).output : "";
   if (help.find("--overwrite") == std::string::npos) return provided("program", flag, name);
-  return {.name = name, .path = fs::absolute(name), .first_release = help.find("--all-runs") == std::string::npos};
+  if (help.find("--all-runs") == std::string::npos)
+    throw UsageError(fmt::format(
+        "{} is too old a build of lockstep to take probes; name its LibTorch, which is then built against", name));
+  return {.name = name, .path = fs::absolute(name)};
 }
 
 Installation Installation::interpreter(const std::string& flag, const std::string& name) {

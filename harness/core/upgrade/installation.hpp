@@ -11,7 +11,6 @@ namespace lockstep {
 struct Installation {
   std::string name;
   std::string path;
-  bool first_release = false;  ///< of a program: it reads and writes only version 1 of traces
 
   /// These install and build what is missing. They throw UsageError, naming `flag`.
   static Installation program(const std::string& flag, const std::string& name);

@@ -50,13 +50,6 @@ int record(const Command& command, Console& console) {
   refuse_to_overwrite_leader(command);
   TraceWriter trace(command.out, command.overwrite);
   record_case(chosen, command.run, command.all_runs, trace, [&](const std::string& doing) { console.progress(doing); });
-  if (command.time) {  // as the first release's `upgrade` asks
-    Case alone = chosen;
-    alone.options.follow.clear();
-    time_alone(alone, [&](const Repetition& rate) {
-      trace.header.env.set("samples_per_second", fmt::to_string(Spread::of({rate(), rate(), rate()}).median));
-    });
-  }
   trace.close();
   console.print(fmt::format("{}: {} in {}\n", chosen.name, so_many(trace.header.steps, "step"), command.out));
   return 0;

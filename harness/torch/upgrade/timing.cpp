@@ -26,42 +26,28 @@ void wait_until_idle() {
   }
 }
 
-std::vector<std::string> with_flag(std::vector<std::string> command, const char* flag) {
-  command.emplace_back(flag);
-  return command;
-}
-
 class TimedSide {
  public:
-  explicit TimedSide(std::vector<std::string> command)
-      : command_(std::move(command)),
-        program_(with_flag(command_, "--time-in-turns")),
-        serves_(program_.await(kReady).has_value()) {}
+  explicit TimedSide(const std::vector<std::string>& command) : path_(command.front()), program_(command) {
+    if (!program_.await(kReady)) fail();
+  }
 
-  void take_turn() { rates.push_back(std::stod(serves_ ? ask() : start_afresh())); }
+  void take_turn() {
+    program_.say("");
+    const std::optional<std::string> rate = program_.await(kRate);
+    if (!rate) fail();
+    rates.push_back(std::stod(*rate));
+  }
 
   std::vector<double> rates;
 
  private:
-  std::string ask() {
-    program_.say("");
-    if (std::optional<std::string> rate = program_.await(kRate)) return *rate;
-    fail(program_.output());
+  [[noreturn]] void fail() {
+    throw std::runtime_error(fmt::format("{} could not be timed:\n{}", path_, last_words(program_.output())));
   }
 
-  /// A build of lockstep's first release can only time itself once.
-  [[nodiscard]] std::string start_afresh() const {
-    if (const Finished run = run_process(with_flag(command_, "--time")); run.status != 0) fail(run.output);
-    return Trace(command_.back()).header().env["samples_per_second"];
-  }
-
-  [[noreturn]] void fail(const std::string& output) const {
-    throw std::runtime_error(fmt::format("{} could not be timed:\n{}", command_.front(), last_words(output)));
-  }
-
-  std::vector<std::string> command_;
+  std::string path_;
   Conversation program_;
-  bool serves_;
 };
 
 }  // namespace

@@ -31,18 +31,13 @@ class CaseUpgrade {
     if (result.finding) explain(result);
 
     (*progress_)(chosen_->name + ": timing");
-    time_in_turns(command(*from_, "record", 1, {{"--overwrite", "--out", scratch_ / "timed-from"}}),
-                  command(*to_, "record", 1, {{"--overwrite", "--out", scratch_ / "timed-to"}}), *result.upgrade);
+    time_in_turns(command(*from_, "record", 1, {{"--overwrite", "--out", scratch_ / "timed-from", "--time-in-turns"}}),
+                  command(*to_, "record", 1, {{"--overwrite", "--out", scratch_ / "timed-to", "--time-in-turns"}}),
+                  *result.upgrade);
   }
 
  private:
   using Words = std::vector<std::string>;
-
-  /// A build of the first release takes no probes, and cannot follow a newer trace.
-  [[nodiscard]] bool both_current() const { return !from_->first_release && !to_->first_release; }
-  [[nodiscard]] bool new_side_leads() const { return !from_->first_release; }
-  [[nodiscard]] const Installation& leading() const { return new_side_leads() ? *to_ : *from_; }
-  [[nodiscard]] const Installation& following() const { return new_side_leads() ? *from_ : *to_; }
 
   [[nodiscard]] Words command(const Installation& side, const char* verb, std::int64_t steps,
                               const std::vector<Words>& more) const {
@@ -54,9 +49,7 @@ class CaseUpgrade {
 
   void record(const Installation& side, std::int64_t steps, const Run& run, const Words& more) const {
     (*progress_)(fmt::format("{}: on {} {}", chosen_->name, side.name, run.folder()));
-    const Words which = both_current() ? Words{"--run", nlohmann::json(run).dump()}
-                        : run.float64  ? Words{"--precision", "float64"}
-                                       : Words{};
+    const Words which{"--run", nlohmann::json(run).dump()};
     require_success(run_process(command(side, "record", steps, {which, more})), "On " + side.name + " it");
   }
 
@@ -65,8 +58,8 @@ class CaseUpgrade {
     StoredSource leader(scratch_ / "leader",
                         {.offers = [](const Run& run) { return run.repeat == 0 && !run.cuts; },
                          .write = [&](const Run& run, const fs::path& folder,
-                                      const Trace*) { record(leading(), steps, run, {"--out", folder}); }});
-    const bool probes = both_current() && !leader.trace().header().declares.contains(declared::kOwnNoise);
+                                      const Trace*) { record(*to_, steps, run, {"--out", folder}); }});
+    const bool probes = !leader.trace().header().declares.contains(declared::kOwnNoise);
     StoredSource follower(
         scratch_ / "follower",
         {.offers =
@@ -75,18 +68,15 @@ class CaseUpgrade {
              },
          .write =
              [&](const Run& run, const fs::path& folder, const Trace*) {
-               record(following(), steps, run,
+               record(*from_, steps, run,
                       {"--out", folder, "--follow", leader.trace_of({.float64 = run.float64})->folder()});
              }});
-    StoredSource& old_side = new_side_leads() ? follower : leader;
-    StoredSource& new_side = new_side_leads() ? leader : follower;
-    Setup setup = chosen_->config.setup();
-    setup.own_loop = !both_current();  // version 1 does not have the state on entering a step
     // Both ran the same mode, so what it declares makes no difference between them.
-    CaseResult result =
-        compare_traces(old_side, new_side,
-                       {.strict = true, .tolerances = tolerances_for(chosen_->name, chosen_->options), .setup = setup});
-    result.upgrade = {.from = from_->side(old_side.trace()), .to = to_->side(new_side.trace())};
+    CaseResult result = compare_traces(follower, leader,
+                                       {.strict = true,
+                                        .tolerances = tolerances_for(chosen_->name, chosen_->options),
+                                        .setup = chosen_->config.setup()});
+    result.upgrade = {.from = from_->side(follower.trace()), .to = to_->side(leader.trace())};
     return result;
   }
 
@@ -97,8 +87,8 @@ class CaseUpgrade {
     const std::int64_t steps = finding.step + 1;
     const std::string leaders_log = scratch_ / "leader.json";
     const std::string followers_log = scratch_ / "follower.json";
-    record(leading(), steps, {.float64 = in_float64}, {"--out", scratch_ / "logged", "--operator-log", leaders_log});
-    record(following(), steps, {.float64 = in_float64},
+    record(*to_, steps, {.float64 = in_float64}, {"--out", scratch_ / "logged", "--operator-log", leaders_log});
+    record(*from_, steps, {.float64 = in_float64},
            {"--out", scratch_ / "logged-too", "--follow", scratch_ / "logged", "--operator-log", followers_log});
     Upgrade& upgrade = *result.upgrade;
     upgrade.first_operator = first_operator_apart(followers_log, leaders_log,

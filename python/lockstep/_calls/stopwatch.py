@@ -1,12 +1,14 @@
 """Times both sides of `diff_call`. Every call gets values that neither side has seen, and one call is judged."""
 
 import gc
+import os
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from time import perf_counter
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.cuda import synchronize
@@ -28,6 +30,7 @@ class Stopwatch:
         self._gpus = {
             each.device for each in [*tensors, *trials.pair.plain.held(), *trials.pair.fast.held()] if each.is_cuda
         }
+        self._goes_back = False
         self._draw = 100 * DRAWS_AN_INPUT
 
     def race(self) -> dict[str, Any]:
@@ -55,7 +58,7 @@ class Stopwatch:
         self._trials.latest = checked
         return {
             "seconds": seconds,
-            "goes_back": bool(checked.outcome.gradients),
+            "goes_back": self._goes_back,
             "peak_bytes": peaks,
             "input": checked.key[0],
             "draw": checked.key[1],
@@ -65,6 +68,7 @@ class Stopwatch:
         self._draw += 1
         if role == "candidate":
             call = self._trials.call_candidate(place, self._draw, passes)
+            self._goes_back |= bool(call.outcome.gradients)
             call.passes = Passes(without=call.passes.without)
             return call
         plain, arguments = self._trials.pair.plain, self._trials.inputs[place].arguments(self._draw)
@@ -111,7 +115,8 @@ class Stopwatch:
 
 @contextmanager
 def _on_the_host(passes: list[tuple[int, int]]) -> Iterator[None]:
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    quiet = mock.patch.dict(os.environ, KINETO_LOG_LEVEL=os.environ.get("KINETO_LOG_LEVEL", "6"))
+    with quiet, torch.autograd.profiler.profile(profile_memory=True) as profile:
         yield
     events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
     sizes = [0, *accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))]
