@@ -20,7 +20,7 @@ struct Levels {
   bool ends_slow = false;      ///< the last run is an outlier below its level, or the first sign of a new one
 };
 
-/// Splits positive rates into levels, in time linear in their number. docs/history.md gives the method and its scores.
+/// Splits positive rates into levels, in time linear in their number. docs/speed.md gives the method.
 Levels find_levels(std::span<const double> rates);
 
 }  // namespace lockstep

@@ -9,7 +9,7 @@ namespace lockstep {
 
 inline constexpr int kResultVersion = 1;
 
-/// The result format, which docs/results.md describes.
+/// The result format, which docs/reports.md describes.
 std::string as_json(const Result& result);
 std::string as_json(const Listing& listing);
 

@@ -11,7 +11,7 @@
 namespace lockstep {
 
 /// The rules for two traces without probes: runs that are free, and all of version 1. Each tensor agrees, diverges or
-/// is undecided, and the drift that goes into a step limits what it can show. docs/traces.md sets them out. This class
+/// is undecided, and the drift that goes into a step limits what it can show. docs/method.md sets them out. This class
 /// deals with what the headers declare, and TensorRules with the numbers.
 class DriftRules final : public Rules {
  public:

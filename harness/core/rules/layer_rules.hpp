@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-/// Holds each tensor to the truth, within a few times the reference's own error there. docs/layers.md sets the rules
+/// Holds each tensor to the truth, within a few times the reference's own error there. docs/method.md sets the rules
 /// out. The rows keep nothing of the records.
 LayerRows compare_layers(const LayerStep& step, Precision format, const std::vector<UserTolerance>& tolerances);
 

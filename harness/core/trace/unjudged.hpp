@@ -1,4 +1,4 @@
-// What a comparison skipped, excused, dropped or judged only past the limit. docs/unjudged.md describes each kind.
+// What a comparison skipped, excused, dropped or judged only past the limit. docs/reports.md describes each kind.
 #pragma once
 
 #include <algorithm>

@@ -95,7 +95,7 @@ class Header:
         self._declares = {fact for fact in self._declares | facts.keys() if facts.get(fact, True)}
 
     def leave_unjudged(self, kind: str, what: str, why: str) -> None:
-        """docs/unjudged.md has the kinds."""
+        """docs/reports.md has the kinds."""
         self._unjudged.setdefault((kind, what), why)
 
     def add_averages(self, found: Averages) -> None:
