@@ -131,3 +131,32 @@ def test_compiled_code_has_layers():
     assert judged(network(), torch.compile(fast, backend="aot_eager"), X)["verdict"] in ("identical", "equivalent")
     fast[4] = Steep()
     assert judged(network(), torch.compile(fast, backend="aot_eager"), X)["first"]["layer"] == "5"
+
+
+PLAIN = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+FAST, DROPOUT = copy.deepcopy(PLAIN), nn.Dropout(0.1)
+
+
+def test_modules_are_found_in_a_comprehension():
+    before = torch.get_rng_state()
+    result = judged(
+        lambda x: torch.cat([DROPOUT(PLAIN(each)) for each in x.chunk(2)]),
+        lambda x: torch.cat([DROPOUT(FAST(each)) for each in x.chunk(2)]),
+        normal(16, 8),
+    )
+    assert place(result) == "identical"
+    assert PLAIN[1].num_batches_tracked == FAST[1].num_batches_tracked == 0
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_the_reference_keeps_its_own_table():
+    plain = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval()
+    fast = copy.deepcopy(plain)
+    fast[1].running_var *= 2
+    assert place(judged(plain, fast, normal(16, 8))) == "initial-state-differs"
+    assert place(judged(plain, fast, normal(16, 8), allow="initial-state")) == "identical"
+
+
+def test_a_lazy_module_is_refused():
+    with pytest.raises(ValueError, match="call it once first"):
+        judged(nn.LazyLinear(4), nn.Linear(8, 4), normal(4, 8))

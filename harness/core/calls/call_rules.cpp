@@ -111,6 +111,7 @@ CallRows CallRules::of_whole(const CallInput& input, const CallTrial& trial) con
            (row.where.empty() ? row.depth.error <= tolerance::drift::usual_jump(format, 0)
                               : std::isfinite(row.depth.error));
   };
+  const LayerRows at_first = rows;
   for (int draw = 1; draw <= tolerance::calls::kRedraws; ++draw) {
     settle(rows, may_have_flipped, [&] {
       LayerRows others = rows_of(input, caller_->whole(input.redrawn(draw)));
@@ -123,6 +124,21 @@ CallRows CallRules::of_whole(const CallInput& input, const CallTrial& trial) con
                                    "that differed once and not on other values, as where rounding flips a decision"});
       }
       return others;
+    });
+  }
+  // But it does come back on the same values, unlike the error of a first call that tunes or sets up.
+  const auto was_excused = [&](const LayerRow& row) {
+    return !row.backward && !row.diverges() && row_like(row, at_first)->diverges();
+  };
+  if (input.kind == CallInput::Kind::Given) {
+    settle(rows, was_excused, [&] {
+      const LayerRows again = rows_of(input, caller_->whole(input));
+      LayerRows once = at_first;
+      std::erase_if(once, [&](const LayerRow& row) {
+        const LayerRow* other = row_like(row, again);
+        return other == nullptr || other->diverges();
+      });
+      return once;
     });
   }
   return found;

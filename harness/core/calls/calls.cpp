@@ -59,6 +59,10 @@ class CallWalk {
 
   CaseResult run() {
     const std::vector<CallInput> inputs = caller_.inputs();
+    if (const std::vector<std::string> unvaried = caller_.facts().at("unvaried"); !unvaried.empty()) {
+      found_.unjudged.push_back({Omission::Inputs, "other values of " + first_few(unvaried),
+                                 "none can be derived, so only a second example would show a result that is cached"});
+    }
     for (const CallInput& input : inputs) {
       if (!found_.finding && found_.reason.empty()) try_out(input);
     }

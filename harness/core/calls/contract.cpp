@@ -63,12 +63,9 @@ std::optional<Finding> breach_in(const CallTrial& trial) {
   for (const nlohmann::json& count : trial.facts.at("counts")) {
     if (count.at("wrong") == 0) continue;
     return breach(count.at("key"), Cause::ForwardDiffers,
-                  fmt::format("{} of {} elements of {} differ where no rounding of the arguments changes them. [{}] is "
-                              "{}, and should be {}.",
+                  fmt::format("{} of {} elements of {} differ as no rounding of the arguments explains. {}.",
                               count["wrong"].get<std::int64_t>(), count.at("elements").get<std::int64_t>(),
-                              count["key"].get<std::string>(),
-                              fmt::join(count.at("index").get<std::vector<std::int64_t>>(), ", "),
-                              count.at("value").get<std::string>(), count.at("expected").get<std::string>()));
+                              count["key"].get<std::string>(), count.at("first").get<std::string>()));
   }
   for (const auto& [key, own] : trial.own) {
     if (std::optional<Finding> found = breach_at(key, own, trial)) return found;
@@ -120,6 +117,8 @@ std::vector<Unjudged> omissions_in(const CallTrial& trial) {
     if (kind_of(item.first) == Kind::Output && trial.own.find(item.first) == nullptr)
       entries.push_back({Omission::Tensors, item.first, "the reference does not return that"});
   }
+  for (const std::string& key : trial.facts.at("unmatched").get<std::vector<std::string>>())
+    entries.push_back({Omission::Tensors, key, "the candidate keeps nothing like that"});
   if (!trial.facts.at("has_float64"))
     entries.push_back({Omission::Rounded, "the truth", "the reference fails in float64, so float32 took its place"});
   return entries;

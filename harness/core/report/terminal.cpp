@@ -37,7 +37,8 @@ std::string sharpness_of(const CaseResult& result) {
   const WorkingResolution& working = *result.working;
   std::string text = fmt::format("{} in {}, ", name_of(result.verdict), name_of(working.precision));
   if (working.sharpness.empty()) {
-    text += "bit for bit";
+    const bool has_flips = std::ranges::count(result.unjudged, Omission::Flips, &Unjudged::kind) > 0;
+    text += has_flips ? "apart from flipped decisions" : "bit for bit";
   } else {
     const bool some = !working.coarser.empty() && working.coarser.size() < working.tensors.size();
     text += fmt::format("{}down to an error of {} in any {}{}",

@@ -70,7 +70,8 @@ class Answers:
                 return {
                     "inputs": [[each.number, each.derivation.kind, each.derivation.words] for each in trials.inputs],
                     "has_layers": pair.plain.state is not None and pair.fast.state is not None,
-                    "apart": pair.apart,
+                    "apart": pair.apart + pair.state.apart,
+                    "unvaried": sorted({name for each in trials.inputs for name in each.example.unvaried()}),
                     "with_gradients": torch.is_grad_enabled(),
                     "torch": str(torch.__version__),
                     "threads": str(torch.get_num_threads()),

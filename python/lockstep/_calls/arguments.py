@@ -118,5 +118,12 @@ def same_values(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """In every bit."""
     if (tensor.shape, tensor.dtype) != (other.shape, other.dtype):
         return False
+    if tensor.is_nested:
+        return all(map(same_values, tensor.unbind(), other.unbind()))
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.element_size(), tensor.dtype)
     return torch.equal(*(each.detach().to_dense().resolve_conj().view(bits) for each in (tensor, other)))
+
+
+def is_cast(own: torch.Tensor, theirs: torch.Tensor) -> bool:
+    own, theirs = own.detach(), theirs.detach().to(own.device)
+    return same_values(own.to(theirs.dtype), theirs) or same_values(own, theirs.to(own.dtype))

@@ -4,6 +4,7 @@ indices and probabilities."""
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 
 import torch
@@ -21,6 +22,9 @@ FEWEST_VALUES = 4  # a tensor with no more is a mask or a constant
 SAMPLED = 1024
 
 
+Norm = Enum("Norm", "SUM EXPONENTIALS SQUARES")
+
+
 @dataclass(frozen=True)
 class Derivation:
     kind: str  # as harness/core/calls/caller.hpp has them
@@ -32,7 +36,8 @@ class Example:
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
         self._dense = {name: each for name, each in arguments.tensors.items() if _is_dense(each)}
-        self.free = [name for name, each in self._dense.items() if _is_free(each)]
+        self._norms = {name: _norm_of(each) for name, each in self._dense.items() if _may_change(each)}
+        self.free = [name for name, norm in self._norms.items() if norm is None]
         self._first = next(iter(self._dense.values()), torch.empty(0))
         self._rows = [name for name, each in self._dense.items() if _has_rows(each, len(self._first))]
 
@@ -47,14 +52,17 @@ class Example:
             1 + (draw - 1) % max(1, len(self._first) - 1),
         )
         changed: Tensors = {}
-        for name in {*self.free, *self._rows}:
+        for name in {*self._norms, *self._rows}:
             values = self._dense[name]
-            values = _bent(values, scale, bend) if name in self.free else values
+            values = _bent(values, scale, bend, self._norms[name]) if name in self._norms else values
             values = values.roll(shift, 0) if name in self._rows else values
             changed[name] = torch.empty_strided(
                 values.shape, self._dense[name].stride(), dtype=values.dtype, device=values.device
             ).copy_(values)
         return self.arguments.with_tensors(changed)
+
+    def unvaried(self) -> list[str]:
+        return [name for name in self._dense if name not in self._norms and name not in self._rows]
 
     def derivations(self) -> Iterator[Derivation]:
         yield Derivation("again", " with other values, in a second call", [lambda same: same])
@@ -122,17 +130,18 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and tensor.dim() > 0 and tensor.numel() > 0 and not overlaps and not tensor.is_quantized
 
 
-def _is_free(tensor: torch.Tensor) -> bool:
-    """Whether its values could just as well be others."""
+def _may_change(tensor: torch.Tensor) -> bool:
     if not is_real(tensor):
         return False
     sample = tensor.flatten()[:: (tensor.numel() // SAMPLED) | 1].float()
-    if len(sample.unique()) <= min(FEWEST_VALUES, len(sample) // 2) or bool((sample == sample.round()).all()):
-        return False
-    # Probabilities, their logarithms, and unit vectors.
+    return len(sample.unique()) > min(FEWEST_VALUES, len(sample) // 2) and not bool((sample == sample.round()).all())
+
+
+def _norm_of(tensor: torch.Tensor) -> Norm | None:
+    """That which is 1 in the rows of probabilities, of their logarithms, or of unit vectors."""
     rows = torch.stack([tensor[(end,) * (tensor.dim() - 1)] for end in (0, -1)]).float()
     sums = rows.where(rows >= 0, torch.nan).sum(1), rows.exp().sum(1), rows.square().sum(1)
-    return not any(bool(((each - 1).abs() < 0.01).all()) for each in sums)
+    return next((norm for norm, each in zip(Norm, sums, strict=True) if bool(((each - 1).abs() < 0.01).all())), None)
 
 
 def _has_rows(tensor: torch.Tensor, count: int) -> bool:
@@ -140,15 +149,21 @@ def _has_rows(tensor: torch.Tensor, count: int) -> bool:
     if len(tensor) != count or tensor.element_size() == 1 and tensor.is_floating_point():
         return False
     if tensor.dim() == 1:
-        return tensor.is_complex() or not bool((tensor[1:] >= tensor[:-1]).all())
+        return tensor.is_complex() or not bool((tensor.double().diff() >= 0).all())
     return tensor.shape != (count, count)
 
 
-def _bent(tensor: torch.Tensor, scale: float, bend: float) -> torch.Tensor:
-    """Through one odd, rising function, which no normalisation undoes."""
+def _bent(tensor: torch.Tensor, scale: float, bend: float, norm: Norm | None) -> torch.Tensor:
+    """Through one odd, rising function, which no normalisation undoes. Each row keeps its `norm`."""
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
     sizes = wide.abs().nan_to_num_(0, 0, 0)
-    return sizes.div_(sizes.max()).mul_(-bend * scale).add_(scale).mul_(wide).to(tensor.dtype)
+    bent = sizes.div_(sizes.max()).mul_(-bend * scale).add_(scale).mul_(wide)
+    if norm is Norm.EXPONENTIALS:
+        bent += (wide.logsumexp(-1, True) - bent.logsumexp(-1, True)).nan_to_num_(0, 0, 0)
+    elif norm is not None:
+        order = 1 if norm is Norm.SUM else 2
+        bent *= (wide.norm(order, -1, True) / bent.norm(order, -1, True)).nan_to_num_(1, 1, 1)
+    return bent.to(tensor.dtype)
 
 
 def _scaled(names: list[str], factor: float, arguments: Arguments) -> Arguments:

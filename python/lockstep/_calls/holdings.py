@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ DEEPEST = 4
 MOST_ITEMS = 1000  # of one container
 
 
-def holdings_of(*values: Any) -> tuple[list[nn.Module], Tensors]:
-    """The outermost modules and the other tensors in them: in closures, the globals that those name, and attributes."""
+def holdings_of(*values: Any) -> tuple[list[nn.Module], Tensors, list[torch.Generator]]:
+    """The outermost modules, the other tensors and the generators in closures, named globals and attributes."""
     modules: list[nn.Module] = []
     tensors: Tensors = {}
+    generators: list[torch.Generator] = []
     waiting, seen = deque(("", each, 0) for each in values), set()
     while waiting:
         name, value, depth = waiting.popleft()
@@ -32,12 +34,14 @@ def holdings_of(*values: Any) -> tuple[list[nn.Module], Tensors]:
             modules.append(value)
         elif isinstance(value, torch.Tensor):
             tensors[name if name not in tensors else f"{name}#{len(tensors)}"] = value
+        elif isinstance(value, torch.Generator):
+            generators.append(value)
         elif depth < DEEPEST:
             waiting += ((part or name, each, depth + 1) for part, each in _parts_of(value))
     inner = {id(each) for module in modules for each in islice(module.modules(), 1, None)}
     modules = [each for each in modules if id(each) not in inner]
     owned = {id(each) for module in modules for each in [*module.parameters(), *module.buffers()]}
-    return modules, {name: each for name, each in tensors.items() if id(each) not in owned}
+    return modules, {name: each for name, each in tensors.items() if id(each) not in owned}, generators
 
 
 def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
@@ -57,11 +61,18 @@ def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
                 yield name, cell.cell_contents
         yield from (("", each) for each in value.__defaults__ or ())
         if not str(value.__module__).startswith("torch."):
-            yield from (
-                (name, value.__globals__[name]) for name in value.__code__.co_names if name in value.__globals__
-            )
+            names = _names_in(value.__code__)
+            yield from ((name, value.__globals__[name]) for name in names if name in value.__globals__)
     elif not type(value).__module__.startswith(("torch.", "triton.")):
         yield from getattr(value, "__dict__", {}).items()
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Comprehensions and inner functions have code of their own."""
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
 
 
 def those_that_run(modules: list[nn.Module], call: Callable[[], object]) -> list[nn.Module]:
@@ -87,7 +98,7 @@ def keep_values(undo: ExitStack, tensors: Iterable[torch.Tensor]) -> dict[int, t
     """Returns a copy of each, by its identity."""
     kept: dict[int, torch.Tensor] = {}
     for tensor in tensors:
-        if id(tensor) not in kept and not tensor.is_meta and not nn.parameter.is_lazy(tensor):
+        if id(tensor) not in kept and not tensor.is_meta:
             kept[id(tensor)] = tensor.detach().clone()
             undo.callback(put_back, tensor, kept[id(tensor)])
     return kept

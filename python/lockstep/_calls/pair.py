@@ -17,9 +17,10 @@ from .._torch.patches import Patch
 from .._torch.tf32 import allows_tf32, keep_tf32
 from .._vary.widening import Widening, make_in_float64
 from .._watch.precision import FORMATS, coarsest, format_of
-from .arguments import Arguments, is_real, same_values
+from .arguments import Arguments, is_cast, is_real
 from .holdings import keep_attributes, keep_values
 from .side import Outcome, Passes, Refusal, Side, set_gradient_aside
+from .state import State
 
 WITH_CUTS = Request(True, True, 0, 0, False, 0, False, False, False, None, None)
 
@@ -63,7 +64,8 @@ class Pair:
             theirs = {f"param/{name}": each for name, each in fast.state.parameters.items()}
             plain.state.take_names_of(fast.state.order(), theirs)
         self.namesakes = self._namesakes()
-        self.apart = [name for name, (own, theirs) in self.namesakes.items() if not _is_cast(own, theirs)]
+        self.apart = [name for name, (own, theirs) in self.namesakes.items() if not is_cast(own, theirs)]
+        self.state = State(plain, fast)
 
     def _namesakes(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """The reference's parameter and the candidate's, by the candidate's name."""
@@ -77,7 +79,7 @@ class Pair:
         }
         left = [name for name in theirs if name not in found]
         for each in (each for name, each in own.items() if names[name] not in found):
-            if (name := next((one for one in left if _is_cast(each, theirs[one])), None)) is not None:
+            if (name := next((one for one in left if is_cast(each, theirs[one])), None)) is not None:
                 found[name] = each, theirs[left.pop(left.index(name))]
         return found
 
@@ -172,23 +174,21 @@ class Pair:
     def _load(self, undo: ExitStack, buffers: Tensors, arithmetic: Arithmetic) -> None:
         """The tensors keep their identity, and get other memory for the time being."""
         keep_attributes(undo, self.plain.modules)
+        buffers = self.state.for_the_reference(buffers, self.adopts_state)
         values = {id(each): buffers[name] for name, each in self.plain.buffers().items() if name in buffers}
         dtypes = {id(own): theirs.dtype for own, theirs in self.namesakes.values()}
         for name, (own, theirs) in self.namesakes.items():
             if self.adopts_state or name not in self.apart:
                 values[id(own)] = self._kept.get(id(theirs), theirs)
-        is_buffer = set(map(id, self.plain.model.buffers()))
+        loose = set(map(id, self.plain.loose.values()))
+        is_buffer = set(map(id, [*self.plain.model.buffers(), *self.plain.buffers().values()]))
         for tensor in {id(each): each for each in self.plain.held() if each.is_leaf and is_plain(each)}.values():
             set_gradient_aside(undo, tensor)
             new = values.get(id(tensor), tensor).detach()
             new = new if new.shape == tensor.shape else tensor.detach()
-            usual = dtypes.get(id(tensor), new.dtype if id(tensor) in values else arithmetic.arguments or tensor.dtype)
+            is_lent = id(tensor) in values and id(tensor) not in loose
+            usual = dtypes.get(id(tensor), new.dtype if is_lent else arithmetic.arguments or tensor.dtype)
             dtype = (arithmetic.weights or usual) if is_real(tensor) and is_real(new) else tensor.dtype
             if id(tensor) in is_buffer or id(tensor) in values or dtype != tensor.dtype:
                 undo.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = new.to(tensor.device, dtype, copy=id(tensor) in is_buffer)
-
-
-def _is_cast(own: torch.Tensor, theirs: torch.Tensor) -> bool:
-    own, theirs = own.detach(), theirs.detach().to(own.device)
-    return same_values(own.to(theirs.dtype), theirs) or same_values(own, theirs.to(own.dtype))

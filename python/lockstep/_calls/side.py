@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from .._find.model_state import ModelState
-from .._link.micro_batches import leaves
 from .._measure.host import Tensors, copy_of, drawn_like
 from .._measure.sums import is_plain
 from .._torch.cuda_graphs import around_replays
@@ -21,7 +19,8 @@ from .._watch.draws import generator_state
 from .._watch.precision import nodes_behind
 from .arguments import Arguments, same_values
 from .derived import restrided
-from .holdings import holdings_of, those_that_run
+from .holdings import holdings_of, keep_attributes, keep_values, those_that_run
+from .results import tensors_in
 
 FEW_ELEMENTS = 32
 Around = Callable[[], AbstractContextManager[Any]]
@@ -40,7 +39,9 @@ class Outcome:
     gradients: dict[int | str, torch.Tensor] = field(default_factory=dict)  # an argument's by name, others by identity
     changed: Tensors = field(default_factory=dict)  # arguments, as the forward pass left them
     left: Tensors = field(default_factory=dict)  # and those that differ in the end
-    buffers: Tensors = field(default_factory=dict)
+    within: Tensors = field(default_factory=dict)  # results in the attributes of an object
+    found: Tensors = field(default_factory=dict)  # the buffers, before the call
+    updated: Tensors = field(default_factory=dict)  # those that differ after it
     differentiable: set[str] = field(default_factory=set)
     draws: bool = False
     tf32: bool = False
@@ -79,11 +80,30 @@ class Side:
         """`others` are the arguments that are no tensors."""
         self.role = role
         self.function = function
-        self.modules, self.loose = holdings_of(function, others)
+        self.modules, self.loose, self._generators = holdings_of(function, others)
+        if any(nn.parameter.is_lazy(each) for module in self.modules for each in module.parameters()):
+            raise ValueError(f"the {role} has a lazy module without weights; call it once first")
 
     def keep_modules_that_run(self, arguments: Arguments) -> None:
-        if len(self.modules) > 1:
+        if len(self.modules) < 2:
+            return
+        held = [*self.loose.values(), *(each for module in self.modules for each in module.buffers())]
+        with ExitStack() as undo:
+            keep_attributes(undo, self.modules)
+            keep_values(undo, held)
+            self._keep_generators(undo, [*arguments.tensors.values(), *held])
             self.modules = those_that_run(self.modules, lambda: self.function(*arguments.copies().to_pass()))
+
+    def _keep_generators(self, undo: ExitStack, tensors: list[torch.Tensor]) -> torch.device:
+        tensors += [each for module in self.modules for each in module.parameters()]
+        device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
+        undo.enter_context(torch.random.fork_rng([device.index] * (device.type == "cuda")))
+        for generator in self._generators:
+            undo.callback(generator.set_state, generator.get_state())
+        return device
+
+    def _states(self, device: torch.device) -> torch.Tensor:
+        return torch.cat([generator_state(device), *(each.get_state() for each in self._generators)])
 
     @functools.cached_property
     def model(self) -> nn.Module:
@@ -99,17 +119,17 @@ class Side:
         return {name: each for name, each in self.loose.items() if each.requires_grad and each.is_leaf} | own
 
     def buffers(self) -> Tensors:
-        return self.state.buffers() if self.state is not None else dict(self.model.named_buffers())
+        own = self.state.buffers() if self.state is not None else dict(self.model.named_buffers())
+        return {name: each for name, each in self.loose.items() if is_plain(each) and not each.requires_grad} | own
 
     def held(self) -> list[torch.Tensor]:
         return [*self.model.parameters(), *self.model.buffers(), *self.loose.values()]
 
     def call(self, own: Arguments, given: Arguments, passes: Passes) -> Outcome:
         """On its `own` copy of the `given` arguments. Every call starts from the same random numbers."""
-        tensors = [*own.tensors.values(), *self.held()]
-        device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
+        found = {name: each.detach().clone() for name, each in self.buffers().items()}
         with ExitStack() as undo:
-            undo.enter_context(torch.random.fork_rng([device.index] * (device.type == "cuda")))
+            device = self._keep_generators(undo, [*own.tensors.values(), *self.held()])
             keep_tf32(undo)
             replays: list[None] = []
             if passes.earlier is not None and device.type == "cuda":
@@ -117,10 +137,11 @@ class Side:
             trained = {id(each): each for each in [*own.tensors.values(), *self.parameters().values()]}
             for each in trained.values():
                 set_gradient_aside(undo, each)
-            before, passed = generator_state(device), own.to_pass()
+            before, passed = self._states(device), own.to_pass()
             with self._refusing(), passes.forward():
-                results = _tensors_in(self.function(*passed))
-            outcome = Outcome({name: copy_of(each) for name, each in results.items()})
+                results, within = tensors_in(self.function(*passed))
+            outcome = Outcome({name: copy_of(each) for name, each in results.items()}, found=found)
+            outcome.within = {name: copy_of(each) for name, each in within.items()}
             outcome.changed = _changed(own, given)
             if passes.earlier is not None and not replays:  # a CUDA graph's results are known to be lent
                 outcome.returned, outcome.spoilt = (
@@ -146,8 +167,12 @@ class Side:
                 names.get(key, key): copy_of(each.grad) for key, each in trained.items() if each.grad is not None
             }
             outcome.left = _changed(own, given) if roots else outcome.changed
-            outcome.buffers = {name: copy_of(each) for name, each in self.buffers().items()}
-            outcome.draws = not torch.equal(before, generator_state(device))
+            outcome.updated = {
+                name: each.detach().clone()
+                for name, each in self.buffers().items()
+                if name in found and not same_values(each, found[name])
+            }
+            outcome.draws = not torch.equal(before, self._states(device))
             outcome.tf32 = device.type == "cuda" and allows_tf32("matmul")
         return outcome
 
@@ -162,20 +187,6 @@ class Side:
 def set_gradient_aside(undo: ExitStack, tensor: torch.Tensor) -> None:
     undo.callback(setattr, tensor, "grad", tensor.grad)
     tensor.grad = None
-
-
-def _tensors_in(result: Any) -> Tensors:
-    """One of a class of its own may compute only when it is used, so it is used here."""
-    numbers = (
-        tree_map_only((int, float), torch.tensor, result)
-        if type(result) in (int, float, bool, tuple, list, dict)
-        else result
-    )
-    return {
-        name or "0": each if type(each) is torch.Tensor else each.clone()
-        for name, each in leaves(numbers, "")
-        if not each.is_meta
-    }
 
 
 def _apart_from(results: Tensors, others: list[torch.Tensor]) -> Tensors:

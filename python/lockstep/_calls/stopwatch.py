@@ -74,7 +74,7 @@ class Stopwatch:
         plain, arguments = self._trials.pair.plain, self._trials.inputs[place].arguments(self._draw)
         with ExitStack() as undo:
             keep_attributes(undo, plain.modules)
-            keep_values(undo, plain.model.buffers())
+            keep_values(undo, [*plain.model.buffers(), *plain.buffers().values()])
             plain.call(arguments.copies(), arguments, passes)
         return None
 

@@ -1,6 +1,6 @@
 """Calls both sides on one input, and gathers what the judge needs. harness/core/calls/caller.hpp is the other end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from .._measure.host import Tensors, copy_of
-from .arguments import Arguments, is_real, same_values
+from .arguments import Arguments, same_values
 from .derived import Derivation, Example
 from .holdings import put_back
 from .pair import Arithmetic, Pair
 from .regrouping import regrouped
+from .results import set_fills_apart
 from .side import FEW_ELEMENTS, Outcome, Passes, Refusal
+from .whole_numbers import take_whole_numbers
 
 DRAWS_AN_INPUT = 1000
 POOLED = 16
-MOST_PROBES = 24
 
 
 @dataclass
@@ -48,7 +49,6 @@ class Call:
 
     key: tuple[int, int]  # the input, and the draw
     arguments: Arguments
-    buffers: Tensors  # as it found them
     passes: Passes
     outcome: Outcome
 
@@ -78,9 +78,8 @@ class Trials:
         if chosen.number not in self._tensors:
             self._tensors = {chosen.number: chosen.example.arguments.copies()}
         own = self._tensors[chosen.number].refill(arguments)
-        buffers = {name: each.detach().clone() for name, each in self.pair.fast.buffers().items()}
         passes = replace(passes or Passes(), without=self._without, restrided=chosen.derivation.kind == "strides")
-        return Call((place, draw), arguments, buffers, passes, self.pair.call_candidate(own, arguments, passes))
+        return Call((place, draw), arguments, passes, self.pair.call_candidate(own, arguments, passes))
 
     def _choose_a_way(self, chosen: Input) -> None:
         while len(chosen.derivation.ways) > 1:
@@ -102,10 +101,12 @@ class Trials:
         pair, call = self.pair, self._call(place, draw)
         passes = Passes(restrided=call.passes.restrided)
         own, arithmetic = self._own(call, call.arguments, passes)
+        pair.state.pair_by_value(own, call.outcome)
         if needless := call.outcome.differentiable - own.differentiable - self._without:
             self._without |= needless
             self.latest = call = self.call_candidate(place, draw)
-        truth = pair.call_truth(call.arguments, call.buffers, lambda: passes)
+            own = self._own(call, call.arguments, passes)[0]
+        truth = pair.call_truth(call.arguments, call.outcome.found, lambda: passes)
         format_ = pair.format_of(call.arguments, own, call.outcome)
 
         def jittered(probe: int) -> Outcome:
@@ -126,7 +127,7 @@ class Trials:
                 for name, each in own.outputs.items()
                 if not lowered and name in call.outcome.outputs and each.dtype != call.outcome.outputs[name].dtype
             ],
-            "counts": _take_whole_numbers(trial, lambda probe: pair.results(jittered(probe), pair.plain)[0]),
+            "counts": take_whole_numbers(trial.records(), lambda at: pair.results(jittered(at), pair.plain)[0]),
         }
         trial.truth |= {f"cut/{name}@called": torch.tensor(1) for name in pair.called if name.isidentifier()}
         return trial
@@ -150,7 +151,7 @@ class Trials:
         with ExitStack() as undo:
             for name, buffer in pair.fast.buffers().items():
                 undo.callback(put_back, buffer, buffer.detach().clone())
-                put_back(buffer, call.buffers.get(name, buffer).clone())
+                put_back(buffer, call.outcome.found.get(name, buffer).clone())
             layers = Layers(undo, pair.fast)
             watched = pair.call_candidate(call.arguments.copies(), call.arguments, layers.around(call.passes))
             (led, keyed), lines = layers.take(), layers.lines
@@ -171,10 +172,10 @@ class Trials:
                 layers = Layers(undo, pair.plain, keyed, reach)
                 return layers.around(passes)
 
-            truth = pair.call_truth(call.arguments, call.buffers, following)
+            truth = pair.call_truth(call.arguments, call.outcome.found, following)
             true_cuts = layers.take()[1]
         trial = self._trial(call, truth, own, watched)
-        _take_whole_numbers(trial, None)
+        take_whole_numbers(trial.records(), None)
         shipped, seen = (pair.results(each, pair.fast)[0] for each in (call.outcome, watched))
         same = shipped.keys() == seen.keys() and all(same_values(each, seen[key]) for key, each in shipped.items())
         trial.facts |= {"format": pair.format_of(call.arguments, plain, call.outcome), "ships": same, "lines": lines}
@@ -182,29 +183,31 @@ class Trials:
 
     def _own(self, call: Call, arguments: Arguments, passes: Passes) -> tuple[Outcome, Arithmetic]:
         arithmetic = self.pair.candidates_arithmetic(call.outcome)
-        return self.pair.call_reference(arguments, call.buffers, arithmetic, passes), arithmetic
+        return self.pair.call_reference(arguments, call.outcome.found, arithmetic, passes), arithmetic
 
     def _trial(self, call: Call, truth: Outcome, own: Outcome, candidate: Outcome) -> Trial:
         """What the reference writes to its arguments is a result too, and so is a buffer that either side updates."""
         pair, records = self.pair, []
         if len(own.outputs) == len(candidate.outputs) and own.outputs.keys().isdisjoint(candidate.outputs):
             candidate = replace(candidate, outputs=dict(zip(own.outputs, candidate.outputs.values(), strict=True)))
-        updated = [
-            name
-            for name, before in call.buffers.items()
-            if name in own.buffers
-            and not all(same_values(each.buffers[name].to(before), before) for each in (own, candidate))
-        ]
+        calls = truth, own, candidate
+        within = [name for name, each in own.within.items() if all(_has(one.within, name, each) for one in calls)]
         alone: list[str] = []
-        for outcome, side in ((truth, pair.plain), (own, pair.plain), (candidate, pair.fast)):
-            record, unpaired = pair.results(outcome, side)
+        for outcome, state in zip(calls, pair.state.results(*calls), strict=True):
+            record, unpaired = pair.results(outcome, pair.fast if outcome is candidate else pair.plain)
             for name in own.changed:
                 record[f"output/args.{name}"] = outcome.changed.get(name, copy_of(call.arguments.tensors[name]))
-            records.append(record | {f"output/buffers.{name}": outcome.buffers[name] for name in updated})
+            records.append(record | state | {f"output/{name}": outcome.within[name] for name in within})
             alone += unpaired
+        set_fills_apart(*records)
         arguments = [pair.key_of_argument(name) for name in call.arguments.tensors]
         facts = {"unpaired": sorted(set(alone)), "arguments": arguments, "has_float64": pair.has_float64}
-        return Trial(records[0], records[1], records[2], facts)
+        unmatched = [f"output/{name}" for name in own.within if name not in within] + pair.state.unpaired(own)
+        return Trial(records[0], records[1], records[2], facts | {"unmatched": unmatched})
+
+
+def _has(tensors: Tensors, name: str, like: torch.Tensor) -> bool:
+    return name in tensors and tensors[name].shape == like.shape
 
 
 def _overwritten(candidate: Outcome, own: Outcome) -> dict[str, str]:
@@ -222,33 +225,3 @@ def _overwritten(candidate: Outcome, own: Outcome) -> dict[str, str]:
         for name, values in (candidate.left | candidate.changed).items()
         if name not in own.changed | own.left
     }
-
-
-def _take_whole_numbers(trial: Trial, probe: Callable[[int], Tensors] | None) -> list[dict[str, Any]]:
-    """They have no rounding to measure. An element may differ only if a probe shows that rounding can flip it."""
-    counts = []
-    for key, own in list(trial.own.items()):
-        theirs, truth = trial.candidate.get(key), trial.truth.get(key, own)
-        if own.is_floating_point() or theirs is None or theirs.shape != own.shape:
-            for record in trial.records():
-                if key in record and not is_real(record[key]):
-                    record[key] = record[key].float()
-            continue
-        for record in trial.records():
-            record.pop(key, None)
-        theirs, truth = theirs.to(own.device), truth if truth.shape == own.shape else own
-        differs = theirs != own
-        wrong = differs & (theirs != truth)
-        for number in range(MOST_PROBES):
-            if probe is not None and wrong.any() and (moved := probe(number).get(key, own)).shape == own.shape:
-                wrong &= moved == own
-        index = wrong.nonzero()[0].tolist() if wrong.any() else None
-        count = {"key": key, "elements": own.numel(), "differ": int(differs.sum()), "wrong": int(wrong.sum())}
-        if index is not None:
-            count |= {
-                "index": index,
-                "value": str(theirs[tuple(index)].item()),
-                "expected": str(own[tuple(index)].item()),
-            }
-        counts.append(count)
-    return counts
