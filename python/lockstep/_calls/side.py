@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -131,9 +132,9 @@ class Side:
         with ExitStack() as undo:
             device = self._keep_generators(undo, [*own.tensors.values(), *self.held()])
             keep_tf32(undo)
-            replays: list[None] = []
+            replay = mock.Mock(return_value=nullcontext())
             if passes.earlier is not None and device.type == "cuda":
-                around_replays(undo, lambda: nullcontext(replays.append(None)))
+                around_replays(undo, replay)
             trained = {id(each): each for each in [*own.tensors.values(), *self.parameters().values()]}
             for each in trained.values():
                 set_gradient_aside(undo, each)
@@ -143,7 +144,7 @@ class Side:
             outcome = Outcome({name: copy_of(each) for name, each in results.items()}, found=found)
             outcome.within = {name: copy_of(each) for name, each in within.items()}
             outcome.changed = _changed(own, given)
-            if passes.earlier is not None and not replays:  # a CUDA graph's results are known to be lent
+            if passes.earlier is not None and not replay.called:  # a CUDA graph's results are known to be lent
                 outcome.returned, outcome.spoilt = (
                     _apart_from(results, [*own.tensors.values(), *self.model.parameters(), *self.model.buffers()]),
                     _spoilt(passes.earlier),
