@@ -30,9 +30,9 @@ class Result:
         return copy.deepcopy(self._case)
 
     def assert_equivalent(self) -> None:
-        """Raises an AssertionError with the report, unless the verdict is a pass."""
+        """Raises an AssertionError with the report, unless it is a pass or, with `known_failure`, a divergence."""
         __tracebackhide__ = True
-        if self.verdict not in ("identical", "equivalent"):
+        if not self._case.get("expected", {}).get("met", self.verdict in ("identical", "equivalent")):
             raise AssertionError(self._report)
 
     def __str__(self) -> str:

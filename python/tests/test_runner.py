@@ -20,11 +20,24 @@ assert torch.get_default_dtype() == torch.float32
 """
 
 
-def upgrade(folder, to, script, *arguments):
+UNSEEDED = """
+import torch
+
+assert torch.initial_seed() == 7
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(9):
+    optimizer.zero_grad()
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def upgrade(folder, to, script, *arguments, flags=()):
     new = folder / "python"
     new.write_text(f"#!/bin/sh\n{to}\n")
     new.chmod(0o755)
-    words = ["upgrade", "--json", "-", "--from", sys.executable, "--to", new, "--script", script, "--", *arguments]
+    words = ["upgrade", *flags, "--json=-", "--from", sys.executable, "--to", new, "--script", script, "--", *arguments]
     done = subprocess.run([PROGRAM, *words], capture_output=True, cwd=folder)
     assert done.stdout, done.stderr
     return json.loads(done.stdout)["cases"][0]
@@ -57,6 +70,15 @@ def test_a_patch_or_private_name_that_does_not_fit_is_named():
 def test_a_script_with_no_line_of_lockstep_is_judged(tmp_path):
     result = upgrade(tmp_path, f'exec "{sys.executable}" "$1" broken', ROOT / "examples/python/flow.py", "plain")
     assert outcome(result) == "missing-gradient at step 0"
+
+
+@pytest.mark.slow
+def test_a_script_gets_the_steps_and_the_seed(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(UNSEEDED)
+    result = upgrade(tmp_path, f'exec "{sys.executable}" "$@"', script, flags=["--steps=2", "--seed=7"])
+    assert (outcome(result), result["judged_steps"]) == ("pass", [0, 1])
+    assert "--steps=2 --seed=7" in result["replay"].replace("'", "")
 
 
 @pytest.mark.slow

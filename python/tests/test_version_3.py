@@ -75,5 +75,8 @@ def test_a_call_that_diverges(tmp_path):
     case = result.to_dict()
     assert (result.verdict, case["cause"]["id"], case["expected"]["met"]) == ("diverged", "forward-differs", True)
     assert (case["first"]["step"], case["first"]["input"]["words"]) == (0, "example 0")
+    result.assert_equivalent()
+    with pytest.raises(AssertionError):
+        lockstep.diff_call(torch.sin, torch.sin, (x,), False, known_failure="a reason").assert_equivalent()
     assert torch.equal(result.arguments[0], x)
     assert torch.equal(torch.load(tmp_path / "call.pt")[0], x)

@@ -101,6 +101,15 @@ TEST(DriftRules, RoundingPassesAndTheSameBitsAreIdentical) {
   EXPECT_EQ(answer_for({.narrow = true, .forward = scale("grad/w", 0, 1 + 2e-7, 3)}), "equivalent");
 }
 
+TEST(DriftRules, TheRateOfSeveralGroupsIsTheirs) {
+  const Change two_groups = [](std::int64_t, Tensors& now) { now.set("lr", {now["lr"][0], now["lr"][0]}); };
+  const Finding finding = judged({.forward = two_groups}, {.rate = 0.2, .forward = two_groups}).finding.value();
+  EXPECT_EQ(std::ranges::count_if(
+                finding.evidence,
+                [](const std::string& line) { return line.starts_with("The learning rate is 0.2, and 0.1 in"); }),
+            1);
+}
+
 TEST(DriftRules, EachKindOfTensorHasItsCause) {
   EXPECT_EQ(answer_for({.forward = scale("input/x", 1, 1 + 1e-12)}), "inputs-differ at step 1 in input/x");
   EXPECT_EQ(answer_for({.forward = scale("output/y", 2, 1.001, 1)}), "forward-differs at step 2 in output/y");

@@ -213,6 +213,8 @@ CLI::Option* add_allow(CLI::App& verb, Options& options) {
       ->allow_extra_args(false);
 }
 
+constexpr std::int64_t kLargestSeed = std::numeric_limits<std::int32_t>::max();  // that a script is given
+
 CLI::Option* add_until(CLI::App& verb, Command& command) {
   add_number(verb, "--until", command.until, 1, kMostSteps,
              fmt::format("Go on to so many steps, and judge some of them in full ({} without --steps)", kDefaultUntil));
@@ -226,8 +228,7 @@ void add_script_flags(CLI::App& verb, Command& command) {
   add_until(verb, command);
   add_number(verb, "--timeout", command.options.timeout, 1, kLongestTimeout,
              "End a side that takes no step for so many seconds");
-  add_number(verb, "--seed", command.seed, 0, std::numeric_limits<std::int32_t>::max(),
-             "Seed torch, NumPy and Python before each command starts");
+  add_number(verb, "--seed", command.seed, 0, kLargestSeed, "Seed torch, NumPy and Python before each command starts");
 }
 
 void add_diff(CLI::App& app, Command& command) {
@@ -273,7 +274,7 @@ void add_upgrade(CLI::App& app, Command& command) {
   verb->add_option("--script", command.script, "Run this Python script instead; its arguments follow --")
       ->check(CLI::ExistingFile);
   add_allow(*verb, command.options)->needs("--script");
-  add_until(*verb, command)->needs("--script");
+  add_until(*verb, command)->needs("--script")->description("Go on to so many steps, and judge some of them in full");
 }
 
 /// Fills in what follows from the verb and the flags that were given.
@@ -282,6 +283,10 @@ void complete(const CLI::App& verb, Command& command) {
   command.verb = verb.get_name();
   command.steps_given = command.reruns() && verb.count("--steps") > 0;
   if (command.reruns() && verb.count("--timeout") > 0) command.timeout = options.timeout;
+  if (!command.script.empty() && verb.count("--seed") > 0) {
+    command.seed = options.seed;
+    if (*command.seed > kLargestSeed) throw UsageError(fmt::format("a script's --seed is at most {}", kLargestSeed));
+  }
   if (command.until && *command.until < options.steps) {
     if (command.steps_given)
       throw UsageError(fmt::format("--until {} comes before the end of --steps {}", *command.until, options.steps));

@@ -44,8 +44,10 @@ CaseResult upgrade_script(const Command& command, const Progress& progress) {
   return check_upgrade(script, from, Installation::interpreter("--to", command.to),
                        {.compare = options_for(command.script, command, progress),
                         .starting = progress,
+                        .steps = command.steps_given ? std::optional(command.options.steps) : std::nullopt,
                         .until = command.until.value_or(0),
                         .timeout = command.timeout,
+                        .seed = command.seed,
                         .looks_ahead = true,
                         .max_resolution = command.options.max_resolution,
                         .allowed = command.options.allowed});

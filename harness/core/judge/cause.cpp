@@ -39,7 +39,8 @@ constexpr std::array<Description, 18> kDescriptions = {{
      "Check how shards and micro-batches are weighted and added, when gradients are zeroed and clipped, and any "
      "custom backward pass. The first tensor named is the nearest to the loss."},
     {"learning-rate",
-     "Advance the schedule once for each optimizer step, and make sure that the new learning rate reaches the update."},
+     "Compare the schedules' formulas and lengths. Each must advance once for each optimizer step, and its rate must "
+     "reach the update."},
     {"no-update", "Check that the optimizer holds these parameters, and that its step is not skipped for them."},
     {"update-scale", "Check the learning rate that the update really uses, and any scale that it divides by."},
     {"update-differs", "Compare the optimizers' settings and formulas: weight decay, betas, epsilon, momentum."},

@@ -313,8 +313,10 @@ Finding diagnose_phase(const Comparisons& rows, const Comparison& first) {
       return diagnose_gradients(rows);
     case Kind::LearningRate: {
       Finding finding = blame(Cause::LearningRate, first);
-      finding.evidence.push_back(fmt::format("The learning rate is {:.9g}, and {:.9g} in the reference.",
-                                             first.gap.candidate(), first.gap.reference()));
+      const double root = std::sqrt(static_cast<double>(std::max<std::size_t>(first.gap.elements, 1)));
+      finding.evidence.push_back(fmt::format("The learning rate is {:.9g}, and {:.9g} in the reference{}.",
+                                             first.gap.candidate() / root, first.gap.reference() / root,
+                                             root > 1 ? ", as the root mean square over the parameter groups" : ""));
       return finding;
     }
     case Kind::Parameter:

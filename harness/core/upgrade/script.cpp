@@ -21,6 +21,9 @@ CaseResult check_upgrade(const std::vector<std::string>& script, const Installat
   }
   result.name = script.front();
   std::vector<std::string> words{"--script", script.front()};
+  if (options.steps) words.push_back(fmt::format("--steps={}", *options.steps));
+  if (options.until > 0) words.push_back(fmt::format("--until={}", options.until));
+  if (options.seed) words.push_back(fmt::format("--seed={}", *options.seed));
   if (script.size() > 1) words.emplace_back("--");
   words.insert(words.end(), script.begin() + 1, script.end());
   result.replay = without_credentials(upgrade_command(from, to, words));
