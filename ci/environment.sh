@@ -144,8 +144,8 @@ use_libtorch() {
   configure=(-DCMAKE_PREFIX_PATH="$1;$libraries/usr" -DLOCKSTEP_CUDA="${LOCKSTEP_CUDA:-AUTO}")
 }
 
-# The folder of a Python environment with PyPI's torch.
-wheel_of() { installed wheel from_pypi "torch==$1"; }
+# The folder of a Python environment with PyPI's torch, and with what else the recorder needs.
+wheel_of() { installed wheel from_pypi "torch==$1" safetensors numpy; }
 
 use_wheel() {
   local wheel

@@ -3,6 +3,7 @@
 Later releases add files beside this one and leave it as it is.
 """
 
+import pytest
 import torch
 
 import lockstep

@@ -1,12 +1,13 @@
 """The tensors in what a call returns."""
 
-import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
+from .._link.micro_batches import items_of
 from .._measure.host import Tensors
 
 DEEPEST = 3  # objects within objects
@@ -25,22 +26,21 @@ def tensors_in(result: Any) -> tuple[Tensors, Tensors]:
 
 
 def _leaves(value: Any, name: str, depth: int) -> Iterator[tuple[str, torch.Tensor, int]]:
-    items: Any = ()
     if isinstance(value, torch.Tensor):
         yield name, value, depth
-    elif isinstance(value, int | float | complex) or getattr(getattr(value, "dtype", 0), "kind", "") in set("biufc"):
+    elif isinstance(value, int | float | complex) or _is_array(value):
         if depth == 0:
-            yield name, torch.tensor(value if isinstance(value, int | float | complex) else value.copy()), depth
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, list | tuple):
-        items = enumerate(value)
-    elif dataclasses.is_dataclass(value):
-        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    elif depth < DEEPEST and not (callable(value) or inspect.ismodule(value)):
-        items, depth = getattr(value, "__dict__", {}).items(), depth + 1
-    for part, item in items:
-        yield from _leaves(item, f"{name}.{part}" if name else str(part), depth)
+            yield name, torch.tensor(value.copy() if _is_array(value) else value), depth
+    else:
+        items = items_of(value)
+        if items is None and depth < DEEPEST and not (callable(value) or inspect.ismodule(value)):
+            items, depth = getattr(value, "__dict__", {}).items(), depth + 1
+        for part, item in items or ():
+            yield from _leaves(item, f"{name}.{part}" if name else str(part), depth)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
 
 
 def set_fills_apart(truth: Tensors, own: Tensors, candidate: Tensors) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -68,17 +68,22 @@ class MicroBatch:
                 self.omitted.add(key)
 
 
+def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """None if it is no container."""
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if dataclasses.is_dataclass(value):
+        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return None
+
+
 def leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
-    items: Any = ()
     if isinstance(value, torch.Tensor):
         yield name, value
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, list | tuple):
-        items = enumerate(value)
-    elif dataclasses.is_dataclass(value):
-        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    for part, item in items:
+        return
+    for part, item in items_of(value) or ():
         yield from leaves(item, f"{name}.{part}" if name else str(part))
 
 
