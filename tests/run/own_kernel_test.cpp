@@ -96,11 +96,10 @@ TEST(OwnKernel, AnErrorInFloat32AloneIsLocated) {
   EXPECT_EQ(cause_and_layer(check_kernel({.last_slope = 1.01})), "gradient-differs in l2");
 }
 
-TEST(OwnKernel, AnOutputThatOnlyTheLayersFindWrongGetsThePlaceAndTheUsualCauses) {
+TEST(OwnKernel, AnOutputThatOnlyTheLayersFindWrongGetsThePlaceAndNoListOfCauses) {
   const Finding finding = check_kernel({.last_value = 1.001}).finding.value();
   ASSERT_TRUE(finding.tensor.starts_with("cut/")) << finding.tensor;
-  EXPECT_EQ(finding.advice,
-            fmt::format("Look at the forward pass of the code between l2 and l3. {}", advice_for(finding.cause)));
+  EXPECT_EQ(finding.advice, "Look at the forward pass of the code between l2 and l3.");
 }
 
 TEST(OwnKernel, AWrongForwardPassDoesNotHideAWrongGradient) {
