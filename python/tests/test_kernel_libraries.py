@@ -30,7 +30,8 @@ def train(*changes):
     scaler = torch.amp.GradScaler(DEVICE, 1024.0, enabled=dtype == torch.float16)
     with pytest.MonkeyPatch.context() as patch:
         for change in changes:
-            model = change(model, patch) or model
+            if (changed := change(model, patch)) is not None:
+                model = changed
         for tokens in torch.randint(256, (2, 2, 16), generator=torch.Generator().manual_seed(1)).to(DEVICE):
             optimizer.zero_grad()
             with torch.autocast(DEVICE, dtype, enabled=bool(changes)):
