@@ -20,7 +20,7 @@ def test_each_stage_passes_and_an_error_is_located(stage, dtype):
         for factor in (1, 1.05)
     )
     assert outcome(fixed) == "pass"
-    assert "logic" in [each["check"] for each in fixed["checks"] if each["verdict"] == "equivalent"]
+    assert "logic" in [each["name"] for each in fixed["checks"] if each["verdict"] == "equivalent"]
     assert buggy["first"]["layer"] == "up"
 
 
