@@ -17,6 +17,7 @@ TEST(Credentials, AreHiddenHoweverACommandGivesThem) {
            {"t 's3://me:a/c@db/x?sig=abc&v=1'", "t 's3://me:***@db/x?sig=***&v=1'"},
            {"t -H 'Authorization: Token abcdefgh' '{api_key: abc }'",
             "t -H 'Authorization: Token ***' '{api_key: *** }'"},
+           {"t --hf-tokens a,b --api_keys=c", "t --hf-tokens *** --api_keys=***"},
            {"t hf_" + std::string(30, 'x'), "t ***"}}) {
     EXPECT_EQ(without_credentials(command), shown);
   }

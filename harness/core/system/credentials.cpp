@@ -24,7 +24,10 @@ bool names_a_credential(const std::string& name) {
       "(bos|eos|pad|unk|sep|cls|mask|stop|start|end|per|placeholder|"
       "initializer|class)[-_.]token|(one|two|single|multi|forward|backward)[-_.]pass)$",
       std::regex::icase);
-  return std::regex_search(name, kSecret) && !std::regex_search(name, kOfAModel);
+  static const std::regex kOfAService("(^|[-_.])(hf|hub|api|access|auth|private|secret)[-_.]?(token|key)s$",
+                                      std::regex::icase);
+  return std::regex_search(name, kOfAService) ||
+         (std::regex_search(name, kSecret) && !std::regex_search(name, kOfAModel));
 }
 
 /// Where the value of the shell word at `begin` ends. Quotes may hold spaces.
