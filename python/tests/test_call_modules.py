@@ -160,3 +160,9 @@ def test_the_reference_keeps_its_own_table():
 def test_a_lazy_module_is_refused():
     with pytest.raises(ValueError, match="call it once first"):
         judged(nn.LazyLinear(4), nn.Linear(8, 4), normal(4, 8))
+
+
+def test_a_module_that_a_side_holds_and_never_calls_is_not_its_own():
+    layers = {"plain": nn.Linear(8, 8)}
+    layers["fast"] = copy.deepcopy(layers["plain"])
+    assert place(judged(lambda x: layers["plain"](x), lambda x: layers["fast"](x), normal(16, 8))) == "identical"

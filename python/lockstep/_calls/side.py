@@ -92,11 +92,11 @@ class Side:
         with ExitStack() as undo:
             keep_attributes(undo, self.modules)
             keep_values(undo, held)
-            self._keep_generators(undo, [*arguments.tensors.values(), *held])
+            self._keep_generators(undo, arguments)
             self.modules = those_that_run(self.modules, lambda: self.function(*arguments.copies().to_pass()))
 
-    def _keep_generators(self, undo: ExitStack, tensors: list[torch.Tensor]) -> torch.device:
-        tensors += [each for module in self.modules for each in module.parameters()]
+    def _keep_generators(self, undo: ExitStack, arguments: Arguments) -> torch.device:
+        tensors = [*arguments.tensors.values(), *self.held()]
         device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
         undo.enter_context(torch.random.fork_rng([device.index] * (device.type == "cuda")))
         for generator in self._generators:
@@ -124,13 +124,15 @@ class Side:
         return {name: each for name, each in self.loose.items() if is_plain(each) and not each.requires_grad} | own
 
     def held(self) -> list[torch.Tensor]:
-        return [*self.model.parameters(), *self.model.buffers(), *self.loose.values()]
+        """Not from `model`, which must wait until it is known which modules run."""
+        modules = nn.ModuleList(self.modules)
+        return [*modules.parameters(), *modules.buffers(), *self.loose.values()]
 
     def call(self, own: Arguments, given: Arguments, passes: Passes) -> Outcome:
         """On its `own` copy of the `given` arguments. Every call starts from the same random numbers."""
         found = {name: each.detach().clone() for name, each in self.buffers().items()}
         with ExitStack() as undo:
-            device = self._keep_generators(undo, [*own.tensors.values(), *self.held()])
+            device = self._keep_generators(undo, own)
             keep_tf32(undo)
             replay = mock.Mock(return_value=nullcontext())
             if passes.earlier is not None and device.type == "cuda":
