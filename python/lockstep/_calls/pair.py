@@ -65,7 +65,7 @@ class Pair:
             plain.state.take_names_of(fast.state.order(), theirs)
         self.namesakes = self._namesakes()
         self.apart = [name for name, (own, theirs) in self.namesakes.items() if not is_cast(own, theirs)]
-        self.state = State(plain, fast)
+        self.state = State(plain, fast, self._kept)
 
     def _namesakes(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """The reference's parameter and the candidate's, by the candidate's name."""

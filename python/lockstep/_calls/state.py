@@ -8,8 +8,11 @@ from .side import Outcome, Side
 
 
 class State:
-    def __init__(self, plain: Side, fast: Side) -> None:
-        self._first = [{name: each.detach().clone() for name, each in side.buffers().items()} for side in (plain, fast)]
+    def __init__(self, plain: Side, fast: Side, kept: dict[int, torch.Tensor]) -> None:
+        """`kept` has the first values of their tensors, by identity."""
+        self._first = [
+            {name: kept.get(id(each), each) for name, each in side.buffers().items()} for side in (plain, fast)
+        ]
         own, theirs = self._first
         by_identity = {id(each): name for name, each in fast.buffers().items()}
         self._twins = {name: by_identity[id(each)] for name, each in plain.buffers().items() if id(each) in by_identity}
