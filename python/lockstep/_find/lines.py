@@ -1,12 +1,11 @@
 """Finds the line of the user's code, or of a library's, that has called into torch."""
 
 import inspect
-import os
 from pathlib import Path
 
 import torch
 
-LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "/deepspeed/")
 
 
 def calling_line(wrappers: tuple[str, ...] = ()) -> tuple[Path, int]:
@@ -14,7 +13,7 @@ def calling_line(wrappers: tuple[str, ...] = ()) -> tuple[Path, int]:
     frame = inspect.currentframe()
     while frame is not None and frame.f_back is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(LIBRARIES) and not file.endswith(wrappers) and "/deepspeed/" not in file:
+        if not any(folder in file for folder in LIBRARIES) and not file.endswith(wrappers):
             break
         frame = frame.f_back
     return (Path(frame.f_code.co_filename), frame.f_lineno) if frame is not None else (Path(), 0)
