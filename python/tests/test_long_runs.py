@@ -173,13 +173,14 @@ def test_a_buffer_that_turns_nan():
     assert outcome(judged(Epochs(with_batch_norm), before_update=spoil)) == "non-finite at step 26"
 
 
-def test_a_later_training_of_other_parameters_is_no_pass():
-    def train_a_probe(epoch, model):
-        probe = nn.Linear(4, 1)
-        probe.bias.grad = torch.ones(1)
-        torch.optim.SGD(probe.parameters(), 0.1).step() if epoch == 1 else None
+def train_a_probe():
+    probe = nn.Linear(4, 1)
+    probe.bias.grad = torch.ones(1)
+    torch.optim.SGD(probe.parameters(), 0.1).step()
 
-    result = judged(Epochs(after_epoch=train_a_probe))
+
+def test_a_later_training_of_other_parameters_is_no_pass():
+    result = judged(Epochs(after_epoch=lambda epoch, _: train_a_probe() if epoch == 1 else None))
     assert (result["verdict"], len(unjudged(result, "training"))) == ("inconclusive", 1)
 
 
@@ -240,7 +241,7 @@ def test_a_state_that_cannot_be_taken_over_has_every_step_judged_in_a_row():
     assert (outcome(result), result["judged_steps"]) == ("pass", list(range(14)))
 
 
-def on_a_plateau(dtype, broken_at=None):
+def on_a_plateau(dtype, broken_at=None, probe_at=None):
     torch.manual_seed(0)
     model = mlp()
     optimizer = torch.optim.AdamW(model.parameters(), 3e-2)
@@ -253,6 +254,8 @@ def on_a_plateau(dtype, broken_at=None):
         (loss * (math.nan if step == broken_at else 1)).backward()
         optimizer.step()
         schedule.step(loss.item())
+        if step == probe_at:
+            train_a_probe()
 
 
 def test_a_schedule_that_watches_the_loss_is_no_divergence():
@@ -261,6 +264,13 @@ def test_a_schedule_that_watches_the_loss_is_no_divergence():
     assert (result["verdict"], unjudged(result, "steps")) == ("inconclusive", ["the steps from 2 on"])
     result = lockstep.diff(pair[0], partial(pair[1], 120), 2, speed=False, until=150, allow="steps").to_dict()
     assert outcome(result) == "non-finite at step 120"
+
+
+def test_allowing_the_later_steps_does_not_allow_a_later_training():
+    pair = [partial(on_a_plateau, dtype, probe_at=130) for dtype in (None, torch.bfloat16)]
+    result = lockstep.diff(*pair, 2, speed=False, until=150, allow="steps").to_dict()
+    assert result["verdict"] == "inconclusive"
+    assert (len(unjudged(result, "steps")), len(unjudged(result, "training"))) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -94,10 +94,10 @@ class Diff {
     const Demands demands{.max_resolution = options_->max_resolution, .allowed = options_->allowed};
     close_account(demands, result);
     if (passes(result.verdict) && goes_on()) {
-      std::optional<CaseResult> whole = can_skip_steps() ? judge_later_steps(demands, result) : std::nullopt;
-      if (!whole && in_a_row) return std::nullopt;
-      if (!whole) result.unjudged.push_back(later_steps_unjudged());
-      result = whole.value_or(result);
+      LongRunResult whole = can_skip_steps() ? judge_later_steps(demands, result) : LongRunResult{.result = result};
+      if (!whole.has_later_steps && in_a_row) return std::nullopt;
+      result = std::move(whole.result);
+      if (!whole.has_later_steps) result.unjudged.push_back(later_steps_unjudged());
       close_account(demands, result);
     }
     if (passes(result.verdict) && options_->timed) {
@@ -128,7 +128,7 @@ class Diff {
            follower_.trace().header().declares.contains(declared::kSkipsSteps);
   }
 
-  std::optional<CaseResult> judge_later_steps(const Demands& demands, const CaseResult& first) {
+  LongRunResult judge_later_steps(const Demands& demands, const CaseResult& first) {
     const Depth depth = depth_needed_by(first);
     // A follower that takes over every cut is no plain run where the sides hold other quantities at some. Code that is
     // compiled with the search for cuts in it is not the code that ships, and nor is one without its graphs.

@@ -28,9 +28,9 @@ std::vector<double> means_of(const std::vector<double>& losses, std::int64_t eve
 class LongRun {
  public:
   LongRun(const TrainingPair& pair, const LongRunOptions& options, CaseResult result)
-      : pair_(&pair), options_(&options), result_(std::move(result)) {}
+      : pair_(&pair), options_(&options), first_(result), result_(std::move(result)) {}
 
-  std::optional<CaseResult> run() {
+  LongRunResult run() {
     survey();
     try {
       if (!carries_more_) look_closely();
@@ -39,9 +39,9 @@ class LongRun {
       result_.notes.push_back(fmt::format("A later check failed: {}", error.what()));
     }
     if (carries_more_) seen_.reset();
-    if (carries_more_ && !cheap_) return std::nullopt;
+    if (carries_more_ && !cheap_) return {.result = std::move(first_)};
     conclude();
-    return std::move(result_);
+    return {.result = std::move(result_), .has_later_steps = true};
   }
 
  private:
@@ -68,6 +68,8 @@ class LongRun {
         std::min(options_->until, led.non_finite ? *led.non_finite + kStepsOfGrace : led.steps() + 1);
     const Pulses followed = round->follow(until);
     const PulseFindings cheap = judge_pulses(followed, led, options_->first, steps_in(round->windows()));
+    std::ranges::copy_if(cheap.unjudged, std::back_inserter(first_.unjudged),
+                         [](const Unjudged& entry) { return entry.kind == Omission::Training; });
     cheap_ = cheap.non_finite;
     if (cheap.finding && cheap.finding->cause != Cause::RandomStream &&
         follows_the_weights(*cheap.finding, followed, round->wander(until))) {
@@ -195,6 +197,7 @@ class LongRun {
 
   const TrainingPair* pair_;
   const LongRunOptions* options_;
+  CaseResult first_;
   CaseResult result_;
   std::int64_t end_ = 0;  ///< no step from here on is worth a look
   std::optional<Finding> cheap_;
@@ -211,7 +214,7 @@ class LongRun {
 
 }  // namespace
 
-std::optional<CaseResult> judge_long_run(const TrainingPair& pair, const LongRunOptions& options, CaseResult result) {
+LongRunResult judge_long_run(const TrainingPair& pair, const LongRunOptions& options, CaseResult result) {
   return LongRun(pair, options, std::move(result)).run();
 }
 

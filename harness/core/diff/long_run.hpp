@@ -13,8 +13,14 @@ struct LongRunOptions {
   Demands demands;
 };
 
-/// Gives every step the cheap checks and some the full ones, and adds that to the result of the first steps. Nothing if
-/// the training carries more from step to step than a follower can take over, so that no step can be skipped.
-std::optional<CaseResult> judge_long_run(const TrainingPair& pair, const LongRunOptions& options, CaseResult result);
+struct LongRunResult {
+  CaseResult result;
+  /// Not if the training carries more from step to step than a follower can take over, so that none can be skipped.
+  /// The result is then that of the first steps, with any other training that came after them.
+  bool has_later_steps = false;
+};
+
+/// Gives every step the cheap checks and some the full ones, and adds that to the result of the first steps.
+LongRunResult judge_long_run(const TrainingPair& pair, const LongRunOptions& options, CaseResult result);
 
 }  // namespace lockstep
