@@ -5,7 +5,9 @@ import shlex
 import sys
 from functools import partial
 
+import pytest
 import torch
+from loops import Loop, mlp, steeper
 from test_habits import Model, batch, fit, go_back, judged, keeps_a_spare_copy
 from torch import nn
 
@@ -17,6 +19,23 @@ def test_a_divergence_has_the_lines_around_it():
     first = inspect.getsourcelines(Model.forward)[1]
     assert result["first"]["line"].endswith(f"test_habits.py:{first + 1}")
     assert f"test_habits.py:{first + 2}." in result["cause"]["advice"]
+
+
+class Norm(nn.Module):
+    def __init__(self, inside):
+        super().__init__()
+        self.weight, self.inside = nn.Parameter(torch.ones(32)), inside
+
+    def forward(self, x):
+        return self.weight * self.inside(x * x.square().mean(-1, keepdim=True).rsqrt())
+
+
+@pytest.mark.parametrize("spoil", [lambda x: 1.1 * x, partial(steeper, factor=1.1)], ids=["forward", "backward"])
+def test_an_error_in_a_norm_does_not_read_as_if_the_norm_were_clear(spoil):
+    plain = Loop(lambda: mlp(Norm(lambda x: x)))
+    fast = Loop(lambda: mlp(Norm(lambda x: spoil(x) if torch.is_autocast_enabled("cpu") else x)), autocast=True)
+    advice = lockstep.diff(plain, fast, 2, speed=False).to_dict()["cause"]["advice"]
+    assert "between 0 and 2. That includes 2 itself." in advice
 
 
 def test_a_failing_rank_shows_its_own_traceback(tmp_path):

@@ -46,6 +46,9 @@ auto last_cut_before(const LayerRows& rows, Place first) {
   return std::find_if(std::reverse_iterator(first), rows.rend(), is_cut);
 }
 
+/// A norm in plain operators has no other cut than this, at its very end.
+bool is_elementwise_product(const LayerRow& row) { return row.depth.key.find("/mul/") != std::string::npos; }
+
 std::string where_to_look(const LayerRows& rows, Place first) {
   const auto before = last_cut_before(rows, first);
   std::string code = fmt::format("the code {} {}", first->backward ? "after" : "up to", first->layer);
@@ -60,6 +63,10 @@ std::string where_to_look(const LayerRows& rows, Place first) {
   std::string advice = fmt::format("Look at the {} pass of {}.", first->backward ? "backward" : "forward", code);
   if (!first->backward && before != rows.rend() && before->layer == first->layer && first->kind == Kind::Cut)
     advice += " Its input agrees, so it has another formula or argument, or a stale copy of its weight.";
+  if (first->kind == Kind::Cut && before != rows.rend() && before->layer != first->layer) {
+    if (const LayerRow& later = first->backward ? *before : *first; is_elementwise_product(later))
+      advice += fmt::format(" That includes {} itself.", later.layer);
+  }
   if (first->backward && before == rows.rend())
     advice +=
         fmt::format(" That includes the loss: its masks, and the count that it is averaged over. {}", kMeanOfMeans);
