@@ -10,6 +10,10 @@ namespace nn = torch::nn;
 
 namespace {
 
+/// Without AVX-512, LibTorch adds up a convolution's weight gradient over the batch in bfloat16. That alone is off by
+/// 0.5% here, and by 1% with 64 samples, where the resolution is 0.06.
+constexpr int kBatch = 16;
+
 struct LeanLeakyRelu : torch::autograd::Function<LeanLeakyRelu> {
   static torch::Tensor forward(torch::autograd::AutogradContext* node, const torch::Tensor& x, double backward_slope) {
     node->saved_data["positive"] = x > 0;
@@ -70,8 +74,8 @@ int main(int argc, char** argv) {
     return y.to(torch::kFloat);
   };
   for (int step = 0; step < 100; ++step) {
-    const torch::Tensor real = images.index_select(0, torch::randint(512, {64}));
-    const torch::Tensor fake = run(generator, torch::randn({64, 32, 1, 1}));
+    const torch::Tensor real = images.index_select(0, torch::randint(512, {kBatch}));
+    const torch::Tensor fake = run(generator, torch::randn({kBatch, 32, 1, 1}));
     discriminator->zero_grad();
     judged_as(run(discriminator, real), 1).backward();
     judged_as(run(discriminator, fake.detach()), 0).backward();

@@ -24,8 +24,7 @@ class GuardedLoop : public testing::TestWithParam<Loop> {
 TEST_P(GuardedLoop, PassesSharplyWhenItIsSpedUp) {
   const Exited outcome = diff_with("fast");
   ASSERT_EQ(outcome.status, 0) << outcome.out << outcome.err;
-  // Without AVX-512, LibTorch sums a convolution's weight gradient in bfloat16, which takes the DCGAN from 0.014 to
-  // 0.037. PPO's critic has a bias of one element, whose error a single number cannot bound as sharply.
+  // The DCGAN is in bfloat16. PPO's critic has a bias of one element, whose error a single number cannot bound sharply.
   EXPECT_LT(outcome.first_case()["working_resolution"], GetParam().program == "language_model" ? 1e-3 : 0.05);
   EXPECT_GT(outcome.first_case()["speed"]["speedup"], 0);
 }
