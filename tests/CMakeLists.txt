@@ -109,7 +109,9 @@ nightly_test(SlowCommandsPass env OMP_NUM_THREADS=1 $<TARGET_FILE:command_tests>
 nightly_test(SlowTrainingsPass env OMP_NUM_THREADS=1 $<TARGET_FILE:training_tests> --gtest_filter=Slow*)
 nightly_test(SlowPythonTestsPass ${pytest} -m slow "${python_tests}")
 nightly_test(ErrorsInALayerAreLocated env OMP_NUM_THREADS=1 LOCKSTEP_TRIES=100 $<TARGET_FILE:training_tests> --gtest_filter=*PlantedInALayer*)
-nightly_test(TwoSamplesInABatchNormRaiseNoAlarm $<TARGET_FILE:lockstep> check resnet50/ddp+amp-bf16+accumulate --replicas 6)
+nightly_test(TwoSamplesInABatchNormRaiseNoAlarm $<TARGET_FILE:lockstep> check vgg16-bn/ddp+amp-bf16+accumulate --replicas 6)
+# With two, ResNet-50 blows up in its first update, also in float64.
+nightly_test(ThreeSamplesInADeepBatchNormRaiseNoAlarm $<TARGET_FILE:lockstep> check resnet50/ddp+amp-bf16+accumulate --replicas 4)
 if(lockstep_torch_version VERSION_GREATER_EQUAL 2.14)
   nightly_test(AnUpgradeFrom2_13FindsTheRealDifferences bash -c [[old=$("$0" program 2.13.0) && LOCKSTEP_OLD_PROGRAM=$old exec "$@"]]
                "${PROJECT_SOURCE_DIR}/ci/provide" $<TARGET_FILE:command_tests> --gtest_filter=Upgrade.FindsTheTwoRealDifferences*)
