@@ -24,7 +24,7 @@ SMALL = {
 LANGUAGE_MODELS = {
     "llama": {},
     "qwen3": {"head_dim": 16},
-    "gemma2": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "attn_logit_softcapping": None},  # only the plain attention applies that cap
     "gpt2": {},
     "gpt_neox": {},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64},
