@@ -15,7 +15,7 @@ from torch import nn
 import lockstep
 
 ROOT = Path(__file__).parents[2]
-PROGRAM = os.environ["LOCKSTEP"] = os.environ.get("LOCKSTEP_PROGRAM", str(ROOT / "lockstep"))
+PROGRAM = os.environ.get("LOCKSTEP_PROGRAM", str(ROOT / "lockstep"))
 
 
 def run(*arguments):
