@@ -41,7 +41,7 @@ def main(names):
         error = correct["working_resolution"]
         keys = [key for key in trained_in(name) if f"grad/{key}" not in unjudged(correct, "cancels")]
         for place, key in enumerate(keys):
-            result = judged(name, change=partial(plant, key, error, place % 2))
+            result = judged(name, partial(plant, key, error, place % 2))
             caught.append(result["verdict"] == "diverged")
             print(f"{name}, {error:.2g} in {key}: {outcome(result)}", flush=True)
     print(f"{sum(caught)} of {len(caught)} errors are caught")
