@@ -55,7 +55,7 @@ TEST(History, ReadsTheSameAfterASpreadsheet) {
   const std::string semicolons = "time;commit;name;machine;samples_per_second\r\n";
   for (const std::string& text : {
            kHeader + "2026-12-01T15:00:00Z,a,n,m,1234.5\n2026-12-13T03:00:00Z,b,n,m,999\n",
-           kHeader + "2026-12-13T04:00:00.000+01:00,b,n,m,9.99E+02\r2026-12-01 15:00,a,n,m,\"1,234.50\"",
+           kHeader + "2026-12-13T04:00:00.000000001+01:00,b,n,m,9.99E+02\r2026-12-01 15:00,a,n,m,\"1,234.50\"",
            kHeader + "12/1/2026 3:00 PM, a, n, m, 1234.5\n\n,,,,\n12/13/26 3:00:00\u202fAM,b,n,m,999,,\n",
            "\ufeffsep=;\r\nSpeeds;;\r\n" + semicolons +
                "01.12.2026 15:00;a;n;m;1.234,5\r\n;;;;\r\n13.12.2026 03:00;b;n;m;999\r\n",
@@ -72,6 +72,8 @@ TEST(History, WhatCannotBeReadForCertainIsRefusedWithItsLine) {
            {"01/02/2026,a,n,m,1\n", "time '01/02/2026' on line 2 can be read in two ways"},
            {"13/02/2026,a,n,m,1\n02/14/2026,a,n,m,1\n", "line 3: time is spelt in two ways"},
            {"2026-02-30,a,n,m,1\n", "line 2: time is '2026-02-30'"},
+           {"2026-01-02T03:00:7500Z,a,n,m,1\n", "line 2: time is '2026-01-02T03:00:7500Z'"},
+           {"2026-01-02T0222222222222222,a,n,m,1\n", "line 2: time is '2026-01-02T0222222222222222'"},
            {"2026-01-02,a,n,m,\"1,234\"\n", "'1,234' on line 2 can be read in two ways"},
            {"2026-01-02,a,n,m,1234,5\n", "line 2: it has 6 cells, and the header 5"},
            {"2026-01-02,a,n,m,0\n", "samples_per_second is '0'"},

@@ -31,7 +31,8 @@ std::optional<double> number_with(std::string_view cell, char point, char group)
   return problem == std::errc() && stop == end && std::isfinite(value) ? std::optional(value) : std::nullopt;
 }
 
-using Fields = date::fields<std::chrono::nanoseconds>;
+/// The seconds may have 12 characters, to hold nanoseconds. So many digits of whole seconds still fit this unit.
+using Fields = date::fields<std::chrono::microseconds>;
 
 /// The rest of the text, if it begins in this format.
 std::optional<std::string> after(const char* format, const std::string& text, Fields& fields,
@@ -59,10 +60,11 @@ std::optional<double> clock_in(std::string text) {
   text.erase(0, text.find_first_not_of("Tt, "));
   if (text.empty()) return 0;
   std::ranges::replace(text, ',', '.');
-  for (const char* format : {"%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%H%M%S"}) {
+  for (const char* format : {"%H:%M:%12S", "%H:%M", "%I:%M:%12S %p", "%I:%M %p", "%H%M%12S"}) {
     Fields clock;
     const std::optional<std::string> zone = after(format, text, clock);
-    if (!zone || clock.tod.hours().count() > 23 || clock.tod.minutes().count() > 59) continue;
+    if (!zone || clock.tod.hours().count() > 23 || clock.tod.minutes().count() > 59 || clock.tod.seconds().count() > 60)
+      continue;
     if (const auto offset = offset_in(*zone))
       return std::chrono::duration<double>(clock.tod.to_duration() - *offset).count();
   }
