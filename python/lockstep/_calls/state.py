@@ -17,7 +17,7 @@ class State:
         by_identity = {id(each): name for name, each in fast.buffers().items()}
         self._twins = {name: by_identity[id(each)] for name, each in plain.buffers().items() if id(each) in by_identity}
         self.apart = []  # the buffers of modules that start from other values
-        for name in (own.keys() & theirs.keys()) - self._twins.keys():
+        for name in [each for each in own if each in theirs and each not in self._twins]:
             if is_cast(own[name], theirs[name]):
                 self._twins[name] = name
             elif name not in plain.loose and own[name].shape == theirs[name].shape:
