@@ -84,12 +84,13 @@ set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
 set(pytest "${python_tests}/run" -m pytest -p no:cacheprovider)
 foreach(file recorder traces runner diff diff_trainings diff_commands long_runs unjudged users_things bisect version_2 version_3 layers real_models
              turns reductions compiled compiled_noise fp8 functions fused_dropout habits advice calls call_results call_modules
-             switches cuda_reenacted cuda cuda_graphs cuda_diff cuda_turns)
+             switches cuda_reenacted cuda cuda_graphs cuda_diff cuda_turns cuda_calls)
   add_test(NAME Python.${file} COMMAND ${pytest} -m "not slow" "${python_tests}/test_${file}.py")
   set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")
 endforeach()
-set_tests_properties(Python.cuda Python.cuda_graphs Python.cuda_diff Python.cuda_turns PROPERTIES LABELS "python;gpu")
+set_tests_properties(Python.cuda Python.cuda_graphs Python.cuda_diff Python.cuda_turns Python.cuda_calls
+                     PROPERTIES LABELS "python;gpu")
 
 # Only for the linters to know them. ci/fuzz and ci/test-package build and run them.
 lockstep_layer(fuzzer fuzz OBJECT USES lockstep_sources lockstep_page)
