@@ -52,21 +52,21 @@ bool is_elementwise_product(const LayerRow& row) { return row.depth.key.find("/m
 std::string where_to_look(const LayerRows& rows, Place first) {
   const auto before = last_cut_before(rows, first);
   std::string code = fmt::format("the code {} {}", first->backward ? "after" : "up to", first->layer);
+  std::string more;
   if (first->kind == Kind::Output) {
     code = "the code after " + first->layer;
+  } else if (before != rows.rend() && (before->layer == first->layer || first->kind == Kind::Gradient)) {
+    code = first->layer + " itself";
+    if (!first->backward)
+      more = " Its input agrees, so it has another formula or argument, or a stale copy of its weight.";
   } else if (before != rows.rend()) {
-    code = before->layer == first->layer || first->kind == Kind::Gradient
-               ? first->layer + " itself"
-               : fmt::format("the code between {} and {}", first->backward ? first->layer : before->layer,
-                             first->backward ? before->layer : first->layer);
+    const LayerRow& earlier = first->backward ? *first : *before;
+    const LayerRow& later = first->backward ? *before : *first;
+    code = fmt::format("the code between {} and {}", earlier.layer, later.layer);
+    if (is_elementwise_product(later)) more = fmt::format(" That includes {} itself.", later.layer);
   }
-  std::string advice = fmt::format("Look at the {} pass of {}.", first->backward ? "backward" : "forward", code);
-  if (!first->backward && before != rows.rend() && before->layer == first->layer && first->kind == Kind::Cut)
-    advice += " Its input agrees, so it has another formula or argument, or a stale copy of its weight.";
-  if (first->kind == Kind::Cut && before != rows.rend() && before->layer != first->layer) {
-    if (const LayerRow& later = first->backward ? *before : *first; is_elementwise_product(later))
-      advice += fmt::format(" That includes {} itself.", later.layer);
-  }
+  std::string advice =
+      fmt::format("Look at the {} pass of {}.{}", first->backward ? "backward" : "forward", code, more);
   if (first->backward && before == rows.rend())
     advice +=
         fmt::format(" That includes the loss: its masks, and the count that it is averaged over. {}", kMeanOfMeans);
