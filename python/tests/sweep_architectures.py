@@ -107,11 +107,7 @@ def is_located(name, *changes):
     result = judged(name, partial(plant, layer, backward), *changes)
     named = result.get("first", {}).get("layer")
     print(f"  planted in {layer}, {'backward' if backward else 'forward'}: {outcome(result)} in {named}", flush=True)
-    # What compiled code does after a product first shows in the next one.
-    advice = result.get("cause", {}).get("advice", "")
-    return named == layer or (
-        torch.compile in changes and (f"between {layer} and" in advice or f"after {layer}." in advice)
-    )
+    return named == layer
 
 
 def main(globs, compiles):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from check_torch import faults_of_watching
 from loops import Apply, steeper
-from support import outcome
+from support import outcome, unjudged
 from torch import nn
 
 import lockstep
@@ -121,7 +121,48 @@ def test_correct_code_passes_sharply_and_an_error_is_located(model, changes):
     eager = lockstep.diff(plain, replace(plain, compile=lambda model, _: model), 2, speed=False).to_dict()
     assert result["working_resolution"] < 1.5 * eager["working_resolution"]
     result = lockstep.diff(plain, replace(plain, factor=1.03, **changes), 2, speed=False).to_dict()
-    assert result["first"]["layer"] == "2.1"
+    assert result["first"]["layer"] == ("2.2" if model is convolutions else "2.1")
+
+
+def faint_branch(factor):
+    """Its last layer is wrong in 16 bits, and gives far less than the stream that it is added to."""
+    model = dense(1)
+    model[2][4].register_forward_hook(lambda *x: x[2] + (factor - 1) * (x[2].itemsize == 2) * x[2].detach().roll(1, -1))
+    for each in model[2][4].parameters():
+        each.data /= 8
+    return model
+
+
+@pytest.mark.parametrize(("factor", "layer"), [(1, None), (1.05, "2.4")])
+def test_an_error_in_a_faint_residual_branch_is_located(factor, layer):
+    result = lockstep.diff(Training(faint_branch), Training(faint_branch, factor, whole), 2, speed=False).to_dict()
+    assert outcome(result) == ("forward-differs at step 0" if layer else "pass")
+    assert result.get("first", {}).get("layer") == layer
+
+
+def only_when(compiling, effect):
+    def change(model, backend):
+        model[2][3] = Apply(lambda x: effect(x) if torch.compiler.is_compiling() == compiling else x)
+        return whole(model, backend)
+
+    return lockstep.diff(Training(dense), Training(dense, compile=change), 2, speed=False)
+
+
+def test_an_error_of_the_compiler_is_not_passed_on_the_word_of_the_twin():
+    result = only_when(True, wrong_in_16_bits(1.03))
+    assert result.to_dict()["first"]["layer"] == "2.1"
+    assert "Without torch.compile, the candidate's layers agree." in str(result)
+
+
+def test_code_that_runs_only_compiled_passes_without_a_twin():
+    def refuse(x):
+        if x.dtype == torch.bfloat16:
+            raise NotImplementedError("no eager kernel")
+        return x
+
+    result = only_when(False, refuse).to_dict()
+    assert outcome(result) == "pass"
+    assert "the layers without torch.compile" in unjudged(result, "check")
 
 
 def test_a_compiled_reference_has_layers_too():

@@ -148,6 +148,29 @@ std::optional<LayerRuns> runs_with_cuts(CheckContext& context) {
   return offered ? runs : std::nullopt;
 }
 
+/// In compiled code, what follows a product shows only in the next one, where rounding hides an error in a small
+/// residual branch. The same code without the compiler has every cut, so it is searched for such errors too.
+void consult_eager_twin(CheckContext& context, LayerRuns runs, Precision format, Judgement& layers) {
+  runs.truth.eager = runs.own.eager = true;
+  if (!context.reruns || format <= Precision::Float32 || !context.reference->offers(runs.truth) ||
+      !context.candidate->trace_of({})->header().declares.contains(declared::kCompiled))
+    return;
+  Judgement twin{.verdict = Verdict::Skipped};
+  try {
+    twin = if_it_can(context, kLayersCheck, [&] { return check_layers(context, runs, format); });
+  } catch (const Exhausted&) {
+    twin.reason = "they need more room";
+  }
+  if (twin.finding && twin.finding->location) {
+    twin.finding->evidence.emplace_back("That is in the candidate's own code: it shows without torch.compile.");
+    layers = std::move(twin);
+  } else if (layers.finding && passes(twin.verdict)) {
+    layers.finding->evidence.emplace_back("Without torch.compile, the candidate's layers agree.");
+  } else if (twin.verdict == Verdict::Skipped) {
+    layers.omissions.push_back({Omission::Check, "the layers without torch.compile", twin.reason});
+  }
+}
+
 /// Equal bits leave nothing for the other checks of that dtype to find. Nor do equal passes in float32.
 bool leaves_nothing_to_find(const Judgement& traces) {
   return traces.verdict == Verdict::Identical ||
@@ -228,6 +251,8 @@ void run_each(CheckContext& context, std::vector<Judgement>& checks) {
     // Float64 shows where the code rounds to a format that it has not declared.
     const Precision format = std::max(formats.arithmetic, logic ? checks.front().precision : Precision::Float64);
     add(if_it_can(context, kLayersCheck, [&] { return check_layers(context, *runs, format); }));
+    consult_eager_twin(context, *runs, format, checks.back());
+    note(checks.back());
   }
 }
 

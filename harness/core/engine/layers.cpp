@@ -57,11 +57,11 @@ class LayerWalk {
       : context_(&context),
         runs_(runs),
         format_(format),
-        candidate_(context.candidate->lead({.cuts = true})),
+        candidate_(context.candidate->lead(runs.truth.leader())),
         truth_(context.reference->follow(runs.truth)),
         own_(context.reference->follow(runs.own)),
         judge_(format) {
-    if (const Trace* led = context.candidate->trace_of({.cuts = true}); led != nullptr && context.setup.own_loop)
+    if (const Trace* led = context.candidate->trace_of(runs.truth.leader()); led != nullptr && context.setup.own_loop)
       pair_.emplace(TracePair{context.reference->trace_of(runs.truth)->header(), led->header(), context.strict});
   }
 
@@ -96,7 +96,7 @@ class LayerWalk {
 
   /// Compiled code has none, so the reference's stand in.
   void add_lines(Finding& finding, Location& location) const {
-    const Named<std::string>& own = context_->candidate->trace_of({.cuts = true})->header().lines;
+    const Named<std::string>& own = pair_->candidate.lines;
     const bool is_own = own.find(location.layer) != nullptr;
     const Named<std::string>& lines = is_own ? own : pair_->reference.lines;
     const std::string* line = lines.find(location.layer);
@@ -110,8 +110,10 @@ class LayerWalk {
 
   /// A user's two sides are often one script, whose branches for 16 bits the lowered reference takes too.
   [[nodiscard]] bool may_share_code() const {
+    Run emulated = runs_.own;
+    emulated.variation = {.emulated = true};
     return pair_ && runs_.own.variation.lowered && format_ >= Precision::Float16 &&
-           context_->reference->offers({.float64 = runs_.own.float64, .cuts = true, .variation = {.emulated = true}});
+           context_->reference->offers(emulated);
   }
 
   [[nodiscard]] bool has_fp8() const {
@@ -272,7 +274,7 @@ std::optional<LayerRuns> layer_runs(const Formats& candidate, Precision referenc
 }
 
 Judgement check_layers(CheckContext& context, const LayerRuns& runs, Precision format) {
-  context.candidate->rewind({.cuts = true});
+  context.candidate->rewind(runs.truth.leader());
   return LayerWalk(context, runs, format).run();
 }
 

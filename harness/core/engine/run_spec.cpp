@@ -9,6 +9,7 @@ namespace lockstep {
 
 std::string Run::folder() const {
   std::filesystem::path path;
+  if (eager) path /= "eager";
   if (float64) path /= "float64";
   if (variation.lowered) path /= "lowered";
   if (variation.emulated) path /= "emulated";
@@ -25,13 +26,18 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Variation, probe, jitter, lowere
                                                 fp8)  // NOLINT: the macro's own code
 
 void to_json(nlohmann::json& json, const Run& run) {
-  json = {{"float64", run.float64}, {"repeat", run.repeat}, {"cuts", run.cuts}, {"variation", run.variation}};
+  json = {{"float64", run.float64},
+          {"repeat", run.repeat},
+          {"cuts", run.cuts},
+          {"eager", run.eager},
+          {"variation", run.variation}};
 }
 
 void from_json(const nlohmann::json& json, Run& run) {
   run = {.float64 = json.at("float64"),
          .repeat = json.at("repeat"),
          .cuts = json.at("cuts"),
+         .eager = json.at("eager"),
          .variation = json.at("variation")};
 }
 

@@ -30,12 +30,13 @@ struct Variation {
 /// One of the runs of a training that the checks ask for. The default is the training as it ships.
 struct Run {
   bool float64 = false;
-  int repeat = 0;     ///< from 1, for the runs that must have the same bits
-  bool cuts = false;  ///< a leader records the tensors at each cut, and a follower goes on from those
+  int repeat = 0;      ///< from 1, for the runs that must have the same bits
+  bool cuts = false;   ///< a leader records the tensors at each cut, and a follower goes on from those
+  bool eager = false;  ///< the leader goes without torch.compile
   Variation variation;
 
   /// The run of the candidate that this run of the reference follows.
-  [[nodiscard]] Run leader() const { return {.float64 = float64 && !cuts, .cuts = cuts}; }
+  [[nodiscard]] Run leader() const { return {.float64 = float64 && !cuts, .cuts = cuts, .eager = eager}; }
   [[nodiscard]] bool has_only_cuts() const { return folder() == Run{.cuts = true}.folder(); }
   /// Within a trace's folder; empty for the default.
   [[nodiscard]] std::string folder() const;

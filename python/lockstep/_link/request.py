@@ -35,6 +35,7 @@ class Request:
     fp8: bool  # it rounds the operands of the products that the leader has in FP8
     caller: int | None  # the process that has called the training as a function
     done: str | None  # the file that has lockstep kill the command
+    eager: bool = False  # the leader goes without torch.compile
     trace: str = ""
     follow: str | None = None
     twin: str | None = None  # this leader's default run
@@ -89,6 +90,15 @@ class Request:
     def is_graphless(self) -> bool:
         """The replay of a CUDA graph shows no cuts, so a leader's come from a run without graphs."""
         return self.cuts_only and not self.follows
+
+    @property
+    def switches(self) -> list[str]:
+        """All that are off in this run."""
+        return [
+            *self.switched_off,
+            *["cuda-graphs"] * self.is_graphless,
+            *["compile"] * (self.eager and not self.follows),
+        ]
 
     @property
     def is_long(self) -> bool:

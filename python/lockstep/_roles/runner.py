@@ -47,9 +47,7 @@ class Runner(ExitStack):
             guard_native_writers(self)
         if request.beat is not None:
             self._beat(Path(request.beat))
-        self.switches = Switches(
-            self, [*request.switched_off, *["cuda-graphs"] * request.is_graphless], request.lowered
-        )
+        self.switches = Switches(self, request.switches, request.lowered)
         self.discovery: Discovery | None = None
         self._by_hand = UpdatesByHand(self) if request.by_hand else None
         self.captures = Captures(self) if request.float64 or request.lowered else None

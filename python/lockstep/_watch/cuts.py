@@ -119,7 +119,7 @@ class Cuts:
         if self._request.float64:
             make_in_float64(self._forward)
         if any(map(is_compiled, model.modules())):
-            if leader is None:
+            if leader is None and not self._request.eager:
                 self._watch_products(micro_batch)
                 return
             self._forward.enter_context(torch.compiler.set_stance("force_eager"))
