@@ -49,6 +49,7 @@ class Patch(Enum):
     FSDP_OUTPUT_DTYPE = _FSDP_POLICY, "output_dtype"
     SCALER_ENABLED = "torch.amp:GradScaler", "_enabled"
     RNN_INPUT_CHECK = "torch.nn:RNNBase", "check_input", "self", "input"
+    DROP_UNUSED_NUMBERS = "torch._dynamo.output_graph:OutputGraph", "remove_tensorify_specialized_graphargs", "self"
     SCRIPT_FUNCTION_CALL = "torch._C:ScriptFunction", "__call__"
     SCRIPT_METHOD_CALL = "torch._C:ScriptMethod", "__call__"
 

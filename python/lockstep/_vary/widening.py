@@ -101,6 +101,8 @@ class Widening:
         set_code_exec_strategy(
             _StayWide.__torch_function__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
         )
+        # Dynamo takes a float64 scalar for a Python number, and would drop an update of it in place as an unused input.
+        Patch.DROP_UNUSED_NUMBERS.apply(self._undo, lambda _: None)
         own_default = torch.get_default_dtype()
         self._mode = mode = self._undo.enter_context(_StayWide(self._undo, own_default, self.roundings))
         self._undo.callback(setattr, mode, "on", False)  # a thread may outlive the run
