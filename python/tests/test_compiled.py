@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -127,17 +128,58 @@ def test_correct_code_passes_sharply_and_an_error_is_located(model, changes):
 def faint_branch(factor):
     """Its last layer is wrong in 16 bits, and gives far less than the stream that it is added to."""
     model = dense(1)
-    model[2][4].register_forward_hook(lambda *x: x[2] + (factor - 1) * (x[2].itemsize == 2) * x[2].detach().roll(1, -1))
+    model[2][4].register_forward_hook(lambda *x: x[2] + (x[2].itemsize == 2) * (factor - 1) * x[2].detach().roll(1, -1))
     for each in model[2][4].parameters():
         each.data /= 8
     return model
 
 
-@pytest.mark.parametrize(("factor", "layer"), [(1, None), (1.05, "2.4")])
-def test_an_error_in_a_faint_residual_branch_is_located(factor, layer):
-    result = lockstep.diff(Training(faint_branch), Training(faint_branch, factor, whole), 2, speed=False).to_dict()
-    assert outcome(result) == ("forward-differs at step 0" if layer else "pass")
-    assert result.get("first", {}).get("layer") == layer
+def around_the_call(model, backend):
+    return torch.compile(lambda x: model(x), backend=backend)  # noqa: PLW0108
+
+
+@pytest.mark.parametrize("how", [whole, around_the_call])
+def test_an_error_in_a_faint_residual_branch_is_located(how):
+    result = lockstep.diff(Training(faint_branch), Training(faint_branch, 1.05, how), 1, speed=False).to_dict()
+    assert (outcome(result), result["first"]["layer"]) == ("forward-differs at step 0", "2.4")
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "pass"), (1.05, "forward-differs at step")])
+def test_later_steps_have_a_twin_too(factor, expected):
+    def train(factor, compiles):
+        torch.manual_seed(0)
+        strength = torch.tensor(1.0)
+        model = faint_branch(strength)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+        model = whole(model, "aot_eager") if compiles else model
+        for step, x in enumerate(torch.randn(8, 16, 8, 32)):
+            strength.fill_(factor if step >= 4 else 1)
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16, enabled=compiles):
+                loss = F.mse_loss(model(x).float(), x[..., :4].sin())
+            loss.backward()
+            optimizer.step()
+
+    result = lockstep.diff(partial(train, 1, False), partial(train, factor, True), 1, speed=False, until=8).to_dict()
+    assert outcome(result).startswith(expected)
+    assert result.get("first", {}).get("layer") == (None if factor == 1 else "2.4")
+
+
+def test_compiled_code_updates_its_scalars_in_float64_too():
+    def train(compile_):
+        torch.manual_seed(0)
+        model = nn.Linear(8, 4)
+        model.register_buffer("warmth", torch.tensor(1.1))
+        model.register_forward_pre_hook(lambda *_: (model.warmth.mul_(1.01), None)[1])
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+        call, update = compile_(model), compile_(optimizer.step)
+        for x in torch.randn(2, 8, 8):
+            optimizer.zero_grad()
+            call(x).square().mean().backward()
+            update()
+
+    fast = partial(train, partial(torch.compile, backend="aot_eager"))
+    assert outcome(lockstep.diff(partial(train, lambda each: each), fast, 2, speed=False).to_dict()) == "pass"
 
 
 def only_when(compiling, effect):

@@ -29,7 +29,7 @@ nlohmann::json places_of(const Run& run, const Run& followed, bool leads, const 
 
 std::string purpose_of(const Run& run) {
   std::string words = run.cuts ? ", layer by layer" : "";
-  if (run.eager) words += ", without torch.compile";
+  if (run.eager) words += ", for the eager twin";
   if (run.float64) words += ", in float64";
   if (run.variation.lowered) words += ", in the candidate's format";
   if (run.variation.emulated) words += ", rounded as the candidate's format would";

@@ -114,8 +114,8 @@ void Round::launch(const Run& run, Who who, std::int64_t from, std::int64_t unti
 StoredSource Round::source(const Window& window, StoredSource* leader, Depth depth) {
   const Who who = leader == nullptr ? Who::Candidate : Who::Reference;
   Company& company = pair_->runner->company();
-  Producer producer = reruns_of(
-      leader, [depth](const Run& run) { return !run.eager && depth >= (run.cuts ? Depth::Layers : Depth::Logic); });
+  Producer producer =
+      reruns_of(leader, [depth](const Run& run) { return depth >= (run.cuts ? Depth::Layers : Depth::Logic); });
   producer.cuts_in_default = cuts_in_default_;
   producer.write = [=, this](const Run& run, const std::filesystem::path& folder, const Trace*) {
     if (pair_->takes_turns || failures_.contains(name_of(run, who)) || !std::filesystem::exists(name_of(run, who)))

@@ -162,12 +162,18 @@ void consult_eager_twin(CheckContext& context, LayerRuns runs, Precision format,
     twin.reason = "they need more room";
   }
   if (twin.finding && twin.finding->location) {
-    twin.finding->evidence.emplace_back("That is in the candidate's own code: it shows without torch.compile.");
+    twin.finding->evidence.emplace_back("That is in the candidate's own code, as it runs without torch.compile.");
+    if (passes(layers.verdict)) {
+      twin.finding->advice +=
+          " Compiled, it shows in no product: either a residual hides it, or the code counts on the compiler's wider "
+          "intermediates, and should cast them to float32 itself.";
+    }
     layers = std::move(twin);
   } else if (layers.finding && passes(twin.verdict)) {
     layers.finding->evidence.emplace_back("Without torch.compile, the candidate's layers agree.");
-  } else if (twin.verdict == Verdict::Skipped) {
-    layers.omissions.push_back({Omission::Check, "the layers without torch.compile", twin.reason});
+  } else if (!passes(twin.verdict)) {
+    layers.omissions.push_back({Omission::Check, "the layers without torch.compile",
+                                twin.finding ? "its state went wrong first" : twin.reason});
   }
 }
 

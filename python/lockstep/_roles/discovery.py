@@ -46,6 +46,7 @@ class Discovery(ExitStack):
         self._follow = follow
         self._has_past = request is not None and request.in_process  # the process may hold modules of earlier runs
         self._warm_up = request.warm_up if request else 0  # the backward passes that come before the training
+        self._compiles = request is None or "compile" not in request.switches
         self._old: weakref.WeakSet[Any] = weakref.WeakSet()
         self._triggers = ExitStack()
         self._steps = Steps(self._before_first_update, lambda: None, may_repeat=True)
@@ -78,7 +79,8 @@ class Discovery(ExitStack):
             )
 
         Patch.NEW_OPTIMIZER.apply(self, make_and_watch)
-        Patch.COMPILE.apply(self, compile_and_watch)
+        if self._compiles:
+            Patch.COMPILE.apply(self, compile_and_watch)
         self.callback(setattr, self, "_begun", True)  # a compiled function may outlive this
         return self
 

@@ -55,7 +55,9 @@ class Switches:
                 self.used.update(["cuda-graphs"] * torch.cuda.is_available())
                 kwargs |= {"mode": GRAPHLESS.get(mode), "options": options or None}
             # Torch's own operators, such as FlexAttention, compile themselves with a backend that is no name.
-            if "compile" in self._off and not kwargs.get("disable") and isinstance(kwargs.get("backend", ""), str):
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            is_torchs = caller.startswith("torch.") and not isinstance(kwargs.get("backend", ""), str)
+            if "compile" in self._off and not kwargs.get("disable") and not is_torchs:
                 self.used.add("compile")
                 stay_eager()
             return compile_(*args, **kwargs)
