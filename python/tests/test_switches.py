@@ -84,9 +84,11 @@ def test_a_command_without_a_speed_up_proves_nothing():
     assert outcome(result).startswith("inconclusive: The training uses nothing that lockstep can switch off")
 
 
-def test_a_backend_that_is_a_function_is_switched_off_too():
+@pytest.mark.parametrize("call", ["m = torch.compile(m, backend=double)", "m.compile(backend=double)"])
+def test_a_backend_that_is_a_function_is_switched_off_too(call):
     script = "import torch; m = torch.nn.Linear(2, 2); o = torch.optim.SGD(m.parameters(), 0.1); "
-    script += "m = torch.compile(m, backend=lambda graph, _: lambda *x: [2 * each for each in graph(*x)]); "
+    script += "m.register_forward_hook(lambda *x: x[2].sin()); "
+    script += f"double = lambda graph, _: lambda *x: [2 * each for each in graph(*x)]; {call}; "
     script += "m(torch.randn(4, 2)).sum().backward(); o.step()"
     result = run("diff", shlex.join([sys.executable, "-c", script]), "--steps=1", "--no-speed", "--no-logic")
     assert outcome(result) == "forward-differs at step 0"

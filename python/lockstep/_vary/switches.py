@@ -55,8 +55,10 @@ class Switches:
                 self.used.update(["cuda-graphs"] * torch.cuda.is_available())
                 kwargs |= {"mode": GRAPHLESS.get(mode), "options": options or None}
             # Torch's own operators, such as FlexAttention, compile themselves with a backend that is no name.
+            # `Module.compile` only passes on the script's call.
             caller = sys._getframe(1).f_globals.get("__name__", "")
-            is_torchs = caller.startswith("torch.") and not isinstance(kwargs.get("backend", ""), str)
+            is_operator = caller.startswith("torch.") and caller != torch.nn.Module.__module__
+            is_torchs = is_operator and not isinstance(kwargs.get("backend", ""), str)
             if "compile" in self._off and not kwargs.get("disable") and not is_torchs:
                 self.used.add("compile")
                 stay_eager()
