@@ -84,7 +84,7 @@ set(python_tests "${PROJECT_SOURCE_DIR}/python/tests")
 set(pytest "${python_tests}/run" -m pytest -p no:cacheprovider)
 foreach(file recorder traces runner diff diff_trainings diff_commands long_runs unjudged users_things bisect version_2 version_3 layers real_models
              turns reductions compiled compiled_noise fp8 functions fused_dropout habits advice calls call_results call_modules
-             switches cuda_reenacted cuda cuda_graphs cuda_diff cuda_turns cuda_calls)
+             call_training switches cuda_reenacted cuda cuda_graphs cuda_diff cuda_turns cuda_calls)
   add_test(NAME Python.${file} COMMAND ${pytest} -m "not slow" "${python_tests}/test_${file}.py")
   set_tests_properties(Python.${file} PROPERTIES LABELS python SKIP_RETURN_CODE 77 TIMEOUT 900 COST 100
                                                  ENVIRONMENT "LOCKSTEP_PROGRAM=$<TARGET_FILE:lockstep>")

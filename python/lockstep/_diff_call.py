@@ -33,7 +33,7 @@ def diff_call(
         max_resolution: a pass that could have missed a larger relative error is inconclusive; by default 0.1.
         precision: a narrower format that `fast` is meant to compute in, such as "tf32" or "bfloat16". Autocast and
             weights of 16 bits are seen without it.
-        derive: whether to try other strides, sizes and scales than the examples have.
+        derive: whether to try other strides, sizes, scales and weights than the examples have, and calls that overlap.
         save: a file for the arguments of a divergence. `torch.load` gives them back, as an example.
         allow: kinds of things that may stay unjudged, such as "coarse"; one word or several.
         name: of the case, in the report.

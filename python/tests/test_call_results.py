@@ -12,6 +12,13 @@ from test_calls import judged, kinds, normal, place
 SEEN = torch.arange(100) % 3 > 0
 
 
+class Slotted:
+    __slots__ = ("keys", "unset")
+
+    def __init__(self, keys):
+        self.keys = keys
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("fill", [lambda x: -1e4, lambda x: -1e9, lambda x: torch.finfo(x.dtype).min])
 def test_a_masks_fill_hides_no_error(fill, dtype):
@@ -59,6 +66,7 @@ def test_a_tie_excuses_only_another_choice(plain, right, wrong):
         lambda x: x.numpy(),
         lambda x: collections.namedtuple("Result", "count")(int(x[0, 0] * 100)),
         lambda x: types.SimpleNamespace(layers=[types.SimpleNamespace(keys=x)]),
+        Slotted,
     ],
 )
 def test_every_part_of_a_result_counts(packed):
@@ -104,6 +112,25 @@ def test_an_argument_that_keeps_its_values_is_named():
         lambda x, places: x * places[:, None], lambda x, at: at[:, None] * x, normal(7, 16), torch.arange(7)
     )
     assert [each["what"] for each in result["unjudged"]] == ["other values of places"]
+
+
+@pytest.mark.parametrize("scale", [0.37, 0.003, [0.003]])
+def test_a_lone_number_in_a_tensor_gets_other_values(scale):
+    kept, x = {}, normal(8, 16, grad=False)
+    cached = judged(torch.mul, lambda x, by: x * kept.setdefault(0, by.item()), x, torch.tensor(scale))
+    assert place(cached) == "forward-differs with other values, in a second call"
+    assert place(judged(torch.mul, lambda x, by: x * by.item(), x, torch.tensor(scale))) == "identical"
+
+
+def test_a_whole_number_in_a_tensor_is_named():
+    whole = judged(lambda x, by: x * by, lambda x, by: by * x, torch.tensor(0.3), torch.tensor(2))
+    assert [each["what"] for each in whole["unjudged"]] == ["other values of by"]
+
+
+@pytest.mark.parametrize("length", [8, torch.tensor(8), torch.tensor([3, 1, 7, 0, 2, 5, 1, 4])])
+def test_a_size_that_is_not_derived_is_named(length):
+    result = judged(lambda x, _: x.sin(), lambda x, _: x.sin(), normal(8, 16), length)
+    assert "example 0 with another size along axis 0" in [each["what"] for each in result["unjudged"]]
 
 
 def test_an_error_of_the_first_call_is_no_flip():

@@ -35,6 +35,12 @@ std::string for_a_derived(CallInput::Kind kind) {
              "subtracted, or for a clamp.";
     case CallInput::Kind::Smaller:
       return "The example agrees at its own scale. Look for another epsilon, or for an underflow.";
+    case CallInput::Kind::Weights:
+      return "The example agrees with its own weights. Look for a weight that is left out, which ones and zeros hide, "
+             "or for a copy of one that is not renewed after an update.";
+    case CallInput::Kind::Overlap:
+      return "A call by itself agrees. Look for what the backward pass reads from elsewhere than its context, and for "
+             "a gradient that is assigned and not added.";
     case CallInput::Kind::Timed:
       return "The earlier calls agree. Look for a result that is kept from call to call, or for work that goes on "
              "after "

@@ -48,7 +48,7 @@ Caller::Caller(int channel, std::string room, bool adopts_state)
     : channel_(channel), room_(std::move(room)), facts_(ask({{"do", "begin"}, {"adopts_state", adopts_state}})) {}
 
 std::vector<CallInput> Caller::inputs() const {
-  constexpr std::array kKinds{"given", "again", "strides", "size", "larger", "smaller"};
+  constexpr std::array kKinds{"given", "again", "strides", "size", "larger", "smaller", "weights", "overlap"};
   std::vector<CallInput> inputs;
   for (const nlohmann::json& each : facts_.at("inputs")) {
     const auto kind = std::ranges::find(kKinds, each.at(1).get<std::string>()) - kKinds.begin();

@@ -13,7 +13,7 @@ namespace lockstep {
 
 /// An example, or an input that is derived from one.
 struct CallInput {
-  enum class Kind : std::uint8_t { Given, Again, Strides, Size, Larger, Smaller, Timed };
+  enum class Kind : std::uint8_t { Given, Again, Strides, Size, Larger, Smaller, Weights, Overlap, Timed };
 
   std::int64_t place = 0;  ///< in the caller's list
   std::int64_t draw = 0;   ///< of its values

@@ -61,7 +61,12 @@ class CallWalk {
     const std::vector<CallInput> inputs = caller_.inputs();
     if (const std::vector<std::string> unvaried = caller_.facts().at("unvaried"); !unvaried.empty()) {
       found_.unjudged.push_back({Omission::Inputs, "other values of " + first_few(unvaried),
-                                 "none can be derived, so only a second example would show a result that is cached"});
+                                 "none can be derived, so an error that needs them would not show"});
+    }
+    for (const auto& [example, axis] : caller_.facts().at("unshortened").get<std::vector<std::array<int, 2>>>()) {
+      found_.unjudged.push_back({Omission::Inputs,
+                                 fmt::format("example {} with another size along axis {}", example, axis),
+                                 "another argument may depend on that length, so give an odd one as an example"});
     }
     for (const CallInput& input : inputs) {
       if (!found_.finding && found_.reason.empty()) try_out(input);

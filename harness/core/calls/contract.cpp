@@ -118,7 +118,7 @@ std::vector<Unjudged> omissions_in(const CallTrial& trial) {
       entries.push_back({Omission::Tensors, item.first, "the reference does not return that"});
   }
   for (const std::string& key : trial.facts.at("unmatched").get<std::vector<std::string>>())
-    entries.push_back({Omission::Tensors, key, "the candidate keeps nothing like that"});
+    entries.push_back({Omission::Tensors, key, "the candidate keeps nothing of that name and shape"});
   if (!trial.facts.at("has_float64"))
     entries.push_back({Omission::Rounded, "the truth", "the reference fails in float64, so float32 took its place"});
   return entries;
@@ -129,6 +129,11 @@ std::vector<std::string> notes_on(const CallTrial& trial) {
   for (const auto& [name, with] : trial.facts.at("overwritten").items()) {
     if (with == "gradient")
       notes.push_back(fmt::format("The candidate overwrites its argument {} with a gradient.", name));
+  }
+  if (trial.facts.at("spends_gradients")) {
+    notes.emplace_back(
+        "The candidate overwrites the gradient that it gets. That is right only where no other branch gets the same "
+        "tensor, as a residual does.");
   }
   for (const auto& [name, own, theirs] : trial.facts.at("dtypes").get<std::vector<std::array<std::string, 3>>>())
     notes.push_back(fmt::format("The output '{}' is {}, and {} in the reference.", name, theirs, own));

@@ -38,7 +38,10 @@ class Answers:
         others = [each for each in tree_leaves(given) if not isinstance(each, torch.Tensor)]
         sides = Side("reference", plain, others), Side("candidate", fast, others)
         pair = Pair(undo, *sides, examples[0].with_values(1), precision)
-        self._trials = Trials(pair, list(inputs_of(examples, derives)))
+        self._trials = Trials(pair, list(inputs_of(examples, derives, bool(pair.weights.trained))))
+        unvaried = {name for each in examples for name in each.unvaried() if not (derives and name in each.weights)}
+        self._unvaried = sorted(unvaried) + pair.constant_weights(derives)
+        self._unshortened = [[at, axis] for at, each in enumerate(examples) for axis in each.unshortened() if derives]
         tensors = [*examples[0].arguments.tensors.values(), *sides[1].held()]
         self._device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
         self._held: dict[int, torch.Tensor] = {}
@@ -71,7 +74,8 @@ class Answers:
                     "inputs": [[each.number, each.derivation.kind, each.derivation.words] for each in trials.inputs],
                     "has_layers": pair.plain.state is not None and pair.fast.state is not None,
                     "apart": pair.apart + pair.state.apart,
-                    "unvaried": sorted({name for each in trials.inputs for name in each.example.unvaried()}),
+                    "unvaried": self._unvaried,
+                    "unshortened": self._unshortened,
                     "with_gradients": torch.is_grad_enabled(),
                     "torch": str(torch.__version__),
                     "threads": str(torch.get_num_threads()),

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_leaves
 
-from .._measure.host import Tensors
+from .._measure.host import Tensors, drawn_like
 from .._measure.sums import is_plain
 from .arguments import Arguments, is_real, laid_out_alike
 
@@ -20,6 +20,8 @@ SMALLER = 1024  # its variance is then below the usual epsilons
 MOST_ENLARGED = 3  # arguments, each alone
 FEWEST_VALUES = 4  # a tensor with no more is a mask or a constant
 SAMPLED = 1024
+MOVED_BY = 0.25  # at most, as a share of a weight
+ZEROS_MOVED_BY = 0.1
 
 
 Norm = Enum("Norm", "SUM EXPONENTIALS SQUARES")
@@ -35,10 +37,14 @@ class Derivation:
 class Example:
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
-        self._dense = {name: each for name, each in arguments.tensors.items() if _is_dense(each)}
+        self._dense = {name: each for name, each in arguments.tensors.items() if is_dense(each)}
         self._norms = {name: _norm_of(each) for name, each in self._dense.items() if _may_change(each)}
         self.free = [name for name, norm in self._norms.items() if norm is None]
-        self._first = next(iter(self._dense.values()), torch.empty(0))
+        trained = {arguments.names[id(each)] for each in _tensors_in(arguments.given) if each.requires_grad}
+        self.weights = [
+            name for name, each in self._dense.items() if name in trained and name not in self._norms and is_real(each)
+        ]
+        self._first = next((each for each in self._dense.values() if each.dim() > 0), torch.empty(0))
         self._rows = [name for name, each in self._dense.items() if _has_rows(each, len(self._first))]
 
     def with_values(self, draw: int) -> Arguments:
@@ -62,23 +68,45 @@ class Example:
         return self.arguments.with_tensors(changed)
 
     def unvaried(self) -> list[str]:
-        return [name for name in self._dense if name not in self._norms and name not in self._rows]
+        varied = {*self._norms, *self._rows}
+        return [name for name, each in self.arguments.tensors.items() if name not in varied and each.numel() > 0]
 
-    def derivations(self) -> Iterator[Derivation]:
+    def unshortened(self) -> list[int]:
+        return [axis for axis in self._even_axes() if next(self._axes_like(axis), None) is None]
+
+    def derivations(self, has_weights: bool) -> Iterator[Derivation]:
+        """`has_weights` if the candidate holds any that get a gradient."""
         yield Derivation("again", " with other values, in a second call", [lambda same: same])
         if any(each.numel() > 1 for each in self._dense.values()):
             yield Derivation("strides", " with other strides", [self._restrided])
-        for axis, size in enumerate(self._first.shape[:-1] or self._first.shape):
-            if size >= 4 and size % 2 == 0 and size not in self._first.shape[:axis]:
-                ways = [partial(self._shortened, size, axes) for axes in self._axes_like(axis)]
-                if ways:
-                    yield Derivation("size", f" with {size - 1} in place of {size} along axis {axis}", [*ways])
+        for axis in self._even_axes():
+            size = self._first.shape[axis]
+            if ways := [partial(self._shortened, size, axes) for axes in self._axes_like(axis)]:
+                yield Derivation("size", f" with {size - 1} in place of {size} along axis {axis}", [*ways])
         for name in self.free[:MOST_ENLARGED]:
             factor = LARGER_IN_FLOAT16 if self._dense[name].dtype == torch.float16 else LARGER
             yield Derivation("larger", f" with {name} {factor} times as large", [partial(_scaled, [name], factor)])
         if self.free:
             words = f" with values {SMALLER} times as small"
             yield Derivation("smaller", words, [partial(_scaled, self.free, 1 / SMALLER)])
+        if has_weights or self.weights:
+            yield Derivation("weights", " with other weights", [self._with_other_weights])
+        if has_weights or (
+            torch.is_grad_enabled() and any(each.requires_grad for each in _tensors_in(self.arguments.given))
+        ):
+            yield Derivation("overlap", " with another call before its backward pass", [lambda same: same])
+
+    def _with_other_weights(self, arguments: Arguments) -> Arguments:
+        own = arguments.tensors
+        return arguments.with_tensors(
+            {name: laid_out_alike(own[name]).copy_(moved(own[name], ~at)) for at, name in enumerate(self.weights)}
+        )
+
+    def _even_axes(self) -> list[int]:
+        """Of the first argument. The last is left alone unless it is the only one."""
+        shape = self._first.shape
+        sizes = enumerate(shape[:-1] or shape)
+        return [axis for axis, size in sizes if size >= 4 and size % 2 == 0 and size not in shape[:axis]]
 
     def _restrided(self, arguments: Arguments) -> Arguments:
         return arguments.with_tensors({name: restrided(arguments.tensors[name]) for name in self._dense})
@@ -100,9 +128,7 @@ class Example:
         for place, guess in enumerate(guesses):
             # An index or a length that has come to lie outside would end a GPU's context, not just the call.
             whole = self._shortened(size, guess, self.arguments).tensors.values()
-            largest = [
-                int(each.max()) for each in whole if _is_dense(each) and each.dtype in (torch.int32, torch.int64)
-            ]
+            largest = [int(each.max()) for each in whole if is_dense(each) and each.dtype in (torch.int32, torch.int64)]
             if guess not in guesses[:place] and not any(size - 1 <= each <= size for each in largest):
                 yield guess
 
@@ -125,9 +151,13 @@ class Example:
         return arguments.with_tensors(changed)
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def _tensors_in(given: object) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(given) if isinstance(each, torch.Tensor)]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
     overlaps = is_plain(tensor) and torch._debug_has_internal_overlap(tensor) == 1
-    return is_plain(tensor) and tensor.dim() > 0 and tensor.numel() > 0 and not overlaps and not tensor.is_quantized
+    return is_plain(tensor) and tensor.numel() > 0 and not overlaps and not tensor.is_quantized
 
 
 def _may_change(tensor: torch.Tensor) -> bool:
@@ -139,6 +169,8 @@ def _may_change(tensor: torch.Tensor) -> bool:
 
 def _norm_of(tensor: torch.Tensor) -> Norm | None:
     """That which is 1 in the rows of probabilities, of their logarithms, or of unit vectors."""
+    if tensor.shape[-1:].numel() == 1:
+        return None
     rows = torch.stack([tensor[(end,) * (tensor.dim() - 1)] for end in (0, -1)]).float()
     sums = rows.where(rows >= 0, torch.nan).sum(1), rows.exp().sum(1), rows.square().sum(1)
     return next((norm for norm, each in zip(Norm, sums, strict=True) if bool(((each - 1).abs() < 0.01).all())), None)
@@ -146,7 +178,7 @@ def _norm_of(tensor: torch.Tensor) -> Norm | None:
 
 def _has_rows(tensor: torch.Tensor, count: int) -> bool:
     """Whether they can come in another order. A square matrix may be triangular, and offsets are sorted."""
-    if len(tensor) != count or tensor.element_size() == 1 and tensor.is_floating_point():
+    if tensor.shape[:1] != (count,) or tensor.element_size() == 1 and tensor.is_floating_point():
         return False
     if tensor.dim() == 1:
         return tensor.is_complex() or not bool((tensor.double().diff() >= 0).all())
@@ -164,6 +196,13 @@ def _bent(tensor: torch.Tensor, scale: float, bend: float, norm: Norm | None) ->
         order = 1 if norm is Norm.SUM else 2
         bent *= (wide.norm(order, -1, True) / bent.norm(order, -1, True)).nan_to_num_(1, 1, 1)
     return bent.to(tensor.dtype)
+
+
+def moved(weight: torch.Tensor, seed: int) -> torch.Tensor:
+    """Each element by a share of its own, so signs and zeros stay, unless there are only zeros."""
+    uniform = partial(torch.rand, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
+    moves = 2 * drawn_like(weight, uniform) - 1
+    return (weight * (1 + MOVED_BY * moves) if weight.any() else ZEROS_MOVED_BY * moves).to(weight.dtype)
 
 
 def _scaled(names: list[str], factor: float, arguments: Arguments) -> Arguments:

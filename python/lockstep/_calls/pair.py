@@ -18,9 +18,11 @@ from .._torch.tf32 import allows_tf32, keep_tf32
 from .._vary.widening import Widening, make_in_float64
 from .._watch.precision import FORMATS, coarsest, format_of
 from .arguments import Arguments, is_cast, is_real
+from .derived import is_dense
 from .holdings import keep_attributes, keep_values
 from .side import Outcome, Passes, Refusal, Side, set_gradient_aside
 from .state import State
+from .weights import Weights
 
 WITH_CUTS = Request(True, True, 0, 0, False, 0, False, False, False, None, None)
 
@@ -66,6 +68,23 @@ class Pair:
         self.namesakes = self._namesakes()
         self.apart = [name for name, (own, theirs) in self.namesakes.items() if not is_cast(own, theirs)]
         self.state = State(plain, fast, self._kept)
+        # Code for inference may rightly have packed its weights once.
+        trained = (
+            theirs
+            for name, (own, theirs) in self.namesakes.items()
+            if own.requires_grad and theirs.requires_grad and torch.is_grad_enabled() and name not in self.apart
+        )
+        self.weights = Weights((each for each in trained if is_real(each) and is_dense(each)), self._kept)
+        undo.callback(self.weights.choose, False)
+
+    def constant_weights(self, derives: bool) -> list[str]:
+        """Those whose elements are all equal in every call."""
+        moved = set(map(id, self.weights.trained if derives else ()))
+        return [
+            name
+            for name, each in self.fast.parameters().items()
+            if id(each) not in moved and is_real(each) and is_dense(each) and each.min() == each.max()
+        ]
 
     def _namesakes(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """The reference's parameter and the candidate's, by the candidate's name."""

@@ -34,9 +34,14 @@ def _leaves(value: Any, name: str, depth: int) -> Iterator[tuple[str, torch.Tens
     else:
         items = items_of(value)
         if items is None and depth < DEEPEST and not (callable(value) or inspect.ismodule(value)):
-            items, depth = getattr(value, "__dict__", {}).items(), depth + 1
+            items, depth = _attributes_of(value).items(), depth + 1
         for part, item in items or ():
             yield from _leaves(item, f"{name}.{part}" if name else str(part), depth)
+
+
+def _attributes_of(value: Any) -> dict[str, Any]:
+    slots = inspect.getmembers(type(value), inspect.ismemberdescriptor)
+    return {name: getattr(value, name, None) for name, _ in slots} | dict(getattr(value, "__dict__", {}))
 
 
 def _is_array(value: Any) -> bool:

@@ -48,6 +48,7 @@ class Outcome:
     tf32: bool = False
     returned: Tensors = field(default_factory=dict)  # the very tensors, if the passes ask for them
     spoilt: list[str] = field(default_factory=list)  # those of an earlier call that this one has changed
+    spends_gradients: bool = False  # the backward pass has overwritten one that it got
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Passes:
     without: Container[str] = ()  # the outputs that get no gradient
     restrided: bool = False  # those gradients
     earlier: Outcome | None = None  # whose results its caller still has
+    meanwhile: Arguments | None = None  # of a call that comes between the two passes, and then gets zeros as gradients
 
 
 @functools.lru_cache(maxsize=4)
@@ -134,8 +136,9 @@ class Side:
         with ExitStack() as undo:
             device = self._keep_generators(undo, own)
             keep_tf32(undo)
+            torch.clear_autocast_cache()  # in the caller's autocast, it has casts of the values before
             replay = mock.Mock(return_value=nullcontext())
-            if passes.earlier is not None and device.type == "cuda":
+            if (passes.earlier or passes.meanwhile) and device.type == "cuda":
                 around_replays(undo, replay)
             trained = {id(each): each for each in [*own.tensors.values(), *self.parameters().values()]}
             for each in trained.values():
@@ -162,9 +165,15 @@ class Side:
                 if id(each) not in trained:
                     self.loose[f"tensor-{len(self.loose)}"] = trained[id(each)] = each
                     set_gradient_aside(undo, each)
+            later = self._roots_of(passes.meanwhile, passes) if passes.meanwhile and not replay.called else []
+            sent = [each.clone() for each in gradients]
             with self._refusing(), passes.backward():
                 if roots:
                     torch.autograd.backward(roots, gradients)
+            outcome.spends_gradients = not all(map(same_values, gradients, sent))
+            with self._refusing():
+                if later:
+                    torch.autograd.backward(later, [torch.zeros_like(each) for each in later])
             names = {id(each): name for name, each in own.tensors.items()}
             outcome.gradients = {
                 names.get(key, key): copy_of(each.grad) for key, each in trained.items() if each.grad is not None
@@ -178,6 +187,13 @@ class Side:
             outcome.draws = not torch.equal(before, self._states(device))
             outcome.tf32 = device.type == "cuda" and allows_tf32("matmul")
         return outcome
+
+    def _roots_of(self, arguments: Arguments, passes: Passes) -> list[torch.Tensor]:
+        """Of a further call, after which the modules' buffers are as the first call's backward pass expects them."""
+        with ExitStack() as undo, self._refusing():
+            keep_values(undo, self.model.buffers())
+            results = tensors_in(self.function(*arguments.copies().to_pass()))[0]
+        return [each for name, each in results.items() if each.requires_grad and name not in passes.without]
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

@@ -53,10 +53,10 @@ class Call:
     outcome: Outcome
 
 
-def inputs_of(examples: list[Example], derives: bool) -> Iterator[Input]:
+def inputs_of(examples: list[Example], derives: bool, has_weights: bool) -> Iterator[Input]:
     for number, example in enumerate(examples):
         yield Input(number, example, Derivation("given", "", [lambda same: same]), 0)
-        for place, derivation in enumerate(example.derivations(), 1):
+        for place, derivation in enumerate(example.derivations(has_weights), 1):
             if derives or derivation.kind == "again":
                 yield Input(number, example, derivation, place * DRAWS_AN_INPUT + place)
 
@@ -72,13 +72,17 @@ class Trials:
     def call_candidate(self, place: int, draw: int, passes: Passes | None = None) -> Call:
         """It goes first, so that no memory which it fails to write holds the reference's result."""
         chosen = self.inputs[place]
+        kind = chosen.derivation.kind
+        self.pair.weights.choose(kind == "weights")
         self._choose_a_way(chosen)
         arguments = chosen.arguments(draw)
         # A cache may go by the identity or the address of a tensor.
         if chosen.number not in self._tensors:
             self._tensors = {chosen.number: chosen.example.arguments.copies()}
         own = self._tensors[chosen.number].refill(arguments)
-        passes = replace(passes or Passes(), without=self._without, restrided=chosen.derivation.kind == "strides")
+        passes = replace(passes or Passes(), without=self._without, restrided=kind == "strides")
+        if kind == "overlap":
+            passes = replace(passes, meanwhile=chosen.arguments(draw + 1))
         return Call((place, draw), arguments, passes, self.pair.call_candidate(own, arguments, passes))
 
     def _choose_a_way(self, chosen: Input) -> None:
@@ -120,6 +124,7 @@ class Trials:
             "lowered": lowered,
             "draws": {"reference": own.draws, "candidate": call.outcome.draws},
             "spoilt": call.outcome.spoilt,
+            "spends_gradients": call.outcome.spends_gradients and not own.spends_gradients,
             "detached": sorted(own.differentiable - call.outcome.differentiable),
             "overwritten": _overwritten(call.outcome, own),
             "dtypes": [
@@ -193,7 +198,8 @@ class Trials:
         calls = truth, own, candidate
         within = [name for name, each in own.within.items() if all(_has(one.within, name, each) for one in calls)]
         alone: list[str] = []
-        for outcome, state in zip(calls, pair.state.results(*calls), strict=True):
+        states = pair.state.results(*calls) if call.passes.meanwhile is None else [{}, {}, {}]  # of two calls
+        for outcome, state in zip(calls, states, strict=True):
             record, unpaired = pair.results(outcome, pair.fast if outcome is candidate else pair.plain)
             for name in own.changed:
                 record[f"output/args.{name}"] = outcome.changed.get(name, copy_of(call.arguments.tensors[name]))
