@@ -40,9 +40,12 @@ class Example:
         self._dense = {name: each for name, each in arguments.tensors.items() if is_dense(each)}
         self._norms = {name: _norm_of(each) for name, each in self._dense.items() if _may_change(each)}
         self.free = [name for name, norm in self._norms.items() if norm is None]
-        trained = {arguments.names[id(each)] for each in _tensors_in(arguments.given) if each.requires_grad}
+        given = (each for each in tree_leaves(arguments.given) if isinstance(each, torch.Tensor))
+        self._trained = {arguments.names[id(each)] for each in given if each.requires_grad}
         self.weights = [
-            name for name, each in self._dense.items() if name in trained and name not in self._norms and is_real(each)
+            name
+            for name, each in self._dense.items()
+            if name in self._trained and name not in self._norms and is_real(each)
         ]
         self._first = next((each for each in self._dense.values() if each.dim() > 0), torch.empty(0))
         self._rows = [name for name, each in self._dense.items() if _has_rows(each, len(self._first))]
@@ -91,9 +94,7 @@ class Example:
             yield Derivation("smaller", words, [partial(_scaled, self.free, 1 / SMALLER)])
         if has_weights or self.weights:
             yield Derivation("weights", " with other weights", [self._with_other_weights])
-        if has_weights or (
-            torch.is_grad_enabled() and any(each.requires_grad for each in _tensors_in(self.arguments.given))
-        ):
+        if has_weights or (self._trained and torch.is_grad_enabled()):
             yield Derivation("overlap", " with another call before its backward pass", [lambda same: same])
 
     def _with_other_weights(self, arguments: Arguments) -> Arguments:
@@ -149,10 +150,6 @@ class Example:
             wide = values.to(torch.promote_types(values.dtype, torch.float32))
             changed[name] = laid_out_alike(values).copy_(wide + wide * moves.to(wide) * torch.finfo(dtype).eps)
         return arguments.with_tensors(changed)
-
-
-def _tensors_in(given: object) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(given) if isinstance(each, torch.Tensor)]
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

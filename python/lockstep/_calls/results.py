@@ -1,5 +1,6 @@
 """The tensors in what a call returns."""
 
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -40,8 +41,14 @@ def _leaves(value: Any, name: str, depth: int) -> Iterator[tuple[str, torch.Tens
 
 
 def _attributes_of(value: Any) -> dict[str, Any]:
-    slots = inspect.getmembers(type(value), inspect.ismemberdescriptor)
-    return {name: getattr(value, name, None) for name, _ in slots} | dict(getattr(value, "__dict__", {}))
+    kind: type = type(value)
+    return {name: getattr(value, name, None) for name in _slots_of(kind)} | dict(getattr(value, "__dict__", {}))
+
+
+@functools.lru_cache
+def _slots_of(kind: type) -> list[str]:
+    """Results are gathered while the clock runs."""
+    return [name for name, _ in inspect.getmembers(kind, inspect.ismemberdescriptor)]
 
 
 def _is_array(value: Any) -> bool:
